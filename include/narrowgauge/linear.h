@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "narrowgauge/context.h"
+#include "narrowgauge/quantized_weight.h"
+
+namespace narrowgauge {
+
+/// Which kernel a problem gets, and why those before it in the back end's list said no.
+struct KernelChoice {
+  struct Refusal {
+    std::string kernel;
+    std::string reason;
+  };
+
+  std::string kernel;
+  /// Whether the input is first normalised, quantized or aligned in a pass of its own.
+  bool stages_input = false;
+  std::vector<Refusal> refusals;
+};
+
+struct LinearOptions {
+  /// `[N]`, on the host, in any float type.
+  std::optional<Tensor> bias = {};
+  /// Runs this kernel or throws its refusal. Names may change between releases; see `explain`.
+  std::string kernel = {};
+};
+
+/// y = x Wᵀ + bias, on a weight packed for one device. Immutable; copies share the weight.
+class Linear {
+ public:
+  Linear(const QuantizedWeight& weight, Device device, const LinearOptions& options = {});
+
+  [[nodiscard]] Device device() const;
+  [[nodiscard]] std::int64_t out_features() const;
+  [[nodiscard]] std::int64_t in_features() const;
+
+  /// The codes and scales that the layer was built from, exactly.
+  [[nodiscard]] QuantizedWeight weight() const;
+
+  /// `x` is `[..., K]` and `y` `[..., N]`, each fp32, fp16 or bf16, and they must not overlap.
+  /// The last axis must be contiguous and the others must amount to one row stride.
+  void forward(Context& context, const Tensor& x, const Tensor& y) const;
+
+  /// Compiles kernels and reserves scratch. After it, `forward` on up to `max_rows` rows, with `x`
+  /// and `y` of `dtype`, neither compiles, takes device memory nor synchronizes.
+  void prepare(Context& context, std::int64_t max_rows, DType dtype) const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// A call of a `Linear`, described without weights or a device.
+struct LinearProblem {
+  Scheme scheme;
+  std::int64_t rows = 1;
+  std::int64_t out_features = 0;
+  std::int64_t in_features = 0;
+  /// Of the input and output, and of the weight if the scheme leaves it unquantized.
+  DType dtype = DType::bf16;
+};
+
+[[nodiscard]] KernelChoice explain(const LinearProblem& problem, const Hardware& hardware);
+
+}  // namespace narrowgauge

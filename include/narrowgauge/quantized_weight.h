@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "narrowgauge/scheme.h"
+#include "narrowgauge/tensor.h"
+
+namespace narrowgauge {
+
+/// The host tensors of a weight `[N, K]`.
+struct WeightTensors {
+  /// `[N, K]`, of the scheme's element type; plain floats if it leaves weights unquantized.
+  Tensor codes;
+  /// `[blocks along N, blocks along K]`, of the scheme's scale type.
+  std::optional<Tensor> scales = {};
+};
+
+/// A weight in the one form that every checkpoint is read into and every back end packs from.
+class QuantizedWeight {
+ public:
+  /// Checks types, shapes and that scales are finite. Shares the tensors' memory, except that
+  /// tensors whose rows are not contiguous are copied.
+  QuantizedWeight(const Scheme& scheme, WeightTensors tensors);
+
+  [[nodiscard]] const Scheme& scheme() const { return scheme_; }
+  [[nodiscard]] const Tensor& codes() const { return tensors_.codes; }
+  [[nodiscard]] const std::optional<Tensor>& scales() const { return tensors_.scales; }
+  [[nodiscard]] std::int64_t out_features() const { return codes().shape()[0]; }
+  [[nodiscard]] std::int64_t in_features() const { return codes().shape()[1]; }
+
+ private:
+  Scheme scheme_;
+  WeightTensors tensors_;
+};
+
+/// Rounds a finite fp32, fp16 or bf16 host matrix `[N, K]` to the nearest codes.
+[[nodiscard]] QuantizedWeight quantize(const Tensor& weight, const Scheme& scheme);
+
+/// The values that a weight stands for, as fp32 `[N, K]`.
+[[nodiscard]] Tensor dequantize(const QuantizedWeight& weight);
+
+}  // namespace narrowgauge

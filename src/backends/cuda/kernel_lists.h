@@ -1,0 +1,16 @@
+#pragma once
+
+#include "ops/backend.h"
+
+namespace narrowgauge::cuda {
+
+[[nodiscard]] const WeightLayout& weight_layout();
+
+[[nodiscard]] KernelList<Prologue> prologue_kernels();
+[[nodiscard]] KernelList<Matmul> matmul_kernels();
+[[nodiscard]] KernelList<CacheAppend> cache_append_kernels();
+[[nodiscard]] KernelList<Attention> attention_kernels();
+[[nodiscard]] KernelList<Embedding> embedding_kernels();
+[[nodiscard]] KernelList<Sampling> sampling_kernels();
+
+}  // namespace narrowgauge::cuda

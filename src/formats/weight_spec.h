@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "narrowgauge/quantized_weight.h"
+
+namespace narrowgauge {
+
+/// Everything about a weight except its values: the descriptor of a packed buffer.
+struct WeightSpec {
+  Scheme scheme;
+  /// The type of the codes, which for an unquantized weight the scheme does not fix.
+  DType element = DType::bf16;
+  std::int64_t n = 0;
+  std::int64_t k = 0;
+
+  /// Whether scales vary along K, so that they cannot wait for the epilogue.
+  [[nodiscard]] bool has_group_scales() const {
+    return scheme.weights && scheme.weights->block.columns != Block::kWhole;
+  }
+
+  bool operator==(const WeightSpec&) const = default;
+};
+
+[[nodiscard]] WeightSpec spec_of(const QuantizedWeight& weight);
+
+/// Throws unless every back end runs the scheme. Today that is: unquantized; i4 or i8 weights with
+/// a scale per row or per group of a multiple of 32 columns, in any float type; or i8 or e4m3 on
+/// both sides, with a scale per row.
+void validate(const Scheme& scheme);
+
+/// `[blocks along N, blocks along K]`.
+[[nodiscard]] Shape scale_shape(const WeightSpec& spec);
+
+/// Zero-filled host tensors of the right types and shapes, for a weight to be written into.
+[[nodiscard]] WeightTensors allocate_tensors(const WeightSpec& spec);
+
+}  // namespace narrowgauge

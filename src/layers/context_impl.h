@@ -1,0 +1,59 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "narrowgauge/context.h"
+#include "ops/backend.h"
+
+namespace narrowgauge {
+
+[[nodiscard]] const Backend& backend_of(Device::Kind kind);
+[[nodiscard]] Runtime& runtime_of(Device device);
+
+/// A dense copy of a host tensor in a device's own memory, complete on return.
+[[nodiscard]] Tensor upload(const Tensor& tensor, Device device);
+
+/// Each level of the call stack has a scratch area of its own, so that they can be live together.
+enum class Scratch : std::uint8_t { kernel, prologue, layer, model };
+
+class Context::Impl {
+ public:
+  Impl(Device device, ContextOptions options);
+
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] const Backend& backend() const { return backend_; }
+  [[nodiscard]] Runtime& runtime() const { return runtime_; }
+  [[nodiscard]] const Hardware& hardware() const { return hardware_; }
+  [[nodiscard]] Stream stream() const { return stream_; }
+
+  [[nodiscard]] std::shared_ptr<void> allocate(std::int64_t bytes);
+
+  /// At least `bytes`, aligned to 256. It allocates only to grow, and then loses the contents.
+  std::byte* scratch(Scratch area, std::int64_t bytes);
+
+  [[nodiscard]] Execution execution(std::int64_t scratch_bytes);
+
+ private:
+  struct Area {
+    std::shared_ptr<void> memory;
+    std::int64_t bytes = 0;
+  };
+
+  Device device_;
+  const Backend& backend_;
+  Runtime& runtime_;
+  Hardware hardware_;
+  Allocator allocator_;
+  std::shared_ptr<void> own_stream_;
+  Stream stream_ = nullptr;
+  std::shared_ptr<void> counters_;
+  std::array<Area, 4> areas_;
+  /// Queued work and captured graphs may still point into an area that has been outgrown.
+  std::vector<std::shared_ptr<void>> outgrown_;
+};
+
+}  // namespace narrowgauge

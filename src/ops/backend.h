@@ -1,0 +1,42 @@
+#pragma once
+
+#include <tuple>
+
+#include "ops/attention.h"
+#include "ops/embedding.h"
+#include "ops/kernel.h"
+#include "ops/matmul.h"
+#include "ops/prologue.h"
+#include "ops/runtime.h"
+#include "ops/sampling.h"
+
+namespace narrowgauge {
+
+/// All that a kind of device provides. Only `runtime` needs the device to be present.
+struct Backend {
+  /// The process-wide runtime of one device. Throws `DeviceError`, with the cause, if it is absent.
+  Runtime& (*runtime)(int index);
+  const WeightLayout& layout;
+  std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>,
+             KernelList<Attention>, KernelList<Embedding>, KernelList<Sampling>>
+      kernel_lists;
+
+  template <class Op>
+  [[nodiscard]] KernelList<Op> kernels() const {
+    return std::get<KernelList<Op>>(kernel_lists);
+  }
+};
+
+namespace reference {
+[[nodiscard]] const Backend& backend();
+}
+
+namespace cpu {
+[[nodiscard]] const Backend& backend();
+}
+
+namespace cuda {
+[[nodiscard]] const Backend& backend();
+}
+
+}  // namespace narrowgauge
