@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.25)
+project(narrowgauge VERSION 0.1.0 LANGUAGES CXX)
+
+option(NARROWGAUGE_TESTS "Build the tests, examples and benchmarks" OFF)
+option(NARROWGAUGE_PYTHON "Build the Python extension" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER "${CCACHE}")
+endif()
+
+find_package(OpenMP REQUIRED)
+
+# Contraction into FMA would make results depend on the compiler; kernels ask for it by name.
+add_compile_options(-Wall -Wextra -ffp-contract=off)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(narrowgauge STATIC ${sources})
+add_library(narrowgauge::narrowgauge ALIAS narrowgauge)
+target_compile_features(narrowgauge PUBLIC cxx_std_20)
+target_include_directories(narrowgauge PUBLIC include PRIVATE src)
+target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
+
+include(cmake/dependencies.cmake OPTIONAL)
+include(cmake/device_sources.cmake OPTIONAL)
+
+if(NARROWGAUGE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
