@@ -1,0 +1,97 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "narrowgauge/context.h"
+#include "narrowgauge/kv_cache.h"
+#include "narrowgauge/model_description.h"
+#include "narrowgauge/scheme.h"
+
+namespace narrowgauge {
+
+struct LoadOptions {
+  /// By default, a usable GPU that the model fits on, or else the CPU.
+  std::optional<Device> device = {};
+  /// What the blocks' weights are quantized to. By default they stay as stored.
+  std::optional<Scheme> scheme = {};
+  /// The same for the output head.
+  std::optional<Scheme> head_scheme = {};
+  /// Of activations. By default, fp32 on the host and the checkpoint's type on a GPU.
+  std::optional<DType> dtype = {};
+  /// Lowers the model's own limit on the length of a sequence.
+  std::optional<std::int64_t> max_context = {};
+  /// CPU threads for quantizing and packing; 0 takes OpenMP's default.
+  int threads = 0;
+  /// Called as the parts of the model are built. It may throw to abandon the load.
+  std::function<void(std::int64_t done, std::int64_t total)> progress = {};
+};
+
+/// Which tokens of a batch get a row of logits. Rows are in the batch's order.
+enum class LogitRows : std::uint8_t {
+  last,  ///< the last of each sequence that brings any
+  all,
+};
+
+/// New tokens for some sequences of a cache: prompts, parts of prompts and single tokens alike.
+struct Batch {
+  struct Sequence {
+    /// Its number in the cache. A batch names a sequence at most once.
+    std::int64_t index = 0;
+    std::span<const std::int32_t> tokens;
+  };
+
+  std::vector<Sequence> sequences;
+  LogitRows logits = LogitRows::last;
+};
+
+/// The largest step to prepare for.
+struct StepLimits {
+  /// New tokens, in all.
+  std::int64_t tokens = 1;
+  LogitRows logits = LogitRows::last;
+};
+
+/// A decoder-only transformer on one device. Immutable; copies share the weights.
+class Model {
+ public:
+  [[nodiscard]] const ModelDescription& description() const;
+  [[nodiscard]] Device device() const { return description().device; }
+
+  [[nodiscard]] KvCache make_cache(const CacheOptions& options) const;
+
+  /// Appends the batch to the cache and writes fp32 logits `[rows, vocabulary]` on the model's
+  /// device, in stream order. A long batch runs in chunks, so scratch stays bounded. If it throws,
+  /// the cache is as it was.
+  void step(Context& context, const Batch& batch, KvCache& cache, const Tensor& logits) const;
+
+  /// Compiles kernels and reserves scratch. After it, a `step` within `limits`, on a cache no
+  /// larger than this one, neither compiles nor takes device memory.
+  void prepare(Context& context, const KvCache& cache, const StepLimits& limits) const;
+
+  /// The logits of every token of one text, as fp32 `[tokens, vocabulary]` on the host.
+  [[nodiscard]] Tensor logits(Context& context, std::span<const std::int32_t> tokens) const;
+
+  struct Impl;
+  /// For the library's own use.
+  explicit Model(std::shared_ptr<const Impl> impl);
+
+ private:
+  std::shared_ptr<const Impl> impl_;
+};
+
+/// Reads config.json and safetensors from a folder, quantizing one block at a time.
+[[nodiscard]] Model load_model(const std::filesystem::path& folder,
+                               const LoadOptions& options = {});
+
+/// What `load_model` would make, from the configuration and the tensors' headers alone. A device
+/// that the options name need not be present.
+[[nodiscard]] ModelDescription describe_model(const std::filesystem::path& folder,
+                                              const LoadOptions& options = {});
+
+}  // namespace narrowgauge

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "narrowgauge/linear.h"
+
+namespace narrowgauge {
+
+/// One matrix product of a model, as it runs: q, k and v are one, as are gate and up.
+struct ProjectionDescription {
+  /// "qkv", "output", "gate_up" or "up", "down", "head".
+  std::string name;
+  /// How many of them the model has.
+  std::int64_t count = 1;
+  std::int64_t out_features = 0;
+  std::int64_t in_features = 0;
+  Scheme scheme;
+  /// The type of the codes, or of the weight if the scheme leaves it unquantized.
+  DType element = DType::f32;
+  /// Of one, packed for the model's device.
+  std::int64_t bytes = 0;
+  /// The kernel that it gets for so many rows, together with its norm and activation.
+  std::function<KernelChoice(std::int64_t rows, const Hardware& hardware)> explain;
+};
+
+/// What a model is, and what loading makes of it.
+struct ModelDescription {
+  /// The family, as `model_type` in config.json names it: "llama".
+  std::string architecture;
+  std::int64_t parameters = 0;
+  std::int64_t layers = 0;
+  std::int64_t hidden_size = 0;
+  std::int64_t query_heads = 0;
+  std::int64_t key_value_heads = 0;
+  std::int64_t head_size = 0;
+  std::int64_t vocabulary = 0;
+  /// The most tokens that one sequence may hold.
+  std::int64_t max_context = 0;
+  /// The end-of-text tokens of generation_config.json and config.json.
+  std::vector<std::int32_t> stop_tokens;
+
+  Device device;
+  /// Of activations and the cache.
+  DType dtype = DType::f32;
+  DType checkpoint_dtype = DType::f32;
+  std::vector<ProjectionDescription> projections;
+  /// Packed projections and embedding tables.
+  std::int64_t weight_bytes = 0;
+  /// The part of them that generating one token reads.
+  std::int64_t weight_bytes_per_token = 0;
+  std::int64_t cache_bytes_per_token = 0;
+
+  /// Why `device` was chosen, as a clause: "no GPU can be used: ...". Empty if it was asked for.
+  std::string device_reason;
+  /// What was odd about the checkpoint, but no obstacle.
+  std::vector<std::string> warnings;
+};
+
+}  // namespace narrowgauge
