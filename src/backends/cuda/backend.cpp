@@ -1,0 +1,15 @@
+#include "backends/cuda/gpu_runtime.h"
+#include "backends/cuda/kernel_lists.h"
+
+namespace narrowgauge::cuda {
+
+const Backend& backend() {
+  static const Backend kBackend = {
+      .runtime = gpu_runtime,
+      .layout = weight_layout(),
+      .kernel_lists = {prologue_kernels(), matmul_kernels(), {}, {}, {}, {}},
+  };
+  return kBackend;
+}
+
+}  // namespace narrowgauge::cuda
