@@ -20,6 +20,16 @@ template <class... Parts>
   return stream.str();
 }
 
+/// "a, b, c"
+template <class Range>
+[[nodiscard]] std::string comma_separated(Range&& items) {
+  std::string text;
+  for (const auto& item : items) {
+    text += concat(text.empty() ? "" : ", ", item);
+  }
+  return text;
+}
+
 /// Throws the concatenated `message` unless `condition` holds.
 template <class Exception = InvalidArgument, class... Parts>
 void require(bool condition, const Parts&... message) {

@@ -34,6 +34,28 @@ struct Matrix {
   }
 };
 
+/// Whether a tensor on one device can be used as it is on the other.
+[[nodiscard]] constexpr bool share_memory(Device a, Device b) {
+  return a == b || (a.is_host() && b.is_host());
+}
+
+/// The product of all extents but the last.
+[[nodiscard]] std::int64_t rows_of(const Tensor& tensor);
+
+/// The last extent; 1 for a scalar.
+[[nodiscard]] std::int64_t columns_of(const Tensor& tensor);
+
+/// The size of a dense tensor of this type and shape.
+[[nodiscard]] std::int64_t dense_bytes(DType dtype, const Shape& shape);
+
+[[nodiscard]] bool is_dense(const Tensor& tensor);
+
+/// Whether the data starts on a multiple of the element size.
+[[nodiscard]] bool is_element_aligned(const Tensor& tensor);
+
+/// Whether `as_matrix` would succeed.
+[[nodiscard]] bool is_matrix(const Tensor& tensor);
+
 /// Flattens the leading axes. Throws, naming `what`, if the strides do not allow it.
 [[nodiscard]] Matrix as_matrix(const Tensor& tensor, std::string_view what);
 

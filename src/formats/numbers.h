@@ -14,7 +14,8 @@ namespace narrowgauge {
 [[nodiscard]] float load_number(const std::byte* array, DType type, std::int64_t index);
 void store_number(std::byte* array, DType type, std::int64_t index, float value);
 
-/// The first `values.size()` elements of an array of `type`.
+/// The first `values.size()` elements of an array of `type`. Storing an odd number of `i4` codes
+/// clears the rest of the last byte.
 void load_numbers(const std::byte* array, DType type, std::span<float> values);
 void store_numbers(std::byte* array, DType type, std::span<const float> values);
 

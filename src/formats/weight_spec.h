@@ -19,6 +19,11 @@ struct WeightSpec {
     return scheme.weights && scheme.weights->block.columns != Block::kWhole;
   }
 
+  /// The columns that share a scale; the last group may be shorter.
+  [[nodiscard]] std::int64_t group_size() const {
+    return has_group_scales() ? scheme.weights->block.columns : k;
+  }
+
   bool operator==(const WeightSpec&) const = default;
 };
 
@@ -28,6 +33,9 @@ struct WeightSpec {
 /// a scale per row or per group of a multiple of 32 columns, in any float type; or i8 or e4m3 on
 /// both sides, with a scale per row.
 void validate(const Scheme& scheme);
+
+/// The same, and that the type and the extents suit the scheme.
+void validate(const WeightSpec& spec);
 
 /// `[blocks along N, blocks along K]`.
 [[nodiscard]] Shape scale_shape(const WeightSpec& spec);

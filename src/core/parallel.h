@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace narrowgauge {
+
+struct Workload {
+  std::int64_t items = 0;
+  /// About how many elements one item touches. Small jobs stay on the calling thread.
+  std::int64_t item_cost = 1;
+  /// 0 takes OpenMP's default.
+  int threads = 0;
+};
+
+/// Calls `body(item)` for each item, in parallel. If some throw, the lowest item's exception
+/// reaches the caller. Meant for work at load time: it may allocate.
+void parallel_for(const Workload& workload, const std::function<void(std::int64_t)>& body);
+
+}  // namespace narrowgauge
