@@ -1,0 +1,37 @@
+#pragma once
+
+#include "memory.cuh"
+
+// Copies from global to shared memory that run in the background, in groups that finish in order.
+namespace narrowgauge::device {
+
+/// Copies 16 aligned bytes, or, unless `wanted`, writes zeros and reads nothing.
+__device__ inline void copy_or_zero_async(u32 destination, const void* source, bool wanted) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               :
+               : "r"(destination), "l"(source), "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+/// Makes a group of this thread's copies since the last group, even if there are none.
+__device__ inline void close_copy_group() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+/// Waits for all but the newest `kPending` of this thread's groups.
+template <int kPending>
+__device__ inline void wait_for_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// As `load_matrices`, with each 8 x 8 matrix of 16-bit elements transposed.
+__device__ inline Words load_matrices_transposed(u32 row_address) {
+  Words words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+  return words;
+}
+
+}  // namespace narrowgauge::device

@@ -1,0 +1,278 @@
+#pragma once
+
+#include "async_copy.cuh"
+#include "attention_tile.cuh"
+#include "mma.cuh"
+
+namespace narrowgauge::device {
+
+/// Attention on tensor cores. Keys and values stream through a ring in shared memory; scores never
+/// leave registers, because a fragment of sums has the layout of the next product's left operand.
+template <class Config>
+class FlashAttention {
+ public:
+  using Params = AttentionParams;
+  static constexpr int kThreads = FlashShape::kWarps * kWarpSize;
+  static constexpr int kBlocksPerSm = 2;
+
+  static __device__ void run(const Params& params) {
+    allow_next_kernel();
+    wait_for_previous_kernel();
+    const Tile tile(params);
+    if (!tile.is_idle()) {
+      FlashAttention(tile).attend();
+    }
+  }
+
+ private:
+  using T = typename Config::Element;
+  static constexpr FlashShape kShape = {.head_size = Config::kHeadSize,
+                                        .key_warps = Config::kKeyWarps,
+                                        .warp_rows = Config::kWarpRows,
+                                        .keys = Config::kKeys,
+                                        .stages = Config::kStages};
+  static constexpr int kSize = kShape.head_size;
+  static constexpr int kRows = kShape.rows();
+  static constexpr int kKeys = kShape.keys;
+  static constexpr int kStages = kShape.stages;
+  static constexpr int kKeyWarps = kShape.key_warps;
+  static constexpr int kWarpKeys = kKeys / kKeyWarps;
+  /// A band is the 16 rows of one tensor-core product. A lane has two of them, one in each half.
+  static constexpr int kBands = kShape.warp_rows / 16;
+  static constexpr int kRowBytes = kShape.row_bytes();
+  /// A piece is 16 bytes, or 8 elements.
+  static constexpr int kRowPieces = kSize / 8;
+
+  using Tile = AttentionTile<kRows, kKeys>;
+  using Scores = float[kBands][kWarpKeys / 8][4];
+
+  __device__ explicit FlashAttention(const Tile& tile) : tile_(tile) {}
+
+  __device__ void attend() {
+#pragma unroll
+    for (int ahead = 0; ahead < kStages - 1; ++ahead) {
+      fetch_step(tile_.first_step + ahead);
+      if (ahead == 0) {
+        fetch_queries();
+      }
+      close_copy_group();
+    }
+
+    const int warp_last_key = tile_.last_key(min(warp_row_ + kShape.warp_rows, tile_.rows) - 1);
+    const int unmasked_end = tile_.last_key(warp_row_) + 1;
+    for (int step = tile_.first_step; step < tile_.end_step; ++step) {
+      wait_for_copy_groups<kStages - 2>();
+      // This step's stage is now full, and every warp has left the previous step's.
+      __syncthreads();
+      fetch_step(step + kStages - 1);
+      close_copy_group();
+
+      const int first_key = step * kKeys + key_part_ * kWarpKeys;
+      if (warp_row_ >= tile_.rows || first_key > warp_last_key) {
+        continue;
+      }
+      const u32 keys = stage_address(step) + key_part_ * kWarpKeys * kRowBytes;
+      Scores scores = {};
+      multiply_keys(keys, scores);
+      if (first_key + kWarpKeys > unmasked_end) {
+        mask(first_key, scores);
+      }
+      exponentiate(scores);
+      multiply_values(keys + kKeys * kRowBytes, scores);
+    }
+    finish();
+  }
+
+  /// Shared memory holds the queries, then the keys and the values of each stage.
+  __device__ u32 stage_address(int step) const {
+    return shared_ + (kRows + step % kStages * 2 * kKeys) * kRowBytes;
+  }
+
+  __device__ int lane_row(int band, int half) const {
+    return warp_row_ + band * 16 + half * 8 + lane_ / 4;
+  }
+
+  /// Rows past the tile's end become zero.
+  __device__ void fetch_queries() const {
+    const StridedRows& queries = tile_.params.queries;
+    for (int piece = threadIdx.x; piece < kRows * kRowPieces; piece += kThreads) {
+      const int row = piece / kRowPieces;
+      const int channel = piece % kRowPieces * 8;
+      const bool wanted = row < tile_.rows;
+      const T* const source = tile_.template head_in<T>(queries, wanted ? row : 0) + channel;
+      const int offset = row * kRowBytes + channel * 2;
+      if (queries.is_aligned()) {
+        copy_or_zero_async(shared_ + offset, source, wanted);
+      } else {
+#pragma unroll
+        for (int index = 0; index < 8; ++index) {
+          reinterpret_cast<T*>(dynamic_shared_memory() + offset)[index] =
+              wanted ? source[index] : T{};
+        }
+      }
+    }
+  }
+
+  /// Each warp copies a run of at most 16 keys, which therefore lie together in one page. Those
+  /// past the end become zero: a weight of zero would not cancel a NaN among the values.
+  __device__ void fetch_step(int step) const {
+    constexpr int kRunKeys = kKeys / FlashShape::kWarps;
+    constexpr int kRunPieces = kRunKeys * kRowPieces;
+    static_assert(16 % kRunKeys == 0);
+    if (step >= tile_.end_step) {
+      return;
+    }
+    const int first_key = step * kKeys + warp_ * kRunKeys;
+    const int present = tile_.key_end - first_key;
+    const i64 offset = present > 0 ? tile_.cache_offset(first_key) : 0;
+    const T* const keys = static_cast<const T*>(tile_.params.batch.keys) + offset;
+    const T* const values = static_cast<const T*>(tile_.params.batch.values) + offset;
+    const u32 run = stage_address(step) + warp_ * kRunKeys * kRowBytes;
+#pragma unroll
+    for (int first_piece = 0; first_piece < kRunPieces; first_piece += kWarpSize) {
+      const u32 piece = first_piece + static_cast<u32>(lane_);
+      if (piece >= kRunPieces) {
+        break;
+      }
+      const int key = piece / kRowPieces;
+      const u32 destination = run + key * kRowBytes + piece % kRowPieces * 16;
+      copy_or_zero_async(destination, keys + piece * 8, key < present);
+      copy_or_zero_async(destination + kKeys * kRowBytes, values + piece * 8, key < present);
+    }
+  }
+
+  /// This lane's row for loading 16 x 16 elements as four matrices, going down first.
+  __device__ u32 downward_offset() const {
+    return lane_ % 16 * kRowBytes + lane_ / 16 * 16;
+  }
+
+  /// The same, going across first.
+  __device__ u32 across_offset() const {
+    return (lane_ / 16 * 8 + lane_ % 8) * kRowBytes + lane_ / 8 % 2 * 16;
+  }
+
+  __device__ void multiply_keys(u32 keys, Scores& scores) const {
+    const u32 queries = shared_ + warp_row_ * kRowBytes + downward_offset();
+#pragma unroll
+    for (int channel = 0; channel < kSize; channel += 16) {
+      Words query[kBands];
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        query[band] = load_matrices(queries + band * 16 * kRowBytes + channel * 2);
+      }
+#pragma unroll
+      for (int key = 0; key < kWarpKeys; key += 16) {
+        const Words words = load_matrices(keys + across_offset() + key * kRowBytes + channel * 2);
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          mma<T>(scores[band][key / 8], query[band], words[0], words[1]);
+          mma<T>(scores[band][key / 8 + 1], query[band], words[2], words[3]);
+        }
+      }
+    }
+  }
+
+  /// Calls `visit(column, element)` on what this lane has of one row of some 16 x 8 fragments.
+  /// Columns count from the lane's first, `2 * (lane % 4)`.
+  template <int kFragments, class Visit>
+  static __device__ void for_each_in_row(float (&fragments)[kFragments][4], int half, Visit visit) {
+#pragma unroll
+    for (int fragment = 0; fragment < kFragments; ++fragment) {
+      visit(fragment * 8, fragments[fragment][2 * half]);
+      visit(fragment * 8 + 1, fragments[fragment][2 * half + 1]);
+    }
+  }
+
+  /// Calls `visit(band, half)` on each of this lane's rows.
+  template <class Visit>
+  static __device__ void for_each_row(Visit visit) {
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      visit(band, 0);
+      visit(band, 1);
+    }
+  }
+
+  __device__ void mask(int first_key, Scores& scores) const {
+    for_each_row([&](int band, int half) {
+      const int last_column = tile_.last_key(lane_row(band, half)) - first_key - lane_ % 4 * 2;
+      for_each_in_row(scores[band], half, [&](int column, float& score) {
+        score = column <= last_column ? score : minus_infinity();
+      });
+    });
+  }
+
+  /// Turns scores into weights. The four lanes of a row agree on its largest exponent, but each
+  /// keeps its own part of the sum until the end.
+  __device__ void exponentiate(Scores& scores) {
+    const float scale = tile_.params.exponent_scale;
+    for_each_row([&](int band, int half) {
+      float largest = minus_infinity();
+      for_each_in_row(scores[band], half,
+                      [&](int, float score) { largest = fmaxf(largest, score); });
+      RunningSoftmax& softmax = softmax_[band][half];
+      const float factor = softmax.raise(reduce_lanes<4>(largest, Larger{}) * scale);
+      for_each_in_row(sums_[band], half, [&](int, float& sum) { sum *= factor; });
+
+      const float offset = softmax.offset();
+      for_each_in_row(scores[band], half, [&](int, float& score) {
+        score = fast_exp2(fmaf(score, scale, -offset));
+        softmax.sum += score;
+      });
+    });
+  }
+
+  __device__ void multiply_values(u32 values, const Scores& weights) {
+#pragma unroll
+    for (int key = 0; key < kWarpKeys; key += 16) {
+      Words packed[kBands];
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        const float(&left)[4] = weights[band][key / 8];
+        const float(&right)[4] = weights[band][key / 8 + 1];
+        packed[band] = {pack_pair<T>(left[0], left[1]), pack_pair<T>(left[2], left[3]),
+                        pack_pair<T>(right[0], right[1]), pack_pair<T>(right[2], right[3])};
+      }
+#pragma unroll
+      for (int channel = 0; channel < kSize; channel += 16) {
+        const Words words =
+            load_matrices_transposed(values + downward_offset() + key * kRowBytes + channel * 2);
+#pragma unroll
+        for (int band = 0; band < kBands; ++band) {
+          mma<T>(sums_[band][channel / 8], packed[band], words[0], words[1]);
+          mma<T>(sums_[band][channel / 8 + 1], packed[band], words[2], words[3]);
+        }
+      }
+    }
+  }
+
+  __device__ void finish() {
+    // The results take the place of the operands. No copy is in flight: the last groups are empty.
+    __syncthreads();
+    const Partials<kRows, kSize> of_warps = {reinterpret_cast<float*>(dynamic_shared_memory())};
+    for_each_row([&](int band, int half) {
+      const int row = lane_row(band, half);
+      float* const channels = of_warps.sums(key_part_, row) + lane_ % 4 * 2;
+      for_each_in_row(sums_[band], half, [&](int column, float sum) { channels[column] = sum; });
+
+      RunningSoftmax softmax = softmax_[band][half];
+      softmax.sum = reduce_lanes<4>(softmax.sum, Sum{});
+      if (lane_ % 4 == 0) {
+        of_warps.softmax(key_part_, row) = softmax;
+      }
+    });
+    finish_tile<T, kThreads, kKeyWarps>(tile_, of_warps);
+  }
+
+  const Tile& tile_;
+  const u32 shared_ = shared_address(dynamic_shared_memory());
+  const int lane_ = lane_index();
+  const int warp_ = warp_index();
+  const int key_part_ = warp_ % kKeyWarps;
+  const int warp_row_ = warp_ / kKeyWarps * kShape.warp_rows;
+
+  float sums_[kBands][kSize / 8][4] = {};
+  RunningSoftmax softmax_[kBands][2];
+};
+
+}  // namespace narrowgauge::device

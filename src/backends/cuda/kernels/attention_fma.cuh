@@ -1,0 +1,168 @@
+#pragma once
+
+#include "attention_tile.cuh"
+#include "memory.cuh"
+
+namespace narrowgauge::device {
+
+/// Attention in plain fp32 arithmetic, for any type, head size and alignment. A warp has four rows.
+/// For the scores each lane takes one key; for the weighted sum, every 32nd channel.
+template <class Config>
+class FmaAttention {
+ public:
+  using Params = AttentionParams;
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerSm = Config::kChannels <= 128 ? 2 : 1;
+
+  static __device__ void run(const Params& params) {
+    allow_next_kernel();
+    wait_for_previous_kernel();
+    const Tile tile(params);
+    if (!tile.is_idle()) {
+      FmaAttention(tile).attend();
+    }
+  }
+
+ private:
+  using T = typename Config::Element;
+  using Quad = Vector<float, 4>;
+  static constexpr int kChannels = Config::kChannels;
+  static constexpr int kRows = FmaAttentionShape::kRows;
+  static constexpr int kKeys = FmaAttentionShape::kKeys;
+  static constexpr int kRowFloats = FmaAttentionShape{kChannels}.row_floats();
+  static constexpr int kWarpRows = kRows / (kThreads / kWarpSize);
+  static constexpr int kLaneChannels = kChannels / kWarpSize;
+  static_assert(kKeys == kWarpSize && kKeys == kRows);
+
+  using Tile = AttentionTile<kRows, kKeys>;
+
+  __device__ explicit FmaAttention(const Tile& tile) : tile_(tile) {}
+
+  __device__ void attend() {
+    const Params& params = tile_.params;
+    stage(queries_, [&](int row) {
+      return row < tile_.rows ? tile_.template head_in<T>(params.queries, row) : nullptr;
+    });
+    for (int step = tile_.first_step; step < tile_.end_step; ++step) {
+      const int first_key = step * kKeys;
+      const auto cached_in = [&](void* cache, int row) {
+        const int key = first_key + row;
+        return key < tile_.key_end ? static_cast<T*>(cache) + tile_.cache_offset(key) : nullptr;
+      };
+      stage(keys_, [&](int row) { return cached_in(params.batch.keys, row); });
+      stage(values_, [&](int row) { return cached_in(params.batch.values, row); });
+      __syncthreads();
+      if (warp_row_ < tile_.rows) {
+        float scores[kWarpRows] = {};
+        multiply_keys(scores);
+        exponentiate(first_key + lane_, scores);
+        multiply_values(scores);
+      }
+      __syncthreads();
+    }
+    finish();
+  }
+
+  /// Widens this warp's share of 32 heads into shared memory. Absent heads, for which `head_at`
+  /// gives null, and absent channels become zero.
+  template <class HeadAt>
+  __device__ void stage(float* destination, HeadAt head_at) const {
+    float loaded[kWarpRows][kLaneChannels];
+    for_each_element([&](int row, int index) {
+      const T* const head = head_at(warp_row_ + row);
+      const bool present = head != nullptr && channel(index) < tile_.params.batch.head_size;
+      loaded[row][index] = present ? to_float(head[channel(index)]) : 0.0F;
+    });
+    for_each_element([&](int row, int index) {
+      destination[(warp_row_ + row) * kRowFloats + channel(index)] = loaded[row][index];
+    });
+  }
+
+  __device__ int channel(int index) const { return index * kWarpSize + lane_; }
+
+  template <class Visit>
+  static __device__ void for_each_element(Visit visit) {
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+#pragma unroll
+      for (int index = 0; index < kLaneChannels; ++index) {
+        visit(row, index);
+      }
+    }
+  }
+
+  __device__ void multiply_keys(float (&scores)[kWarpRows]) const {
+#pragma unroll 4
+    for (int first = 0; first < kChannels; first += 4) {
+      const Quad key = *reinterpret_cast<const Quad*>(keys_ + lane_ * kRowFloats + first);
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row) {
+        const Quad query =
+            *reinterpret_cast<const Quad*>(queries_ + (warp_row_ + row) * kRowFloats + first);
+#pragma unroll
+        for (int index = 0; index < 4; ++index) {
+          scores[row] = fmaf(query[index], key[index], scores[row]);
+        }
+      }
+    }
+  }
+
+  /// Turns the scores of `key` into weights. Each lane keeps its own part of the softmax's sum.
+  __device__ void exponentiate(int key, float (&scores)[kWarpRows]) {
+    const float scale = tile_.params.exponent_scale;
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      const float score = key <= tile_.last_key(warp_row_ + row) ? scores[row] : minus_infinity();
+      const float factor = softmax_[row].raise(reduce_lanes(score, Larger{}) * scale);
+#pragma unroll
+      for (float& sum : sums_[row]) {
+        sum *= factor;
+      }
+      scores[row] = fast_exp2(fmaf(score, scale, -softmax_[row].offset()));
+      softmax_[row].sum += scores[row];
+    }
+  }
+
+  __device__ void multiply_values(const float (&weights)[kWarpRows]) {
+#pragma unroll 4
+    for (int key = 0; key < kKeys; ++key) {
+      float weight[kWarpRows];
+#pragma unroll
+      for (int row = 0; row < kWarpRows; ++row) {
+        weight[row] = __shfl_sync(kWholeWarp, weights[row], key);
+      }
+      for_each_element([&](int row, int index) {
+        const float value = values_[key * kRowFloats + channel(index)];
+        sums_[row][index] = fmaf(weight[row], value, sums_[row][index]);
+      });
+    }
+  }
+
+  /// The results take the place of the operands, which the last step's barrier has freed.
+  __device__ void finish() {
+    const Partials<kRows, kChannels> of_warps = {queries_};
+    for_each_element([&](int row, int index) {
+      of_warps.sums(0, warp_row_ + row)[channel(index)] = sums_[row][index];
+    });
+#pragma unroll
+    for (int row = 0; row < kWarpRows; ++row) {
+      softmax_[row].sum = reduce_lanes(softmax_[row].sum, Sum{});
+      if (lane_ == 0) {
+        of_warps.softmax(0, warp_row_ + row) = softmax_[row];
+      }
+    }
+    finish_tile<T, kThreads, 1>(tile_, of_warps);
+  }
+
+  const Tile& tile_;
+  const int lane_ = lane_index();
+  const int warp_row_ = warp_index() * kWarpRows;
+  float* const queries_ = reinterpret_cast<float*>(dynamic_shared_memory());
+  float* const keys_ = queries_ + kRows * kRowFloats;
+  float* const values_ = keys_ + kKeys * kRowFloats;
+
+  float sums_[kWarpRows][kLaneChannels] = {};
+  RunningSoftmax softmax_[kWarpRows];
+};
+
+}  // namespace narrowgauge::device

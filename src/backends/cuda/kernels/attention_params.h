@@ -1,0 +1,110 @@
+#pragma once
+
+#include "strided_rows.h"
+
+namespace narrowgauge::device {
+
+/// A packed batch and one layer's cache; see `BatchTables` and `CachePages`.
+struct PagedBatch {
+  const i32* first_token;
+  const i32* cached;
+  const i32* page_table;
+  i64 table_stride;
+  void* keys;
+  void* values;
+  int key_value_heads;
+  int head_size;
+  /// The base-2 logarithm of a page's tokens.
+  int page_shift;
+
+  /// The slot of a sequence's token in head 0, counted in heads' worth of elements.
+  [[nodiscard]] i64 slot(int sequence, int token) const {
+    const i64 page = page_table[sequence * table_stride + (token >> page_shift)];
+    return ((page * key_value_heads) << page_shift) + (token & ((1 << page_shift) - 1));
+  }
+
+  /// Where a head of that slot starts among the keys or the values, in elements.
+  [[nodiscard]] i64 offset(i64 slot, int head) const {
+    return (slot + (i64{head} << page_shift)) * head_size;
+  }
+};
+
+/// The grid is tokens x runs of `kThreads` threads. A thread has two channels of `kThreadHeads`
+/// heads.
+struct CacheAppendParams {
+  static constexpr int kThreads = 256;
+  static constexpr int kThreadHeads = 4;
+
+  StridedRows qkv;
+  PagedBatch batch;
+  const i32* sequence_of;
+  const i32* positions;
+  const float* frequencies;
+  int query_heads;
+  int rotated_pairs;
+};
+
+/// The grid is (row tiles x key/value heads) x splits; `attention_tile.cuh` explains both.
+struct AttentionParams {
+  StridedRows queries;
+  StridedRows output;
+  PagedBatch batch;
+  int sequences;
+  /// Query heads per key/value head.
+  int group;
+  int row_tiles;
+  /// The fewest keys that are worth a block of their own.
+  int min_split_keys;
+  /// The scale of the scores, times log2(e).
+  float exponent_scale;
+  float* partials;
+  u32* counters;
+};
+
+/// The floats in a row of a partial result: the channels, the softmax's two numbers, and padding
+/// that spreads the rows over the banks of shared memory.
+constexpr int partial_row_floats(int channels) {
+  return channels + 8;
+}
+
+/// How a block of the tensor-core kernel divides its work and its shared memory.
+struct FlashShape {
+  static constexpr int kWarps = 4;
+
+  int head_size;
+  /// The warps either share the rows and divide each step's keys (4), or the reverse (1).
+  int key_warps;
+  /// Of a warp: a multiple of 16.
+  int warp_rows;
+  /// Of a block's step: at most 64, and 16 or more for each of the key warps.
+  int keys;
+  int stages;
+
+  [[nodiscard]] constexpr int rows() const { return kWarps / key_warps * warp_rows; }
+
+  /// An odd number of 16-byte pieces, so that eight rows never meet in a bank.
+  [[nodiscard]] constexpr int row_bytes() const { return 2 * head_size + 16; }
+
+  [[nodiscard]] constexpr int shared_bytes() const {
+    const int operands = (rows() + stages * 2 * keys) * row_bytes();
+    const int results = key_warps * rows() * partial_row_floats(head_size) * 4;
+    return operands > results ? operands : results;
+  }
+};
+
+/// The same for the kernel without tensor cores, which holds queries, keys and values as floats.
+struct FmaAttentionShape {
+  static constexpr int kRows = 32;
+  static constexpr int kKeys = 32;
+
+  /// The head size, rounded up to a multiple of 32.
+  int channels;
+
+  /// An odd number of 16-byte pieces.
+  [[nodiscard]] constexpr int row_floats() const { return channels + 4; }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return (kRows + 2 * kKeys) * row_floats() * 4;
+  }
+};
+
+}  // namespace narrowgauge::device

@@ -1,0 +1,207 @@
+#pragma once
+
+#include "attention_params.h"
+#include "blocks.cuh"
+#include "softmax.cuh"
+
+// What the attention kernels share: which work a block has, and how its result leaves it.
+//
+// For one key/value head, a sequence's queries form rows, token by token and within a token head by
+// head, so that a group's heads read the cache once. A block takes a tile of those rows. If there
+// are too few tiles to fill the GPU, several blocks split a tile's keys, and the last one to finish
+// merges their results.
+namespace narrowgauge::device {
+
+/// `kKeys` keys make one step.
+template <int kRows, int kKeys>
+struct AttentionTile {
+  const AttentionParams& params;
+  int head;
+  int sequence;
+  int first_token;
+  int cached;
+  /// Within the sequence.
+  int first_row;
+  /// Zero or less if the block has nothing to do.
+  int rows;
+  /// No row sees this key or a later one, and the cache may hold anything there.
+  int key_end;
+  int splits;
+  int first_step;
+  int end_step;
+
+  __device__ explicit AttentionTile(const AttentionParams& params) : params(params) {
+    const PagedBatch& batch = params.batch;
+    head = blockIdx.x % batch.key_value_heads;
+    // Late rows see the most keys, so they start first.
+    const int index = params.row_tiles - 1 - blockIdx.x / batch.key_value_heads;
+    const bool one_each = params.row_tiles == params.sequences;
+    sequence = one_each ? index : sequence_of_tile(index);
+    first_token = batch.first_token[sequence];
+    cached = batch.cached[sequence];
+    first_row = one_each ? 0 : (index - first_tile(sequence)) * kRows;
+    rows = min(kRows, (batch.first_token[sequence + 1] - first_token) * params.group - first_row);
+    key_end = last_key(rows - 1) + 1;
+
+    const int steps = ceil_div(key_end, kKeys);
+    splits = max(1, min(static_cast<int>(gridDim.y), key_end / params.min_split_keys));
+    first_step = steps * blockIdx.y / splits;
+    end_step = steps * (blockIdx.y + 1) / splits;
+  }
+
+  __device__ bool is_idle() const { return rows <= 0 || blockIdx.y >= splits; }
+
+  /// The last key that a row of the tile sees.
+  __device__ int last_key(int row) const { return cached + (first_row + row) / params.group; }
+
+  /// A row's head among the queries or the outputs.
+  template <class T>
+  __device__ T* head_in(const StridedRows& matrix, int row) const {
+    const int token = first_token + (first_row + row) / params.group;
+    const int query_head = head * params.group + (first_row + row) % params.group;
+    return matrix.row<T>(token) + query_head * params.batch.head_size;
+  }
+
+  /// Where a key before `key_end` starts in the cache, in elements.
+  __device__ i64 cache_offset(int key) const {
+    return params.batch.offset(params.batch.slot(sequence, key), head);
+  }
+
+ private:
+  /// Allowing each sequence one tile more than its share spares the host a table of tiles.
+  __device__ int first_tile(int of_sequence) const {
+    return params.batch.first_token[of_sequence] * params.group / kRows + of_sequence;
+  }
+
+  __device__ int sequence_of_tile(int index) const {
+    int low = 0;
+    int high = params.sequences - 1;
+    while (low < high) {
+      const int middle = (low + high + 1) / 2;
+      if (first_tile(middle) <= index) {
+        low = middle;
+      } else {
+        high = middle - 1;
+      }
+    }
+    return low;
+  }
+};
+
+/// Four channels of a row's weighted sum of values, over some of its keys.
+struct PartialQuad {
+  Vector<float, 4> sums = {};
+  RunningSoftmax softmax;
+
+  __device__ void merge(const PartialQuad& other) {
+    const float own_weight = softmax.raise(other.softmax.largest);
+    const float other_weight = fast_exp2(other.softmax.largest - softmax.offset());
+    softmax.sum += other.softmax.sum * other_weight;
+#pragma unroll
+    for (int channel = 0; channel < 4; ++channel) {
+      sums[channel] = sums[channel] * own_weight + other.sums[channel] * other_weight;
+    }
+  }
+};
+
+/// Results of one tile over several parts of its keys, in shared or global memory.
+template <int kRows, int kChannels>
+struct Partials {
+  static constexpr int kRowFloats = partial_row_floats(kChannels);
+  static constexpr int kPartFloats = kRows * kRowFloats;
+
+  float* data;
+
+  __device__ float* sums(int part, int row) const {
+    return data + part * kPartFloats + row * kRowFloats;
+  }
+
+  __device__ RunningSoftmax& softmax(int part, int row) const {
+    return *reinterpret_cast<RunningSoftmax*>(sums(part, row) + kChannels);
+  }
+
+  __device__ Vector<float, 4>& quad(int part, int row, int channel) const {
+    return *reinterpret_cast<Vector<float, 4>*>(sums(part, row) + channel);
+  }
+
+  /// Merges in the order of the parts, with the loads of `kBatch` of them in flight.
+  template <int kBatch>
+  __device__ PartialQuad merged(int parts, int row, int channel) const {
+    PartialQuad result;
+    for (int first = 0; first < parts; first += kBatch) {
+      PartialQuad batch[kBatch];
+#pragma unroll
+      for (int index = 0; index < kBatch; ++index) {
+        if (first + index < parts) {
+          batch[index] = {quad(first + index, row, channel), softmax(first + index, row)};
+        }
+      }
+#pragma unroll
+      for (const PartialQuad& part : batch) {
+        result.merge(part);
+      }
+    }
+    return result;
+  }
+};
+
+template <class T, class Tile>
+__device__ inline void store_output(const Tile& tile, int row, int channel,
+                                    const PartialQuad& result) {
+  const AttentionParams& params = tile.params;
+  const float normaliser = __frcp_rn(result.softmax.sum);
+  Vector<T, 4> rounded;
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    rounded[index] = from_float<T>(result.sums[index] * normaliser);
+  }
+
+  T* const output = tile.template head_in<T>(params.output, row) + channel;
+  const int remaining = params.batch.head_size - channel;
+  if (remaining >= 4 && reinterpret_cast<u64>(output) % sizeof(rounded) == 0) {
+    *reinterpret_cast<Vector<T, 4>*>(output) = rounded;
+    return;
+  }
+#pragma unroll
+  for (int index = 0; index < 4; ++index) {
+    if (index < remaining) {
+      output[index] = rounded[index];
+    }
+  }
+}
+
+/// Takes the `kParts` results that the block's warps have just put in shared memory to the output.
+template <class T, int kThreads, int kParts, int kRows, int kKeys, int kChannels>
+__device__ inline void finish_tile(const AttentionTile<kRows, kKeys>& tile,
+                                   Partials<kRows, kChannels> of_warps) {
+  const auto for_each_quad = [&](auto visit) {
+    constexpr int kRowQuads = kChannels / 4;
+    for (int quad = threadIdx.x; quad < tile.rows * kRowQuads; quad += kThreads) {
+      visit(quad / kRowQuads, quad % kRowQuads * 4);
+    }
+  };
+  __syncthreads();
+  if (tile.splits == 1) {
+    for_each_quad([&](int row, int channel) {
+      store_output<T>(tile, row, channel, of_warps.template merged<kParts>(kParts, row, channel));
+    });
+    return;
+  }
+
+  const Partials<kRows, kChannels> of_blocks = {tile.params.partials +
+                                                blockIdx.x * gridDim.y * of_warps.kPartFloats};
+  for_each_quad([&](int row, int channel) {
+    const PartialQuad own = of_warps.template merged<kParts>(kParts, row, channel);
+    of_blocks.quad(blockIdx.y, row, channel) = own.sums;
+    if (channel == 0) {
+      of_blocks.softmax(blockIdx.y, row) = own.softmax;
+    }
+  });
+  if (arrives_last(tile.params.counters + blockIdx.x, tile.splits)) {
+    for_each_quad([&](int row, int channel) {
+      store_output<T>(tile, row, channel, of_blocks.template merged<8>(tile.splits, row, channel));
+    });
+  }
+}
+
+}  // namespace narrowgauge::device
