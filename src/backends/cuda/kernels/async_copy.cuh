@@ -5,7 +5,13 @@
 // Copies from global to shared memory that run in the background, in groups that finish in order.
 namespace narrowgauge::device {
 
-/// Copies 16 aligned bytes, or, unless `wanted`, writes zeros and reads nothing.
+/// Copies 16 aligned bytes.
+__device__ inline void copy_async(u32 destination, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+/// The same, or, unless `wanted`, writes zeros and reads nothing.
 __device__ inline void copy_or_zero_async(u32 destination, const void* source, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :

@@ -25,6 +25,47 @@ __device__ inline Words load_streaming(const void* address) {
   return words;
 }
 
+#define NARROWGAUGE_IF(instruction) "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p " instruction "; }"
+
+/// A predicated global load, or zero. Unlike an `if`, it never costs a branch.
+template <class T>
+__device__ inline T load_if(bool condition, const T* address) {
+  Bits<T> bits = 0;
+  const i32 flag = condition;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(NARROWGAUGE_IF("ld.global.b16 %0, [%1]") : "+h"(bits) : "l"(address), "r"(flag));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(NARROWGAUGE_IF("ld.global.b32 %0, [%1]") : "+r"(bits) : "l"(address), "r"(flag));
+  } else {
+    asm volatile(NARROWGAUGE_IF("ld.global.b64 %0, [%1]") : "+l"(bits) : "l"(address), "r"(flag));
+  }
+  return bit_cast<T>(bits);
+}
+
+template <class T>
+__device__ inline void store_if(bool condition, T* address, T value) {
+  const auto bits = bit_cast<Bits<T>>(value);
+  const i32 flag = condition;
+  if constexpr (sizeof(T) == 2) {
+    asm volatile(NARROWGAUGE_IF("st.global.b16 [%1], %0")::"h"(bits), "l"(address), "r"(flag));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile(NARROWGAUGE_IF("st.global.b32 [%1], %0")::"r"(bits), "l"(address), "r"(flag));
+  } else {
+    asm volatile(NARROWGAUGE_IF("st.global.b64 [%1], %0")::"l"(bits), "l"(address), "r"(flag));
+  }
+}
+
+#undef NARROWGAUGE_IF
+
+template <class T>
+__device__ inline bool is_aligned(const void* pointer) {
+  return reinterpret_cast<u64>(pointer) % alignof(T) == 0;
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Loads four 8 x 16-byte matrices from shared memory as tensor-core fragments. Lane 8m + r gives
 /// the address of row r of matrix m; lane 4r + w receives word w of row r of each matrix.
 __device__ inline Words load_matrices(u32 row_address) {

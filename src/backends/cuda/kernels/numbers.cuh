@@ -38,6 +38,10 @@ struct Selection<false, IfTrue, IfFalse> {
 template <bool kCondition, class IfTrue, class IfFalse>
 using Select = typename Selection<kCondition, IfTrue, IfFalse>::Type;
 
+/// The unsigned integer as wide as a `T` of 2, 4 or 8 bytes.
+template <class T>
+using Bits = Select<sizeof(T) == 2, u16, Select<sizeof(T) == 4, u32, u64>>;
+
 /// Neighbouring elements that move in one instruction.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {

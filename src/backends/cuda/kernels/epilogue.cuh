@@ -1,0 +1,147 @@
+#pragma once
+
+#include "matmul_params.h"
+#include "memory.cuh"
+#include "threads.cuh"
+
+namespace narrowgauge::device {
+
+struct Identity {
+  static __device__ float of(float x) { return x; }
+};
+
+struct Relu {
+  static __device__ float of(float x) { return MaxOrNan()(x, 0.0F); }
+};
+
+__device__ inline float times_sigmoid(float x, float argument) {
+  return __fdividef(x, 1.0F + __expf(-argument));
+}
+
+struct Silu {
+  static __device__ float of(float x) { return times_sigmoid(x, x); }
+};
+
+struct Gelu {
+  static __device__ float of(float x) { return 0.5F * x * (1.0F + erff(x * 0.70710678F)); }
+};
+
+struct GeluTanh {
+  /// (1 + tanh(u)) / 2 is sigmoid(2u).
+  static __device__ float of(float x) {
+    return times_sigmoid(x, 1.59576912F * (x + 0.044715F * x * x * x));
+  }
+};
+
+/// Turns the sums of an even channel and the next into outputs, token by token. Channels and tokens
+/// past the end are ignored. Loading is a step of its own so that kernels can hide its latency.
+template <class Config>
+class Epilogue {
+  using Output = typename Config::Output;
+  using Activation = typename Config::Activation;
+  using Word = Bits<Vector<Output, 2>>;
+
+ public:
+  using Pair = Vector<f32, 2>;
+
+  __device__ Epilogue(const EpilogueParams& params, int channel)
+      : params_(params), column_(Config::kGated ? channel / 2 : channel) {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const bool exists = channel + i < params.channels;
+      scales_[i] = exists ? params.channel_scales[channel + i] : 0.0F;
+      biases_[i] = exists && params.bias != nullptr ? params.bias[channel + i] : 0.0F;
+      tokens_[i] = exists && !(Config::kGated && i == 1) ? params.tokens : 0;
+    }
+  }
+
+  /// Whether both outputs exist and can move as one word. Passing it on as `kJoined` is optional.
+  __device__ bool is_joined() const {
+    return params_.aligned_pairs && tokens_[1] > 0;
+  }
+
+  __device__ bool has_residual() const {
+    return params_.residual != nullptr;
+  }
+
+  template <bool kJoined = false>
+  __device__ Pair load_residual(int token) const {
+    const Output* source = place_in(params_.residual, params_.residual_row_bytes, token);
+    if constexpr (kJoined) {
+      const Word word = load_if(token < tokens_[0], reinterpret_cast<const Word*>(source));
+      const auto pair = bit_cast<Vector<Output, 2>>(word);
+      return {to_float(pair[0]), to_float(pair[1])};
+    } else {
+      return {to_float(load_if(token < tokens_[0], source)),
+              Config::kGated ? 0.0F : to_float(load_if(token < tokens_[1], source + 1))};
+    }
+  }
+
+  /// Everything up to the residual.
+  __device__ Pair activate(Pair sums, float token_scale) const {
+    const float even = sums[0] * scales_[0] * token_scale + biases_[0];
+    const float odd = sums[1] * scales_[1] * token_scale + biases_[1];
+    if constexpr (Config::kGated) {
+      return {Activation::of(even) * odd, 0.0F};
+    } else {
+      return {Activation::of(even), Activation::of(odd)};
+    }
+  }
+
+  template <bool kJoined = false>
+  __device__ void store(int token, Pair values) const {
+    Output* destination = place_in(params_.output, params_.output_row_bytes, token);
+    if constexpr (kJoined) {
+      store_if(token < tokens_[0], reinterpret_cast<Word*>(destination), join(values));
+    } else {
+      store_if(token < tokens_[0], destination, from_float<Output>(values[0]));
+      if constexpr (!Config::kGated) {
+        store_if(token < tokens_[1], destination + 1, from_float<Output>(values[1]));
+      }
+    }
+  }
+
+  /// The residual of one token, or zeros if there is none.
+  __device__ Pair addend(int token) const {
+    return has_residual() ? load_residual(token) : Pair{};
+  }
+
+  /// All the remaining steps for one token.
+  __device__ void finish(int token, Pair sums, float token_scale, Pair addend) const {
+    const Pair values = activate(sums, token_scale);
+    store(token, {values[0] + addend[0], values[1] + addend[1]});
+  }
+
+ private:
+  static __device__ Word join(Pair values) {
+    if constexpr (kSame<Output, f32>) {
+      return bit_cast<Word>(values);
+    } else {
+      return pack_pair<Output>(values[0], values[1]);
+    }
+  }
+
+  __device__ Output* place_in(const u8* matrix, i64 row_bytes, u32 token) const {
+    u8* column = const_cast<u8*>(matrix) + column_ * sizeof(Output);
+    return reinterpret_cast<Output*>(column + token * row_bytes);
+  }
+
+  const EpilogueParams& params_;
+  int column_;
+  float scales_[2];
+  float biases_[2];
+  /// How many tokens each of the two outputs has: all or none.
+  int tokens_[2];
+};
+
+/// The scale of a token whose activations arrived quantized, and otherwise 1.
+template <class Config>
+__device__ inline float load_token_scale(const EpilogueParams& params, int token) {
+  if constexpr (sizeof(typename Config::Input) == 1) {
+    return params.token_scales[min(token, params.tokens - 1)];
+  } else {
+    return 1.0F;
+  }
+}
+
+}  // namespace narrowgauge::device

@@ -1,0 +1,89 @@
+#pragma once
+
+#include "epilogue.cuh"
+#include "weight_format.cuh"
+
+namespace narrowgauge::device {
+
+/// The product on plain fp32 FMA, for what the tensor cores cannot do exactly: fp32 activations,
+/// and float weights of another type than the input. It takes any shape and alignment.
+///
+/// A warp owns `kChannels` x `kTokens` outputs, and its lanes share out K.
+template <class Config>
+struct FmaMatmul {
+  using Params = MatmulParams;
+  using Format = WeightFormat<Config>;
+  using Input = typename Config::Input;
+
+  static constexpr int kChannels = Config::kWarpChannels;
+  static constexpr int kTokens = Config::kTokens;
+  static constexpr int kThreads = kStripChannels / kChannels * kWarpSize;
+  static constexpr int kBlocksPerSm = 3;
+  static_assert(kChannels / 2 * kTokens <= kWarpSize, "each pair of outputs needs a lane");
+
+  using Sums = float[kTokens][kChannels];
+
+  static __device__ void run(const Params& params) {
+    allow_next_kernel();
+    wait_for_previous_kernel();
+
+    const int token_groups = ceil_div(params.epilogue.tokens, kTokens);
+    const int first_token = blockIdx.x % token_groups * kTokens;
+    const int first_channel = blockIdx.x / token_groups * kStripChannels + warp_index() * kChannels;
+
+    Sums sums = {};
+    accumulate(params, first_token, first_channel, sums);
+
+    const Vector<f32, 2> pair = deal_pairs_to_lanes(sums);
+    if (lane_index() < kChannels / 2 * kTokens) {
+      const int token = first_token + lane_index() / (kChannels / 2);
+      const int channel = first_channel + lane_index() % (kChannels / 2) * 2;
+      const Epilogue<Config> epilogue(params.epilogue, channel);
+      const float token_scale = load_token_scale<Config>(params.epilogue, token);
+      epilogue.finish(token, pair, token_scale, epilogue.addend(token));
+    }
+  }
+
+ private:
+  static __device__ void accumulate(const Params& params, int first_token, int first_channel,
+                                    Sums& sums) {
+    const Input* rows[kTokens];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      const int token = min(first_token + t, params.epilogue.tokens - 1);
+      rows[t] =
+          reinterpret_cast<const Input*>(params.input.values + token * params.input.row_bytes);
+    }
+    const i64 first_tile = i64{first_channel / kPanelChannels} * params.weight.blocks;
+
+#pragma unroll 2
+    for (int k = lane_index(); k < params.input.columns; k += kWarpSize) {
+      const u8* tile =
+          params.weight.tiles + (first_tile + k / Format::kColumns) * Format::kTileBytes;
+#pragma unroll
+      for (int c = 0; c < kChannels; ++c) {
+        const int channel = first_channel % kPanelChannels + c;
+        const float weight = Format::value_at(tile, channel, k % Format::kColumns);
+#pragma unroll
+        for (int t = 0; t < kTokens; ++t) {
+          sums[t][c] = fmaf(weight, to_float(rows[t][k]), sums[t][c]);
+        }
+      }
+    }
+  }
+
+  /// Sums over the lanes, and gives lane i the i-th pair of neighbouring channels.
+  static __device__ Vector<f32, 2> deal_pairs_to_lanes(const Sums& sums) {
+    Vector<f32, 2> pair = {};
+#pragma unroll
+    for (int i = 0; i < kTokens * kChannels; ++i) {
+      const float total = reduce_lanes(sums[i / kChannels][i % kChannels], Sum());
+      if (lane_index() == i / 2) {
+        pair[i % 2] = total;
+      }
+    }
+    return pair;
+  }
+};
+
+}  // namespace narrowgauge::device

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "integers.h"
+
+// What the host passes to the prologue and matmul kernels.
+namespace narrowgauge::device {
+
+/// The values of a configuration's `Norm`.
+struct NoNorm;
+struct RmsNorm;
+struct LayerNorm;
+
+struct InputParams {
+  const u8* values;
+  i64 row_bytes;
+  const i32* gather;
+  const float* norm_weight;
+  const float* norm_bias;
+  float epsilon;
+  i32 columns;
+};
+
+struct WeightParams {
+  const u8* tiles;
+  i32 panels;
+  i32 blocks;
+};
+
+struct EpilogueParams {
+  const float* channel_scales;
+  const float* token_scales;
+  const float* bias;
+  const u8* residual;
+  i64 residual_row_bytes;
+  u8* output;
+  i64 output_row_bytes;
+  i32 tokens;
+  i32 channels;
+  /// Whether the output and the residual are aligned to two elements.
+  bool aligned_pairs;
+};
+
+struct PrologueParams {
+  InputParams input;
+  /// Room for every row, used if a row is too long for shared memory.
+  u8* workspace;
+  i64 working_row_bytes;
+  u8* output;
+  i64 output_row_bytes;
+  float* scales;
+};
+
+struct MatmulParams {
+  InputParams input;
+  WeightParams weight;
+  EpilogueParams epilogue;
+};
+
+/// The shared memory of the `mma.sync` kernel, in bytes. The partial sums and the warps'
+/// queues come first.
+struct MmaSharedLayout {
+  /// The rows as the tensor cores read them.
+  i64 operand_offset;
+  i64 operand_row_bytes;
+  /// The rows as they arrive: the same place, unless they are to be quantized.
+  i64 input_offset;
+  i64 input_row_bytes;
+};
+
+struct MmaMatmulParams {
+  MatmulParams matmul;
+  MmaSharedLayout shared;
+};
+
+/// How output tiles are dealt to workers, each a cluster of thread blocks. The first `split_tiles`
+/// are laid end to end along K and cut into shares of `share` blocks; the others are dealt whole.
+struct TileSchedule {
+  i32 channel_tiles;
+  i32 token_tiles;
+  /// Tiles are numbered through this many token tiles at a time, to share operands in L2.
+  i32 band;
+  i32 split_tiles;
+  i32 share;
+};
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+struct WgmmaMatmulParams {
+  TensorMap activations;
+  WeightParams weight;
+  EpilogueParams epilogue;
+  TileSchedule schedule;
+  u8* partial_sums;
+  u32* arrivals;
+};
+
+}  // namespace narrowgauge::device

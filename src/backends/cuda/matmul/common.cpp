@@ -1,0 +1,100 @@
+#include "backends/cuda/matmul/common.h"
+
+#include <array>
+
+#include "backends/cuda/kernel_lists.h"
+
+namespace narrowgauge::cuda {
+namespace {
+
+std::string_view activation_tag(Activation activation) {
+  // In the order of `Activation`.
+  constexpr std::array kTags = {"Identity", "Relu", "Silu", "Gelu", "GeluTanh"};
+  return kTags.at(static_cast<std::size_t>(activation));
+}
+
+bool has_aligned_pairs(const Matrix& matrix, DType type) {
+  const std::int64_t pair_bytes = bytes_of(type, 2);
+  return reinterpret_cast<std::intptr_t>(matrix.data) % pair_bytes == 0 &&
+         matrix.row_bytes % pair_bytes == 0;
+}
+
+}  // namespace
+
+std::vector<Program::Constant> matmul_constants(const Matmul::Problem& problem,
+                                                std::initializer_list<Program::Constant> own) {
+  const PackedGeometry geometry(problem.weight);
+  const std::initializer_list<Program::Constant> common = {
+      {"Code", problem.weight.element},
+      {"kCodeBits", geometry.tile.code_bits},
+      {"kDecoded", geometry.tile.decoded ? 1 : 0},
+      {"kGroupColumns", geometry.tile.group_columns},
+      {"Scale", geometry.group_scale_type},
+      {"Activation", activation_tag(problem.epilogue.activation)},
+      {"kGated", problem.epilogue.gated ? 1 : 0},
+      {"Output", problem.output},
+  };
+  std::vector<Program::Constant> constants = prologue_constants(problem.prologue());
+  constants.reserve(constants.size() + common.size() + own.size());
+  constants.insert(constants.end(), common);
+  constants.insert(constants.end(), own);
+  return constants;
+}
+
+device::MatmulParams matmul_params(const Matmul::Problem& problem,
+                                   const Matmul::Operands& operands) {
+  const PackedGeometry geometry(problem.weight);
+  const device::WeightParams weight = {
+      .tiles = device_bytes(operands.weight),
+      .panels = static_cast<int>(geometry.panels),
+      .blocks = static_cast<int>(geometry.blocks),
+  };
+  const device::EpilogueParams epilogue = {
+      .channel_scales =
+          reinterpret_cast<const float*>(operands.weight + geometry.channel_scales_offset()),
+      .token_scales = operands.input_scales,
+      .bias = operands.bias,
+      .residual = device_bytes(operands.residual.data),
+      .residual_row_bytes = operands.residual.row_bytes,
+      .output = device_bytes(operands.output.data),
+      .output_row_bytes = operands.output.row_bytes,
+      .tokens = static_cast<int>(problem.rows.count),
+      .channels = static_cast<int>(problem.weight.n),
+      .aligned_pairs = has_aligned_pairs(operands.output, problem.output) &&
+                       has_aligned_pairs(operands.residual, problem.output),
+  };
+  return {input_params(problem.prologue(), operands.input), weight, epilogue};
+}
+
+Refusal size_refusal(const Matmul::Problem& problem) {
+  const std::int64_t input_row_bytes = bytes_of(problem.input, problem.weight.k);
+  if (problem.rows.count > kMaxExtent || problem.weight.n > kMaxExtent ||
+      input_row_bytes > kMaxExtent) {
+    return "more than 2^30 rows, channels or bytes in a row";
+  }
+  return std::nullopt;
+}
+
+Refusal tensor_core_refusal(const Matmul::Problem& problem) {
+  if (problem.operand() == DType::f32) {
+    return "tensor cores would round fp32 activations";
+  }
+  if (!problem.weight.scheme.weights && problem.weight.element != problem.operand()) {
+    return "the weight is of another float type than the input";
+  }
+  return size_refusal(problem);
+}
+
+std::int64_t shared_budget(const Hardware& hardware, int blocks) {
+  // The system keeps 1 KiB for every block; the limit for one block is net of its own.
+  constexpr std::int64_t kReserved = 1024;
+  return (hardware.shared_memory_bytes + kReserved) / blocks - kReserved - kStaticSharedBytes;
+}
+
+KernelList<Matmul> matmul_kernels() {
+  static const std::array kKernels = {&few_rows_kernel(), &wgmma_kernel(), &mma_kernel(),
+                                      &fma_kernel()};
+  return kKernels;
+}
+
+}  // namespace narrowgauge::cuda

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "backends/cuda/kernels/matmul_params.h"
+#include "ops/program.h"
+#include "ops/prologue.h"
+
+// What every kernel that runs `RowPrologue` needs from the host.
+namespace narrowgauge::cuda {
+
+/// `Input`, `Operand` and `Norm`.
+[[nodiscard]] std::vector<Program::Constant> prologue_constants(const Prologue::Problem& problem);
+
+[[nodiscard]] device::InputParams input_params(const Prologue::Problem& problem,
+                                               const Input& input);
+
+/// Kernels count rows and columns in 32 bits, and round them up to whole tiles.
+constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
+
+/// Left out of the dynamic shared memory, for the kernels' few static arrays and their alignment.
+constexpr std::int64_t kStaticSharedBytes = 1024;
+
+template <class Byte>
+[[nodiscard]] auto* device_bytes(Byte* data) {
+  using Device = std::conditional_t<std::is_const_v<Byte>, const device::u8, device::u8>;
+  return reinterpret_cast<Device*>(data);
+}
+
+}  // namespace narrowgauge::cuda
