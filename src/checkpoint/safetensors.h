@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "checkpoint/mapped_file.h"
+#include "narrowgauge/tensor.h"
+
+namespace narrowgauge {
+
+/// A tensor in a safetensors file, whose values have not been touched.
+struct StoredTensor {
+  std::string name;
+  std::filesystem::path path;
+  /// As the file spells it: "BF16".
+  std::string_view type_name;
+  /// Empty for types that the library has no use for.
+  std::optional<DType> dtype;
+  Shape shape;
+  std::shared_ptr<const MappedFile> file;
+  std::string_view bytes;
+
+  /// The values, aligned to their type: a view of the file where possible. Its pages stop counting
+  /// as this process's memory when the last copy of the view goes.
+  [[nodiscard]] Tensor load() const;
+};
+
+/// Maps a file and checks its header: the tensors must tile its data exactly.
+[[nodiscard]] std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path);
+
+}  // namespace narrowgauge
