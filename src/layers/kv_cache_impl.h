@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "narrowgauge/kv_cache.h"
+#include "ops/attention.h"
+
+namespace narrowgauge {
+
+/// What a model needs of its cache.
+struct CacheLayout {
+  static constexpr std::int64_t kPageTokens = 64;
+
+  Device device;
+  DType dtype = DType::f32;
+  std::int64_t layers = 0;
+  Heads heads;
+
+  /// Of one token's keys, or of its values, in one layer.
+  [[nodiscard]] std::int64_t slot_bytes() const {
+    return bytes_of(dtype, heads.key_value * heads.size);
+  }
+  [[nodiscard]] std::int64_t bytes_per_token() const { return 2 * layers * slot_bytes(); }
+
+  bool operator==(const CacheLayout&) const = default;
+};
+
+/// A page has the same number in every layer, so one page table serves them all.
+class KvCache::Impl {
+ public:
+  static constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
+  static constexpr std::int64_t kMaxSequences = std::int64_t{1} << 16;
+
+  Impl(const CacheLayout& layout, const CacheOptions& options);
+
+  [[nodiscard]] const CacheLayout& layout() const { return layout_; }
+  [[nodiscard]] std::int64_t sequences() const { return std::ssize(sequences_); }
+  [[nodiscard]] std::int64_t pages() const { return pages_; }
+  [[nodiscard]] std::int64_t bytes() const { return 2 * layout_.layers * pool_bytes(); }
+  [[nodiscard]] CachePages layer(std::int64_t index) const;
+
+  [[nodiscard]] std::int64_t length(std::int64_t sequence) const;
+  [[nodiscard]] std::span<const std::int32_t> pages_of(std::int64_t sequence) const;
+
+  /// Makes room for more tokens, or throws and changes nothing.
+  void extend(std::int64_t sequence, std::int64_t tokens);
+
+  /// To a length that the sequence has reached.
+  void shrink(std::int64_t sequence, std::int64_t length) noexcept;
+
+ private:
+  struct Sequence {
+    std::int64_t length = 0;
+    std::vector<std::int32_t> pages;
+  };
+
+  /// Of one layer's keys, or of its values.
+  [[nodiscard]] std::int64_t pool_bytes() const;
+
+  CacheLayout layout_;
+  std::int64_t pages_ = 0;
+  std::shared_ptr<void> memory_;
+  std::vector<Sequence> sequences_;
+  /// Taken from the back. Its capacity is always `pages_`, so giving pages back cannot fail.
+  std::vector<std::int32_t> free_pages_;
+};
+
+/// Extensions of a cache that are undone unless they are committed.
+class CacheTransaction {
+ public:
+  explicit CacheTransaction(KvCache::Impl& cache) : cache_(cache) {}
+  CacheTransaction(const CacheTransaction&) = delete;
+  CacheTransaction& operator=(const CacheTransaction&) = delete;
+  ~CacheTransaction();
+
+  void extend(std::int64_t sequence, std::int64_t tokens);
+  void commit() { undo_.clear(); }
+
+ private:
+  struct Undo {
+    std::int64_t sequence;
+    std::int64_t length;
+  };
+
+  KvCache::Impl& cache_;
+  std::vector<Undo> undo_;
+};
+
+}  // namespace narrowgauge

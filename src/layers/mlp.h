@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+
+#include "layers/activations.h"
+
+namespace narrowgauge {
+
+/// hidden += down(up(hidden)), in two products. `up` carries the norm, and the activation or
+/// gating.
+class Mlp {
+ public:
+  Mlp(Projection up, Projection down);
+
+  /// An equal layer in memory of its own.
+  [[nodiscard]] Mlp clone() const { return {up_.clone(), down_.clone()}; }
+
+  void forward(Context& context, const Activations& hidden) const;
+  void prepare(Preparation& preparation, std::int64_t max_rows, DType dtype) const;
+
+ private:
+  Projection up_;
+  Projection down_;
+};
+
+}  // namespace narrowgauge
