@@ -1,0 +1,15 @@
+#pragma once
+
+#include "model/model_impl.h"
+#include "model/plan.h"
+
+namespace narrowgauge {
+
+/// Reads, quantizes and packs one block. Only the packed weights outlive the call.
+[[nodiscard]] DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source,
+                                       Device device);
+
+[[nodiscard]] Model build_model(const DecoderPlan& plan, const WeightSource& source,
+                                const LoadOptions& options);
+
+}  // namespace narrowgauge

@@ -1,0 +1,135 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/check.h"
+#include "model/model_impl.h"
+#include "narrowgauge/generation.h"
+
+namespace narrowgauge {
+namespace {
+
+void validate(const GenerationOptions& options, const ModelDescription& model) {
+  require(options.max_tokens >= 0, "generate: max_tokens must not be negative, but is ",
+          options.max_tokens);
+  require(std::isfinite(options.temperature) && options.temperature >= 0,
+          "generate: temperature must be finite and not negative, but is ", options.temperature);
+  require(options.top_k >= 0, "generate: top_k must not be negative, but is ", options.top_k);
+  require(options.top_p > 0 && options.top_p <= 1,
+          "generate: top_p must be above 0 and at most 1, but is ", options.top_p);
+  for (const std::int32_t token : options.stop_tokens) {
+    require(token >= 0 && token < model.vocabulary, "generate: stop token ", token,
+            " is outside the vocabulary of 0 to ", model.vocabulary - 1);
+  }
+}
+
+}  // namespace
+
+class Generator::Impl {
+ public:
+  Impl(Model model, Context& context, std::span<const std::int32_t> prompt,
+       GenerationOptions options)
+      : model_(std::move(model)),
+        context_(context),
+        options_(std::move(options)),
+        budget_(
+            std::min(options_.max_tokens, model_.description().max_context - std::ssize(prompt))),
+        pending_(prompt.begin(), prompt.end()),
+        cache_(model_.make_cache({.tokens = std::ssize(prompt) + budget_})),
+        logits_(context.allocate(DType::f32, {1, model_.description().vocabulary})),
+        picked_(context.allocate(DType::i32, {1})) {
+    model_.prepare(context, cache_, {.tokens = std::ssize(prompt)});
+    Preparation preparation(context.impl().hardware());
+    preparation.add<Sampling>(sampling_problem());
+    preparation.finish(context);
+  }
+
+  std::optional<std::int32_t> next() {
+    if (finish_reason_) {
+      return std::nullopt;
+    }
+    if (generated_ == budget_) {
+      const bool was_cut_short = budget_ < options_.max_tokens;
+      finish_reason_ = was_cut_short ? FinishReason::context_full : FinishReason::max_tokens;
+      return std::nullopt;
+    }
+
+    model_.step(context_, {.sequences = {{.tokens = pending_}}}, cache_, logits_);
+    const std::int32_t token = sample();
+    if (stops_at(token)) {
+      finish_reason_ = FinishReason::stop_token;
+      return std::nullopt;
+    }
+    pending_ = {token};
+    ++generated_;
+    return token;
+  }
+
+  [[nodiscard]] std::optional<FinishReason> finish_reason() const { return finish_reason_; }
+
+ private:
+  [[nodiscard]] Sampling::Problem sampling_problem() const {
+    return {
+        .rows = 1,
+        .vocabulary = model_.description().vocabulary,
+        .temperature = options_.temperature,
+        .top_k = options_.top_k,
+        .top_p = options_.top_p,
+    };
+  }
+
+  /// Only the token's id leaves the device.
+  std::int32_t sample() {
+    run<Sampling>(context_, sampling_problem(),
+                  {
+                      .logits = as_matrix(logits_, "the logits"),
+                      .seed = options_.seed,
+                      .draw = static_cast<std::uint64_t>(generated_),
+                      .tokens = static_cast<std::int32_t*>(picked_.data()),
+                  });
+    std::int32_t token = 0;
+    context_.copy(picked_, Tensor::view(&token, DType::i32, {1}));
+    return token;
+  }
+
+  [[nodiscard]] bool stops_at(std::int32_t token) const {
+    const bool ends_text = std::ranges::count(model_.description().stop_tokens, token) > 0;
+    return (ends_text && !options_.ignore_model_stop_tokens) ||
+           std::ranges::count(options_.stop_tokens, token) > 0;
+  }
+
+  Model model_;
+  Context& context_;
+  GenerationOptions options_;
+  /// The most tokens that the options and the context allow.
+  std::int64_t budget_;
+  /// Tokens that the model has yet to see: the prompt at first, and then the latest one.
+  std::vector<std::int32_t> pending_;
+  KvCache cache_;
+  Tensor logits_;
+  Tensor picked_;
+  std::int64_t generated_ = 0;
+  std::optional<FinishReason> finish_reason_;
+};
+
+Generator::Generator(Model model, Context& context, std::span<const std::int32_t> prompt,
+                     GenerationOptions options) {
+  require(!prompt.empty(), "generate: the prompt is empty, but must have at least one token");
+  check_tokens("generate: the prompt", model.description(), prompt);
+  validate(options, model.description());
+  impl_ = std::make_unique<Impl>(std::move(model), context, prompt, std::move(options));
+}
+
+Generator::Generator(Generator&&) noexcept = default;
+Generator& Generator::operator=(Generator&&) noexcept = default;
+Generator::~Generator() = default;
+
+std::optional<std::int32_t> Generator::next() {
+  return impl_->next();
+}
+
+std::optional<FinishReason> Generator::finish_reason() const {
+  return impl_->finish_reason();
+}
+
+}  // namespace narrowgauge

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "layers/kv_cache_impl.h"
+#include "layers/mlp.h"
+#include "layers/self_attention.h"
+#include "narrowgauge/model.h"
+
+namespace narrowgauge {
+
+struct DecoderBlock {
+  SelfAttention attention;
+  Mlp mlp;
+};
+
+/// Dense, on the model's device, and of one type.
+struct EmbeddingTables {
+  Tensor tokens;
+  std::optional<Tensor> positions = {};
+};
+
+struct Model::Impl {
+  ModelDescription description;
+  CacheLayout cache_layout;
+  EmbeddingTables embedding;
+  std::vector<DecoderBlock> blocks;
+  /// The first block of each format. The others run the same kernels.
+  std::vector<std::size_t> distinct_blocks;
+  /// Carries the final norm.
+  Projection head;
+};
+
+/// Throws, naming `operation`, unless the tokens are in the vocabulary and, after `cached` earlier
+/// ones, within the context.
+void check_tokens(std::string_view operation, const ModelDescription& model,
+                  std::span<const std::int32_t> tokens, std::int64_t cached = 0);
+
+}  // namespace narrowgauge

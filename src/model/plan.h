@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/weight_source.h"
+#include "layers/kv_cache_impl.h"
+#include "layers/self_attention.h"
+#include "model/decoder_config.h"
+#include "narrowgauge/model.h"
+
+// A plan says which tensors become which layers, in what format and on what device. Making one
+// checks every name and shape and reads no values, so a bad checkpoint fails before any work.
+namespace narrowgauge {
+
+struct NormPlan {
+  Norm norm;
+  TensorRequest weight;
+  std::optional<TensorRequest> bias = {};
+};
+
+struct ProjectionPlan {
+  std::string_view name;
+  WeightSpec spec = {};
+  /// The parts that are merged: interleaved if the epilogue is gated, else one after another.
+  std::vector<TensorRequest> weights = {};
+  /// One for each part, or none.
+  std::vector<TensorRequest> biases = {};
+  std::optional<NormPlan> norm = {};
+  Epilogue epilogue = {};
+};
+
+struct BlockPlan {
+  AttentionOptions attention;
+  ProjectionPlan qkv;
+  ProjectionPlan output;
+  ProjectionPlan up;
+  ProjectionPlan down;
+
+  [[nodiscard]] std::vector<const ProjectionPlan*> projections() const {
+    return {&qkv, &output, &up, &down};
+  }
+};
+
+struct EmbeddingPlan {
+  TensorRequest tokens;
+  std::optional<TensorRequest> positions = {};
+  DType dtype = DType::f32;
+};
+
+struct DecoderPlan {
+  DecoderConfig config;
+  Device device;
+  DType dtype = DType::f32;
+  DType checkpoint_dtype = DType::f32;
+  std::int64_t max_context = 0;
+
+  EmbeddingPlan embedding = {};
+  std::vector<BlockPlan> blocks = {};
+  ProjectionPlan head = {};
+
+  std::int64_t parameters = 0;
+  std::string device_reason = {};
+  std::vector<std::string> warnings = {};
+
+  [[nodiscard]] CacheLayout cache_layout() const {
+    return {.device = device, .dtype = dtype, .layers = config.layers, .heads = config.heads};
+  }
+};
+
+/// For `device`, whatever the options say; it need not be present.
+[[nodiscard]] DecoderPlan plan_for_device(const DecoderConfig& config, const WeightSource& source,
+                                          const LoadOptions& options, Device device);
+
+/// For the device that the options name, or else the first GPU that will do, or else the CPU.
+[[nodiscard]] DecoderPlan plan_decoder(const DecoderConfig& config, const WeightSource& source,
+                                       const LoadOptions& options);
+
+[[nodiscard]] ModelDescription describe(const DecoderPlan& plan);
+
+}  // namespace narrowgauge
