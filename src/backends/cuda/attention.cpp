@@ -101,7 +101,7 @@ BlockPlan flash_plan(DType dtype, const FlashShape& shape, int min_split_keys) {
 /// Few rows, so that reading the cache is all that takes time: the warps divide the keys.
 class FlashDecodeKernel final : public TiledKernel {
  public:
-  [[nodiscard]] std::string_view name() const override { return "flash_decode"; }
+  [[nodiscard]] std::string_view name() const override { return "cuda.flash_decode"; }
 
   [[nodiscard]] Refusal refusal(const Problem& problem, const Hardware& hardware) const override {
     if (const Refusal refusal = tensor_core_refusal(problem)) {
@@ -142,7 +142,7 @@ class FlashDecodeKernel final : public TiledKernel {
 /// Many rows: the warps divide the rows, and take as many rows and keys as their registers hold.
 class FlashPrefillKernel final : public TiledKernel {
  public:
-  [[nodiscard]] std::string_view name() const override { return "flash_prefill"; }
+  [[nodiscard]] std::string_view name() const override { return "cuda.flash_prefill"; }
 
   [[nodiscard]] Refusal refusal(const Problem& problem,
                                 const Hardware& /*hardware*/) const override {
@@ -165,7 +165,7 @@ class FlashPrefillKernel final : public TiledKernel {
 
 class FmaKernel final : public TiledKernel {
  public:
-  [[nodiscard]] std::string_view name() const override { return "flash_fma"; }
+  [[nodiscard]] std::string_view name() const override { return "cuda.flash_fma"; }
 
  private:
   [[nodiscard]] BlockPlan plan(const Problem& problem,

@@ -9,7 +9,7 @@ namespace {
 
 class RotateAndStoreKernel final : public Kernel<CacheAppend> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "rotate_and_store"; }
+  [[nodiscard]] std::string_view name() const override { return "cuda.rotate_and_store"; }
 
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& /*hardware*/) const override {

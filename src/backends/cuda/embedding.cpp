@@ -10,7 +10,7 @@ namespace {
 
 class GatherKernel final : public Kernel<Embedding> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "gather"; }
+  [[nodiscard]] std::string_view name() const override { return "cuda.gather"; }
 
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& /*hardware*/) const override {

@@ -18,7 +18,7 @@ Program program_of(std::string_view kernel) {
 /// Its programs and scratch are the same for all settings, which may change from call to call.
 class GumbelKernel final : public Kernel<Sampling> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "gumbel_max"; }
+  [[nodiscard]] std::string_view name() const override { return "cuda.gumbel_max"; }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& /*problem*/,
                                            const Hardware& hardware) const override {

@@ -33,10 +33,13 @@ class Auction {
 
   /// The score's rank, above the complement of the id, so that the lowest id wins a tie.
   __device__ u64 bid(int token, float logit) const {
+    const float temperature = params_.temperature;
     float score = logit;
-    if (params_.temperature > 0) {
+    if (temperature > 0) {
       const float uniform = (static_cast<u32>(mix(stream_ + token) >> 41) + 0.5F) * 0x1p-23F;
-      score = logit / params_.temperature - logf(-logf(uniform));
+      const float noise = -logf(-logf(uniform));
+      // Both forms order the tokens alike, and each is used where it cannot overflow.
+      score = temperature <= 1 ? logit + temperature * noise : logit / temperature + noise;
     }
     return u64{rank_of(score)} << 32 | ~static_cast<u32>(token);
   }
