@@ -55,6 +55,11 @@ bool is_dense(const Tensor& tensor) {
   return row_distance(tensor) == bytes_of(tensor.dtype(), columns_of(tensor));
 }
 
+std::span<std::byte> bytes_in(const Tensor& dense) {
+  const std::int64_t bytes = rows_of(dense) * bytes_of(dense.dtype(), columns_of(dense));
+  return {static_cast<std::byte*>(dense.data()), static_cast<std::size_t>(bytes)};
+}
+
 bool is_element_aligned(const Tensor& tensor) {
   return reinterpret_cast<std::uintptr_t>(tensor.data()) % bytes_of(tensor.dtype(), 1) == 0;
 }

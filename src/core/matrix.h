@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string_view>
 
 #include "core/arithmetic.h"
@@ -49,6 +50,9 @@ struct Matrix {
 [[nodiscard]] std::int64_t dense_bytes(DType dtype, const Shape& shape);
 
 [[nodiscard]] bool is_dense(const Tensor& tensor);
+
+/// The memory of a dense tensor.
+[[nodiscard]] std::span<std::byte> bytes_in(const Tensor& dense);
 
 /// Whether the data starts on a multiple of the element size.
 [[nodiscard]] bool is_element_aligned(const Tensor& tensor);

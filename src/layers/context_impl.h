@@ -14,6 +14,12 @@ namespace narrowgauge {
 [[nodiscard]] const Backend& backend_of(Device::Kind kind);
 [[nodiscard]] Runtime& runtime_of(Device device);
 
+/// Uninitialised and dense, in a device's own memory.
+[[nodiscard]] Tensor allocate_on(Device device, DType dtype, Shape shape);
+
+/// A copy of a dense tensor on the same device, or across the host boundary, complete on return.
+[[nodiscard]] Tensor transfer(const Tensor& dense, Device device);
+
 /// A dense copy of a host tensor in a device's own memory, complete on return.
 [[nodiscard]] Tensor upload(const Tensor& tensor, Device device);
 

@@ -25,6 +25,9 @@ template <class Op>
 /// Collects what a set of future calls will need, so that it can all be compiled in parallel.
 class Preparation {
  public:
+  /// Kernels pick their configuration by the number of rows, so each count is looked at.
+  static constexpr std::int64_t kMaxRows = std::int64_t{1} << 20;
+
   explicit Preparation(Hardware hardware);
 
   template <class Op>

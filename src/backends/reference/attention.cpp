@@ -1,0 +1,132 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backends/reference/kernels.h"
+#include "core/parallel.h"
+
+namespace narrowgauge::reference {
+namespace {
+
+/// Where one key/value head of one sequence keeps its tokens.
+struct CachedHead {
+  const std::int32_t* pages = nullptr;
+  std::int64_t head = 0;
+  Heads heads;
+  std::int64_t page_tokens = 0;
+  DType dtype = DType::f32;
+
+  /// In bytes, from the start of the keys or of the values.
+  [[nodiscard]] std::int64_t offset(std::int64_t token) const {
+    const std::int64_t page = pages[token / page_tokens];
+    const std::int64_t slot = (page * heads.key_value + head) * page_tokens + token % page_tokens;
+    return bytes_of(dtype, slot * heads.size);
+  }
+};
+
+template <class Problem>
+CachedHead cached_head(const Problem& problem, const BatchTables& batch, std::int64_t row,
+                       std::int64_t head) {
+  return {.pages = batch.page_table + batch.sequence_of[row] * batch.table_stride,
+          .head = head,
+          .heads = problem.heads,
+          .page_tokens = problem.page_tokens,
+          .dtype = problem.dtype};
+}
+
+/// How many tokens of its sequence come before a row of the batch.
+std::int64_t index_in_sequence(const BatchTables& batch, std::int64_t row) {
+  const std::int32_t sequence = batch.sequence_of[row];
+  return batch.cached[sequence] + row - batch.first_token[sequence];
+}
+
+void rotate(std::span<float> channels, std::span<const float> frequencies, std::int32_t position) {
+  const std::size_t half = frequencies.size();
+  for (std::size_t pair = 0; pair < half; ++pair) {
+    const double angle = static_cast<float>(position) * frequencies[pair];
+    const double first = channels[pair];
+    const double second = channels[pair + half];
+    channels[pair] = static_cast<float>(first * std::cos(angle) - second * std::sin(angle));
+    channels[pair + half] = static_cast<float>(second * std::cos(angle) + first * std::sin(angle));
+  }
+}
+
+void append_row(const CacheAppend::Problem& problem, const CacheAppend::Operands& operands,
+                std::int64_t row) {
+  const Heads& heads = problem.heads;
+  const std::int64_t head_bytes = bytes_of(problem.dtype, heads.size);
+  std::byte* queries = operands.qkv.row(row);
+  const std::byte* keys = queries + heads.query * head_bytes;
+  const std::byte* values = keys + heads.key_value * head_bytes;
+
+  const auto store_rotated = [&](const std::byte* source, std::byte* target) {
+    std::vector<float> channels = read(source, problem.dtype, heads.size);
+    if (problem.rotation.width > 0) {
+      rotate(channels, std::span(operands.frequencies, problem.rotation.width / 2),
+             operands.batch.positions[row]);
+    }
+    store_numbers(target, problem.dtype, channels);
+  };
+  for (std::int64_t head = 0; head < heads.query; ++head) {
+    store_rotated(queries + head * head_bytes, queries + head * head_bytes);
+  }
+  const std::int64_t token = index_in_sequence(operands.batch, row);
+  for (std::int64_t head = 0; head < heads.key_value; ++head) {
+    const std::int64_t offset = cached_head(problem, operands.batch, row, head).offset(token);
+    store_rotated(keys + head * head_bytes, operands.cache.keys + offset);
+    std::copy_n(values + head * head_bytes, head_bytes, operands.cache.values + offset);
+  }
+}
+
+void attend(const Attention::Problem& problem, const Attention::Operands& operands,
+            std::int64_t row, std::int64_t head) {
+  const std::int64_t size = problem.heads.size;
+  const std::int64_t head_offset = bytes_of(problem.dtype, head * size);
+  const CachedHead cached = cached_head(problem, operands.batch, row, head / problem.heads.group());
+  const std::vector<float> query =
+      read(operands.queries.row(row) + head_offset, problem.dtype, size);
+  std::vector<float> channels(size);
+
+  std::vector<double> scores(index_in_sequence(operands.batch, row) + 1);
+  for (std::int64_t token = 0; token < std::ssize(scores); ++token) {
+    load_numbers(operands.cache.keys + cached.offset(token), problem.dtype, channels);
+    scores[token] = problem.scale * dot(query, channels);
+  }
+
+  const double best = std::ranges::max(scores);
+  double total = 0;
+  std::vector<double> sums(size);
+  for (std::int64_t token = 0; token < std::ssize(scores); ++token) {
+    const double weight = std::exp(scores[token] - best);
+    total += weight;
+    load_numbers(operands.cache.values + cached.offset(token), problem.dtype, channels);
+    for (std::int64_t i = 0; i < size; ++i) {
+      sums[i] += weight * channels[i];
+    }
+  }
+  for (std::int64_t i = 0; i < size; ++i) {
+    channels[i] = static_cast<float>(sums[i] / total);
+  }
+  store_numbers(operands.output.row(row) + head_offset, problem.dtype, channels);
+}
+
+}  // namespace
+
+void compute(const CacheAppend::Problem& problem, const CacheAppend::Operands& operands,
+             int threads) {
+  const Workload rows = {.items = problem.tokens,
+                         .item_cost = problem.heads.query * problem.heads.size,
+                         .threads = threads};
+  parallel_for(rows, [&](std::int64_t row) { append_row(problem, operands, row); });
+}
+
+void compute(const Attention::Problem& problem, const Attention::Operands& operands, int threads) {
+  const std::int64_t heads = problem.heads.query;
+  const Workload queries = {.items = problem.batch.tokens * heads,
+                            .item_cost = problem.batch.max_keys * problem.heads.size,
+                            .threads = threads};
+  parallel_for(queries, [&](std::int64_t query) {
+    attend(problem, operands, query / heads, query % heads);
+  });
+}
+
+}  // namespace narrowgauge::reference

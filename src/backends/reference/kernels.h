@@ -1,0 +1,36 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "formats/numbers.h"
+#include "ops/backend.h"
+
+// The loops that define each operation. They sum in double and are written to be read, not timed.
+namespace narrowgauge::reference {
+
+void compute(const Prologue::Problem& problem, const Prologue::Operands& operands, int threads);
+void compute(const Matmul::Problem& problem, const Matmul::Operands& operands, int threads);
+void compute(const CacheAppend::Problem& problem, const CacheAppend::Operands& operands,
+             int threads);
+void compute(const Attention::Problem& problem, const Attention::Operands& operands, int threads);
+void compute(const Embedding::Problem& problem, const Embedding::Operands& operands, int threads);
+void compute(const Sampling::Problem& problem, const Sampling::Operands& operands, int threads);
+
+[[nodiscard]] inline std::vector<float> read(const std::byte* array, DType type,
+                                             std::int64_t count) {
+  std::vector<float> values(count);
+  load_numbers(array, type, values);
+  return values;
+}
+
+[[nodiscard]] inline double dot(std::span<const float> a, std::span<const float> b) {
+  double sum = 0;
+#pragma omp simd reduction(+ : sum) simdlen(8)
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    sum += static_cast<double>(a[i]) * b[i];
+  }
+  return sum;
+}
+
+}  // namespace narrowgauge::reference

@@ -1,0 +1,186 @@
+#include "layers/dispatch.h"
+
+#include <algorithm>
+#include <type_traits>
+#include <utility>
+
+#include "core/check.h"
+
+namespace narrowgauge {
+namespace {
+
+template <class Op>
+constexpr bool kCanStage = std::is_same_v<Op, Matmul>;
+
+/// A kernel, and its answer to a problem.
+template <class Op>
+struct Offer {
+  const Kernel<Op>* kernel = nullptr;
+  Refusal refusal = {};
+  /// Whether the answer is to what is left after the prologue.
+  bool staged = false;
+};
+
+template <class Op>
+Offer<Op> ask(const Kernel<Op>* kernel, const typename Op::Problem& problem,
+              const Hardware& hardware) {
+  const Refusal refusal = kernel->refusal(problem, hardware);
+  if constexpr (kCanStage<Op>) {
+    if (refusal && is_float(problem.input) && problem.after_prologue() != problem) {
+      return {.kernel = kernel,
+              .refusal = kernel->refusal(problem.after_prologue(), hardware),
+              .staged = true};
+    }
+  }
+  return {.kernel = kernel, .refusal = refusal};
+}
+
+template <class Op>
+KernelList<Op> candidates(const Hardware& hardware, std::string_view forced) {
+  const KernelList<Op> kernels = backend_of(hardware.kind).template kernels<Op>();
+  if (forced.empty()) {
+    return kernels;
+  }
+  const auto found = std::ranges::find(kernels, forced, &Kernel<Op>::name);
+  if (found == kernels.end()) {
+    std::vector<std::string_view> names;
+    for (const Kernel<Op>* kernel : kernels) {
+      names.push_back(kernel->name());
+    }
+    throw InvalidArgument(concat(Op::kName, ": unknown kernel '", forced, "' for ", hardware.name,
+                                 "; choose from ", comma_separated(names)));
+  }
+  return {found, 1};
+}
+
+/// The first offer that is not a refusal. Allocates only to throw.
+template <class Op>
+Offer<Op> select(const typename Op::Problem& problem, const Hardware& hardware,
+                 std::string_view forced) {
+  const KernelList<Op> kernels = candidates<Op>(hardware, forced);
+  for (const Kernel<Op>* kernel : kernels) {
+    if (const Offer<Op> offer = ask(kernel, problem, hardware); !offer.refusal) {
+      return offer;
+    }
+  }
+  std::string message = concat(Op::kName, ": no kernel takes this problem on ", hardware.name);
+  for (const Kernel<Op>* kernel : kernels) {
+    message +=
+        concat("; ", kernel->name(), ": ", ask(kernel, problem, hardware).refusal.value_or(""));
+  }
+  throw InvalidArgument(message);
+}
+
+/// Where a prologue's result lies in scratch: rows that start on cache lines, then their scales.
+struct Staging {
+  std::int64_t row_bytes = 0;
+  std::int64_t scales_offset = 0;
+  std::int64_t bytes = 0;
+
+  explicit Staging(const Prologue::Problem& problem)
+      : row_bytes(round_up(bytes_of(problem.output(), problem.columns), 128)),
+        scales_offset(round_up(problem.rows.count * row_bytes, 256)),
+        bytes(scales_offset + round_up(bytes_of(DType::f32, problem.rows.count), 256)) {}
+};
+
+/// Runs the prologue, and returns the operands of what is left.
+Matmul::Operands stage(Context& context, const Prologue::Problem& prologue,
+                       Matmul::Operands operands) {
+  const Staging staging(prologue);
+  std::byte* scratch = context.impl().scratch(Scratch::prologue, staging.bytes);
+  const Matrix rows = {.data = scratch, .row_bytes = staging.row_bytes};
+  float* scales =
+      prologue.quantization ? reinterpret_cast<float*>(scratch + staging.scales_offset) : nullptr;
+  run<Prologue>(context, prologue, {.input = operands.input, .output = rows, .scales = scales});
+  operands.input = {.values = rows};
+  operands.input_scales = scales;
+  return operands;
+}
+
+}  // namespace
+
+template <class Op>
+void run(Context& context, const typename Op::Problem& problem,
+         const typename Op::Operands& operands, std::string_view forced) {
+  if (problem.empty()) {
+    return;
+  }
+  const Hardware& hardware = context.impl().hardware();
+  const Offer<Op> offer = select<Op>(problem, hardware, forced);
+  const auto launch = [&](const typename Op::Problem& accepted, const typename Op::Operands& data) {
+    const std::int64_t scratch_bytes = offer.kernel->scratch_bytes(accepted, hardware);
+    offer.kernel->run(accepted, data, context.impl().execution(scratch_bytes));
+  };
+  if constexpr (kCanStage<Op>) {
+    if (offer.staged) {
+      launch(problem.after_prologue(), stage(context, problem.prologue(), operands));
+      return;
+    }
+  }
+  launch(problem, operands);
+}
+
+template <class Op>
+KernelChoice choose(const typename Op::Problem& problem, const Hardware& hardware,
+                    std::string_view forced) {
+  const Offer<Op> chosen = select<Op>(problem, hardware, forced);
+  KernelChoice choice = {
+      .kernel = std::string(chosen.kernel->name()), .stages_input = chosen.staged, .refusals = {}};
+  for (const Kernel<Op>* kernel : candidates<Op>(hardware, forced)) {
+    const Refusal refusal = ask(kernel, problem, hardware).refusal;
+    if (!refusal) {
+      break;
+    }
+    choice.refusals.push_back(
+        {.kernel = std::string(kernel->name()), .reason = std::string(*refusal)});
+  }
+  return choice;
+}
+
+Preparation::Preparation(Hardware hardware) : hardware_(std::move(hardware)) {}
+
+template <class Op>
+void Preparation::add(const typename Op::Problem& problem, std::string_view forced) {
+  if (problem.empty()) {
+    return;
+  }
+  const Offer<Op> offer = select<Op>(problem, hardware_, forced);
+  typename Op::Problem accepted = problem;
+  if constexpr (kCanStage<Op>) {
+    if (offer.staged) {
+      add<Prologue>(problem.prologue());
+      reserve(Scratch::prologue, Staging(problem.prologue()).bytes);
+      accepted = problem.after_prologue();
+    }
+  }
+  reserve(Scratch::kernel, offer.kernel->scratch_bytes(accepted, hardware_));
+  for (Program& program : offer.kernel->programs(accepted, hardware_)) {
+    programs_.insert(std::move(program));
+  }
+}
+
+void Preparation::reserve(Scratch area, std::int64_t bytes) {
+  std::int64_t& reserved = scratch_bytes_.at(static_cast<std::size_t>(area));
+  reserved = std::max(reserved, bytes);
+}
+
+void Preparation::finish(Context& context) const {
+  for (std::size_t area = 0; area < scratch_bytes_.size(); ++area) {
+    context.impl().scratch(static_cast<Scratch>(area), scratch_bytes_[area]);
+  }
+  context.impl().runtime().load(std::vector(programs_.begin(), programs_.end()));
+}
+
+#define NARROWGAUGE_DISPATCH(Op)                                                              \
+  template void run<Op>(Context&, const Op::Problem&, const Op::Operands&, std::string_view); \
+  template KernelChoice choose<Op>(const Op::Problem&, const Hardware&, std::string_view);    \
+  template void Preparation::add<Op>(const Op::Problem&, std::string_view)
+
+NARROWGAUGE_DISPATCH(Prologue);
+NARROWGAUGE_DISPATCH(Matmul);
+NARROWGAUGE_DISPATCH(CacheAppend);
+NARROWGAUGE_DISPATCH(Attention);
+NARROWGAUGE_DISPATCH(Embedding);
+NARROWGAUGE_DISPATCH(Sampling);
+
+}  // namespace narrowgauge
