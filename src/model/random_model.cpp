@@ -50,27 +50,6 @@ Tensor ones(std::int64_t count) {
   return convert(Tensor::view(values.data(), DType::f32, {count}), kStoredType);
 }
 
-/// Normal values of variance 1 / columns, so that a product keeps its input's magnitude. Rows are
-/// windows on one short pool, because drawing a billion numbers would take most of a minute.
-Tensor random_matrix(std::int64_t rows, std::int64_t columns, std::mt19937_64& engine) {
-  const std::int64_t windows = 8 * rows;
-  std::vector<float> values(windows + columns);
-  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(columns)));
-  std::ranges::generate(values, [&] { return normal(engine); });
-  const Tensor pool =
-      convert(Tensor::view(values.data(), DType::f32, {std::ssize(values)}), kStoredType);
-
-  Tensor matrix = Tensor::allocate(kStoredType, {rows, columns});
-  const Matrix destination = as_matrix(matrix, "a random weight");
-  std::uniform_int_distribution<std::int64_t> window(0, windows);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const std::int64_t first = window(engine);
-    std::memcpy(destination.row(row), pool.slice(0, first, first + columns).data(),
-                destination.row_bytes);
-  }
-  return matrix;
-}
-
 class RandomWeights final : public WeightSource {
  public:
   RandomWeights(const DecoderConfig& config, std::uint64_t seed) : config_(config), seed_(seed) {}
@@ -90,8 +69,8 @@ class RandomWeights final : public WeightSource {
     if (request.shape.size() == 1) {
       return ones(request.shape[0]);
     }
-    std::mt19937_64 engine(seed_ ^ std::hash<std::string>()(request.name));
-    return random_matrix(request.shape[0], request.shape[1], engine);
+    return random_matrix(request.shape[0], request.shape[1],
+                         seed_ ^ std::hash<std::string>()(request.name));
   }
 
   [[nodiscard]] std::string locate(const std::string& name) const override {
@@ -105,7 +84,35 @@ class RandomWeights final : public WeightSource {
   std::uint64_t seed_;
 };
 
+DecoderConfig config_named(std::string_view name) {
+  const auto* shape = std::ranges::find(kShapes, name, &NamedShape::name);
+  require(shape != kShapes.end(), "unknown model shape \"", name, "\"; the shapes are ",
+          comma_separated(random_model_names()));
+  return read_decoder_config(Json::parse(shape->config, std::string(name)));
+}
+
 }  // namespace
+
+Tensor random_matrix(std::int64_t rows, std::int64_t columns, std::uint64_t seed) {
+  // Rows are windows on one short pool, because drawing a billion numbers takes most of a minute.
+  std::mt19937_64 engine(seed);
+  const std::int64_t windows = 8 * rows;
+  std::vector<float> values(windows + columns);
+  std::normal_distribution<float> normal(0, 1 / std::sqrt(static_cast<float>(columns)));
+  std::ranges::generate(values, [&] { return normal(engine); });
+  const Tensor pool =
+      convert(Tensor::view(values.data(), DType::f32, {std::ssize(values)}), kStoredType);
+
+  Tensor matrix = Tensor::allocate(kStoredType, {rows, columns});
+  const Matrix destination = as_matrix(matrix, "a random weight");
+  std::uniform_int_distribution<std::int64_t> window(0, windows);
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::int64_t first = window(engine);
+    std::memcpy(destination.row(row), pool.slice(0, first, first + columns).data(),
+                destination.row_bytes);
+  }
+  return matrix;
+}
 
 std::vector<std::string_view> random_model_names() {
   std::vector<std::string_view> names(kShapes.size());
@@ -114,12 +121,14 @@ std::vector<std::string_view> random_model_names() {
 }
 
 Model make_random_model(std::string_view name, const LoadOptions& options, std::uint64_t seed) {
-  const auto* shape = std::ranges::find(kShapes, name, &NamedShape::name);
-  require(shape != kShapes.end(), "unknown model shape \"", name, "\"; the shapes are ",
-          comma_separated(random_model_names()));
-  const DecoderConfig config = read_decoder_config(Json::parse(shape->config, std::string(name)));
+  const DecoderConfig config = config_named(name);
   const RandomWeights weights(config, seed);
   return build_model(plan_decoder(config, weights, options), weights, options);
+}
+
+ModelDescription describe_random_model(std::string_view name, const LoadOptions& options) {
+  const DecoderConfig config = config_named(name);
+  return describe(plan_decoder(config, RandomWeights(config, 0), options));
 }
 
 }  // namespace narrowgauge

@@ -16,4 +16,11 @@ namespace narrowgauge {
 [[nodiscard]] Model make_random_model(std::string_view name, const LoadOptions& options = {},
                                       std::uint64_t seed = 0);
 
+/// What `make_random_model` would make.
+[[nodiscard]] ModelDescription describe_random_model(std::string_view name,
+                                                     const LoadOptions& options = {});
+
+/// Normal bf16 values of variance 1 / columns, so that a product keeps its input's magnitude.
+[[nodiscard]] Tensor random_matrix(std::int64_t rows, std::int64_t columns, std::uint64_t seed);
+
 }  // namespace narrowgauge
