@@ -1,0 +1,160 @@
+#include "bench/linear.h"
+
+#include <algorithm>
+#include <string_view>
+
+#include "bench/timing.h"
+#include "core/check.h"
+#include "formats/numbers.h"
+#include "layers/projection.h"
+#include "model/random_model.h"
+
+namespace narrowgauge::bench {
+namespace {
+
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 31;
+constexpr std::uint64_t kWeightSeed = 1;
+constexpr std::uint64_t kInputSeed = 2;
+/// In elements, so that rows of every type start on a 16-byte boundary.
+constexpr std::int64_t kRowAlignment = 16;
+
+/// Activations on the device, and their scales if they are quantized.
+struct Activations {
+  Tensor values;
+  std::optional<Tensor> scales = {};
+
+  [[nodiscard]] float* scale_data() const {
+    return scales ? static_cast<float*>(scales->data()) : nullptr;
+  }
+};
+
+Activations random_input(Context& context, const LinearCase& linear, std::int64_t rows) {
+  const Tensor values =
+      random_matrix(rows, round_up(linear.in_features, kRowAlignment), kInputSeed);
+  return {upload(convert(values, linear.dtype), context.device())};
+}
+
+Activations quantize_input(Context& context, const Prologue::Problem& prologue,
+                           const Tensor& input) {
+  Activations quantized = {.values = context.allocate(prologue.output(), input.shape()),
+                           .scales = context.allocate(DType::f32, {prologue.rows.count})};
+  run<Prologue>(context, prologue,
+                {.input = {.values = as_matrix(input, "bench: the input")},
+                 .output = as_matrix(quantized.values, "bench: the input"),
+                 .scales = quantized.scale_data()});
+  return quantized;
+}
+
+/// The copies of one packed weight, and the calls that are timed on them.
+class LinearBench {
+ public:
+  LinearBench(Context& context, const LinearCase& linear, const Projection& projection)
+      : context_(context),
+        linear_(linear),
+        weights_(projection, projection.packed_bytes(), &Projection::clone) {}
+
+  /// Names the kernel of each row count, and compiles them all at once.
+  std::vector<LinearTiming> prepare() {
+    Preparation preparation(context_.impl().hardware());
+    std::vector<LinearTiming> timings;
+    for (const std::int64_t rows : linear_.rows) {
+      LinearTiming& timing = timings.emplace_back(LinearTiming{.rows = rows});
+      const Matmul::Problem call = problem(rows);
+      try {
+        timing.kernel = choose<Matmul>(call, context_.impl().hardware(), linear_.kernel).kernel;
+      } catch (const InvalidArgument& refusal) {
+        timing.refusal = refusal.what();
+        continue;
+      }
+      preparation.add<Matmul>(call, linear_.kernel);
+      if (call.quantizes()) {
+        preparation.add<Prologue>(call.prologue());
+        preparation.add<Matmul>(call.after_prologue(), linear_.kernel);
+      }
+    }
+    preparation.finish(context_);
+    return timings;
+  }
+
+  void measure(LinearTiming& timing) {
+    const Activations input = random_input(context_, linear_, timing.rows);
+    timing.seconds = seconds(input);
+    if (const Matmul::Problem call = problem(timing.rows); call.quantizes()) {
+      timing.prequantized_seconds =
+          seconds(quantize_input(context_, call.prologue(), input.values));
+    }
+  }
+
+ private:
+  [[nodiscard]] CallShape call_shape(std::int64_t rows, DType input) const {
+    return {.rows = {.count = rows}, .input = input, .output = linear_.dtype};
+  }
+
+  [[nodiscard]] Matmul::Problem problem(std::int64_t rows) const {
+    return weights_.front().problem(call_shape(rows, linear_.dtype));
+  }
+
+  double seconds(const Activations& input) {
+    const Tensor& values = input.values;
+    const auto copy = [&](const Tensor& first) {
+      Tensor another = context_.allocate(first.dtype(), first.shape());
+      context_.copy(first, another);
+      return another;
+    };
+    // An input takes turns only as often as a weight does, however small it is.
+    const std::int64_t bytes = std::ssize(bytes_in(values));
+    Ring<Tensor> inputs(values, std::max(bytes, weights_.front().packed_bytes()), copy);
+
+    const CallShape shape = call_shape(values.shape()[0], values.dtype());
+    const Tensor output =
+        context_.allocate(linear_.dtype, {shape.rows.count, linear_.out_features});
+    const Matrix output_rows = as_matrix(output, "bench: the output");
+    return seconds_per_call(context_, weights_.size(), [&] {
+      weights_.next().forward(context_, shape,
+                              {.input = as_matrix(inputs.next(), "bench: the input"),
+                               .input_scales = input.scale_data(),
+                               .output = output_rows});
+    });
+  }
+
+  Context& context_;
+  const LinearCase& linear_;
+  Ring<Projection> weights_;
+};
+
+void check_size(std::string_view what, std::int64_t rows, std::int64_t columns) {
+  require(rows > 0 && columns > 0 && rows <= kMaxElements / columns, "bench: ", what,
+          " must have 1 to 2^31 elements, but is ", rows, " x ", columns);
+}
+
+Projection random_projection(const LinearCase& linear, Device device) {
+  Tensor weight = random_matrix(linear.out_features, linear.in_features, kWeightSeed);
+  if (!linear.scheme.weights && weight.dtype() != linear.dtype) {
+    weight = convert(weight, linear.dtype);
+  }
+  return {quantize(weight, linear.scheme), device, {.kernel = linear.kernel}};
+}
+
+}  // namespace
+
+LinearResult time_linear(Context& context, const LinearCase& linear) {
+  check_size("the weight", linear.out_features, linear.in_features);
+  for (const std::int64_t rows : linear.rows) {
+    check_size("the input", rows, linear.in_features);
+    check_size("the output", rows, linear.out_features);
+  }
+
+  const Projection projection = random_projection(linear, context.device());
+  LinearResult result = {.packed_bytes = projection.packed_bytes(),
+                         .read_seconds = read_seconds(context, projection.packed_bytes())};
+  LinearBench bench(context, linear, projection);
+  result.timings = bench.prepare();
+  for (LinearTiming& timing : result.timings) {
+    if (timing.refusal.empty()) {
+      bench.measure(timing);
+    }
+  }
+  return result;
+}
+
+}  // namespace narrowgauge::bench

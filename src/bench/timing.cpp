@@ -1,0 +1,66 @@
+#include "bench/timing.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "core/matrix.h"
+#include "layers/context_impl.h"
+
+namespace narrowgauge::bench {
+namespace {
+
+/// Four times the L2 cache of an H100.
+constexpr std::int64_t kColdBytes = std::int64_t{200} << 20;
+constexpr std::int64_t kMaxCopies = 1024;
+constexpr int kSamples = 9;
+/// Enough for the launch of the graph itself not to show.
+constexpr std::int64_t kMinGraphCalls = 12;
+constexpr double kHostSampleSeconds = 0.02;
+
+/// A graph replays the same operands, so it has to go round them all. The host carries on round
+/// the ring from one sample to the next, and needs only enough calls to steady the clock.
+std::int64_t calls_per_sample(Context& context, std::int64_t copies,
+                              const std::function<void()>& call) {
+  if (!context.device().is_host()) {
+    return copies * std::max<std::int64_t>(1, kMinGraphCalls / copies);
+  }
+  const double seconds = context.impl().runtime().time(call, context.impl().stream(), 1);
+  return static_cast<std::int64_t>(std::ceil(kHostSampleSeconds / std::max(seconds, 1e-6)));
+}
+
+}  // namespace
+
+std::int64_t cold_copies(std::int64_t bytes) {
+  require(bytes > 0, "bench: an operand must have a positive size, but has ", bytes, " bytes");
+  return std::clamp<std::int64_t>(ceil_div(kColdBytes, bytes), 2, kMaxCopies);
+}
+
+double seconds_per_call(Context& context, std::int64_t copies, const std::function<void()>& call) {
+  call();
+  context.synchronize();
+  const std::int64_t calls = calls_per_sample(context, copies, call);
+  const auto sample = [&] {
+    for (std::int64_t index = 0; index < calls; ++index) {
+      call();
+    }
+  };
+  const double seconds = context.impl().runtime().time(sample, context.impl().stream(), kSamples);
+  return seconds / static_cast<double>(calls);
+}
+
+double read_seconds(Context& context, std::int64_t bytes) {
+  Runtime& runtime = context.impl().runtime();
+  // Pages that were never written would all be the one page of zeros.
+  const auto filled = [&] {
+    Tensor buffer = context.allocate(DType::u8, {bytes});
+    runtime.fill(bytes_in(buffer), std::byte{0x5A}, context.impl().stream());
+    return buffer;
+  };
+  Ring<Tensor> buffers(filled(), bytes, [&](const Tensor& /*first*/) { return filled(); });
+  const Execution execution = context.impl().execution(0);
+  return seconds_per_call(context, buffers.size(),
+                          [&] { runtime.read(bytes_in(buffers.next()), execution); });
+}
+
+}  // namespace narrowgauge::bench

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <utility>
+#include <vector>
+
+#include "narrowgauge/context.h"
+
+// How every benchmark is timed: calls back to back, on operands that have left the caches.
+namespace narrowgauge::bench {
+
+/// How many copies of an operand to rotate through, so that none is still cached on its next turn.
+[[nodiscard]] std::int64_t cold_copies(std::int64_t bytes);
+
+/// Copies of an operand, handed out in turn.
+template <class T>
+class Ring {
+ public:
+  /// `copy` makes another from the first, which occupies `bytes`.
+  Ring(T first, std::int64_t bytes, const std::function<T(const T&)>& copy) {
+    const std::int64_t count = cold_copies(bytes);
+    copies_.push_back(std::move(first));
+    while (size() < count) {
+      copies_.push_back(copy(copies_.front()));
+    }
+  }
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(copies_); }
+  [[nodiscard]] const T& front() const { return copies_.front(); }
+  [[nodiscard]] const T& next() { return copies_[turn_++ % copies_.size()]; }
+
+ private:
+  std::vector<T> copies_;
+  std::size_t turn_ = 0;
+};
+
+/// The median time of a prepared `call`, which takes the next of `copies` operands each time.
+[[nodiscard]] double seconds_per_call(Context& context, std::int64_t copies,
+                                      const std::function<void()>& call);
+
+/// The time of a kernel that only reads so many bytes: the floor of anything that needs them all.
+[[nodiscard]] double read_seconds(Context& context, std::int64_t bytes);
+
+}  // namespace narrowgauge::bench
