@@ -1,0 +1,44 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bench/linear.h"
+#include "bench/timing.h"
+#include "bindings.h"
+
+namespace narrowgauge::python {
+
+void bind_bench(nb::module_& module) {
+  using bench::LinearCase;
+  nb::class_<LinearCase>(module, "LinearCase")
+      .def(nb::init<>())
+      .def_rw("scheme", &LinearCase::scheme)
+      .def_rw("out_features", &LinearCase::out_features)
+      .def_rw("in_features", &LinearCase::in_features)
+      .def_rw("rows", &LinearCase::rows)
+      .def_prop_rw(
+          "dtype", [](const LinearCase& self) { return name_of(self.dtype); },
+          [](LinearCase& self, std::string_view name) { self.dtype = dtype_named(name); })
+      .def_rw("kernel", &LinearCase::kernel);
+
+  using bench::LinearTiming;
+  nb::class_<LinearTiming>(module, "LinearTiming")
+      .def_ro("rows", &LinearTiming::rows)
+      .def_ro("kernel", &LinearTiming::kernel)
+      .def_ro("refusal", &LinearTiming::refusal)
+      .def_ro("seconds", &LinearTiming::seconds)
+      .def_ro("prequantized_seconds", &LinearTiming::prequantized_seconds);
+
+  using bench::LinearResult;
+  nb::class_<LinearResult>(module, "LinearResult")
+      .def_ro("packed_bytes", &LinearResult::packed_bytes)
+      .def_ro("read_seconds", &LinearResult::read_seconds)
+      .def_ro("timings", &LinearResult::timings);
+
+  module.def("time_linear", &bench::time_linear, WithoutGil());
+  module.def("read_seconds", &bench::read_seconds, WithoutGil());
+  module.def("cold_copies", &bench::cold_copies);
+}
+
+}  // namespace narrowgauge::python

@@ -1,0 +1,97 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <tuple>
+
+#include "bindings.h"
+#include "checkpoint/checkpoint.h"
+#include "model/decoder_config.h"
+#include "model/random_model.h"
+#include "narrowgauge/generation.h"
+
+namespace narrowgauge::python {
+namespace {
+
+using Tokens = std::vector<std::int32_t>;
+
+std::optional<std::string_view> dtype_name(const LoadOptions& options) {
+  return options.dtype ? std::optional(name_of(*options.dtype)) : std::nullopt;
+}
+
+void set_dtype(LoadOptions& options, std::optional<std::string_view> name) {
+  options.dtype = name ? std::optional(dtype_named(*name)) : std::nullopt;
+}
+
+/// Throws if config.json alone shows that the model cannot run.
+void check_config(const std::filesystem::path& folder) {
+  std::ignore = read_decoder_config(read_config(folder));
+}
+
+void bind_loading(nb::module_& module) {
+  nb::class_<LoadOptions>(module, "LoadOptions")
+      .def(nb::init<>())
+      .def_rw("device", &LoadOptions::device)
+      .def_rw("scheme", &LoadOptions::scheme)
+      .def_rw("head_scheme", &LoadOptions::head_scheme)
+      .def_prop_rw("dtype", dtype_name, set_dtype)
+      .def_rw("max_context", &LoadOptions::max_context)
+      .def_rw("threads", &LoadOptions::threads)
+      .def_rw("progress", &LoadOptions::progress);
+
+  nb::class_<Model>(module, "Model")
+      .def_prop_ro("description", &Model::description)
+      .def(
+          "logits",
+          [](const Model& model, Context& context, const Tokens& tokens) {
+            return model.logits(context, tokens);
+          },
+          WithoutGil());
+
+  module.def("check_config", check_config);
+  module.def("load_model", &load_model, WithoutGil());
+  module.def("describe_model", &describe_model, WithoutGil());
+  module.def("describe_random_model", &describe_random_model);
+  module.def("random_model_names", &random_model_names);
+  module.def(
+      "make_random_model",
+      [](std::string_view name, const LoadOptions& options) {
+        return make_random_model(name, options);
+      },
+      WithoutGil());
+}
+
+void bind_generation(nb::module_& module) {
+  nb::class_<GenerationOptions>(module, "GenerationOptions")
+      .def(nb::init<>())
+      .def_rw("max_tokens", &GenerationOptions::max_tokens)
+      .def_rw("temperature", &GenerationOptions::temperature)
+      .def_rw("top_k", &GenerationOptions::top_k)
+      .def_rw("top_p", &GenerationOptions::top_p)
+      .def_rw("seed", &GenerationOptions::seed)
+      .def_rw("stop_tokens", &GenerationOptions::stop_tokens)
+      .def_rw("ignore_model_stop_tokens", &GenerationOptions::ignore_model_stop_tokens);
+
+  nb::enum_<FinishReason>(module, "FinishReason")
+      .value("stop_token", FinishReason::stop_token)
+      .value("max_tokens", FinishReason::max_tokens)
+      .value("context_full", FinishReason::context_full);
+
+  nb::class_<Generator>(module, "Generator")
+      .def(nb::init<const Model&, Context&, const Tokens&, const GenerationOptions&>(),
+           nb::keep_alive<1, 3>(), WithoutGil())
+      .def("next", &Generator::next, WithoutGil())
+      .def_prop_ro("finish_reason", &Generator::finish_reason);
+}
+
+}  // namespace
+
+void bind_model(nb::module_& module) {
+  bind_loading(module);
+  bind_generation(module);
+}
+
+}  // namespace narrowgauge::python

@@ -1,0 +1,13 @@
+#include "bindings.h"
+
+NB_MODULE(_core, module) {
+  namespace python = narrowgauge::python;
+  module.attr("__version__") = NARROWGAUGE_VERSION;
+  python::bind_errors();
+  python::bind_tensors(module);
+  python::bind_devices(module);
+  python::bind_linear(module);
+  python::bind_description(module);
+  python::bind_model(module);
+  python::bind_bench(module);
+}

@@ -1,0 +1,5 @@
+import sys
+
+from narrowgauge._cli import main
+
+sys.exit(main())

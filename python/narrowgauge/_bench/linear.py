@@ -1,0 +1,107 @@
+"""Times single products: ours, the floor and the peers."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from narrowgauge import _core
+from narrowgauge._bench import why_absent
+from narrowgauge._errors import first_line
+
+Shape = tuple[int, int]
+
+OURS = "narrowgauge"
+PREQUANTIZED = "narrowgauge, input already quantized"
+FLOOR = "floor: reading the weights"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Workload:
+    shapes: Sequence[Shape]
+    rows: Sequence[int]
+    dtype: str
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Measurement:
+    """The time of one product, or why there is none."""
+
+    scheme: str | None
+    """None for a peer."""
+    subject: str
+    shape: Shape
+    rows: int
+    seconds: float | None = None
+    kernel: str | None = None
+    refusal: str | None = None
+
+
+def block_shapes(model: str) -> list[Shape]:
+    """The projections of one block of a named model."""
+    options = _core.LoadOptions()
+    options.device = _core.Device.named("cpu")
+    projections = _core.describe_random_model(model, options).projections
+    return [(each.out_features, each.in_features) for each in projections if each.name != "head"]
+
+
+def measure_scheme(
+    context: _core.Context, workload: Workload, scheme: _core.Scheme, kernel: str | None
+) -> Iterator[Measurement]:
+    for shape in workload.shapes:
+        case = _core.LinearCase()
+        case.scheme = scheme
+        case.out_features, case.in_features = shape
+        case.rows = list(workload.rows)
+        case.dtype = workload.dtype
+        case.kernel = kernel or ""
+        result = _core.time_linear(context, case)
+
+        for timing in result.timings:
+            floor = Measurement(
+                scheme=scheme.name,
+                subject=FLOOR,
+                shape=shape,
+                rows=timing.rows,
+                seconds=result.read_seconds,
+            )
+            ours = dataclasses.replace(
+                floor,
+                subject=OURS,
+                seconds=timing.seconds,
+                kernel=timing.kernel or None,
+                refusal=timing.refusal or None,
+            )
+            yield floor
+            yield ours
+            if timing.prequantized_seconds is not None:
+                seconds = timing.prequantized_seconds
+                yield dataclasses.replace(ours, subject=PREQUANTIZED, seconds=seconds)
+
+
+def measure_peers(
+    device: _core.Device, workload: Workload, schemes: Sequence[str], threads: int
+) -> Iterator[Measurement]:
+    def blanks(subject: str, refusal: str | None = None) -> Iterator[Measurement]:
+        for shape in workload.shapes:
+            for rows in workload.rows:
+                yield Measurement(
+                    scheme=None, subject=subject, shape=shape, rows=rows, refusal=refusal
+                )
+
+    if absence := why_absent("torch"):
+        yield from blanks("torch", absence)
+        return
+
+    from narrowgauge._bench.torch_linear import Refused, TorchPeers
+
+    try:
+        torch_peers = TorchPeers(device, workload.dtype, threads)
+    except Refused as refusal:
+        yield from blanks("torch", first_line(refusal))
+        return
+    for peer in torch_peers.peers(schemes):
+        for blank in blanks(peer.name):
+            try:
+                seconds = torch_peers.time(peer, blank.shape, blank.rows)
+                yield dataclasses.replace(blank, seconds=seconds)
+            except Refused as refusal:
+                yield dataclasses.replace(blank, refusal=first_line(refusal))

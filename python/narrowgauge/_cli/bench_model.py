@@ -1,0 +1,127 @@
+"""Time a prompt and generation, on a checkpoint or on random weights."""
+
+import argparse
+import dataclasses
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+from narrowgauge import _bench, _core, _hub
+from narrowgauge._bench import model as bench
+from narrowgauge._cli import loading, output
+from narrowgauge._cli.output import Report
+from narrowgauge._errors import first_line
+from narrowgauge._model import require_device
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("model", nargs="?", help=loading.MODEL_HELP)
+    source.add_argument(
+        "--random",
+        choices=_core.random_model_names(),
+        help="random weights of this shape (default: llama-3.1-8b on a GPU, llama-3.2-1b on a CPU)",
+    )
+    count = functools.partial(parser.add_argument, type=loading.positive_integer, metavar="N")
+    count("--prompt-tokens", default=256, help="the prompt's length (default: %(default)s)")
+    count("--tokens", default=32, help="to generate after the first (default: %(default)s)")
+    count("--repeats", default=3, help="runs to take the median of (default: %(default)s)")
+    parser.add_argument(
+        "--peers",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="time transformers too, which needs memory for the unquantized model",
+    )
+    loading.add_load_flags(parser)
+    output.add_json_flag(parser)
+    parser.set_defaults(command=_bench_model)
+
+
+def _bench_model(arguments: argparse.Namespace) -> None:
+    options = loading.load_options(arguments)
+    require_device(options)
+    if arguments.model is None:
+        folder = None
+        name = arguments.random or _bench.default_model(_bench.choose_device(arguments.device))
+        load = functools.partial(_core.make_random_model, name)
+    else:
+        folder = _hub.find_model(arguments.model, arguments.revision)
+        name = arguments.model
+        load = functools.partial(_core.load_model, folder)
+
+    model = loading.load_with_progress(load, options)
+    description = model.description
+    context = _core.Context(description.device, options.threads)
+    prompt = bench.random_prompt(description, arguments.prompt_tokens, arguments.tokens)
+    workload = bench.Workload(prompt, arguments.tokens, arguments.repeats)
+    speed = bench.measure_model(model, context, workload)
+    read_rate = bench.measure_read_rate(description, context)
+    floor = read_rate / description.weight_bytes_per_token
+
+    report = {
+        "model": name,
+        "random_weights": folder is None,
+        "device": output.device_label(description.device, context.hardware),
+        "dtype": description.dtype,
+        "scheme": description.projections[0].scheme.name,
+        "head_scheme": description.projections[-1].scheme.name,
+        "prompt_tokens": len(prompt),
+        "generated_tokens": workload.steps,
+        "repeats": workload.repeats,
+        **dataclasses.asdict(speed),
+        "weight_bytes_per_token": description.weight_bytes_per_token,
+        "read_bytes_per_second": read_rate,
+        "floor_tokens_per_second": floor,
+        "share_of_floor": speed.generated_tokens_per_second / floor,
+        "peers": {},
+    }
+    if arguments.peers:
+        threads = context.hardware.processors
+        report["peers"] = {"transformers": _peer(description, folder, workload, threads)}
+    output.print_report(report, arguments, _lines)
+
+
+def _peer(
+    description: _core.ModelDescription, folder: Path | None, workload: bench.Workload, threads: int
+) -> Report:
+    if absence := _bench.why_absent("torch", "transformers"):
+        return {"refusal": absence}
+    output.note("timing transformers")
+    from narrowgauge._bench.transformers_model import measure_transformers
+
+    try:
+        return dataclasses.asdict(measure_transformers(description, folder, workload, threads))
+    except Exception as error:  # whatever stops the peer, our own figures stand
+        return {"refusal": first_line(error)}
+
+
+def _lines(report: Report) -> Iterator[str]:
+    weights = " with random weights" if report["random_weights"] else ""
+    yield f"{report['model']}{weights}, on {report['device']}"
+    yield "Scheme {scheme}, head {head_scheme}, {dtype} activations.".format(**report)
+    yield "{prompt_tokens} tokens in, {generated_tokens} out; median of {repeats}.".format(**report)
+    yield ""
+
+    def row(name: str, prompt: float | None, generation: float) -> tuple[str, ...]:
+        prompt_cell = "" if prompt is None else f"{prompt:.1f}"
+        return name, prompt_cell, f"{generation:.1f}", f"{1000 / generation:.2f}"
+
+    rows = [
+        ("", "prompt, tokens/s", "generation, tokens/s", "ms a token"),
+        row("floor", None, report["floor_tokens_per_second"]),
+    ]
+    for name, speed in {"narrowgauge": report, **report["peers"]}.items():
+        if "refusal" not in speed:
+            rows.append(
+                row(name, speed["prompt_tokens_per_second"], speed["generated_tokens_per_second"])
+            )
+    yield from output.table(rows, text_columns=1)
+    yield ""
+    yield (
+        f"Generation reaches {report['share_of_floor']:.0%} of the floor's speed, which is "
+        f"{output.size(report['weight_bytes_per_token'])} a token "
+        f"at {output.size(report['read_bytes_per_second'])}/s."
+    )
+    for name, peer in report["peers"].items():
+        if "refusal" in peer:
+            yield f"{name} was not timed: {peer['refusal']}"

@@ -1,0 +1,79 @@
+"""The flags and the progress report of every command that loads a model."""
+
+import argparse
+import dataclasses
+import time
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+from narrowgauge import _core, _options
+from narrowgauge._cli import output
+
+MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
+
+
+def positive_integer(text: str) -> int:
+    if not (text.strip().isdecimal() and 0 < int(text) < 2**31):
+        raise argparse.ArgumentTypeError(f"must be a positive integer below 2^31, but is {text!r}")
+    return int(text)
+
+
+def add_compute_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that apply to a single layer too."""
+    flag = parser.add_argument
+    flag("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or reference")
+    flag(
+        "--group-size",
+        type=int,
+        metavar="G",
+        help="inputs that share a scale: a multiple of 32, or 0 for a whole row",
+    )
+    flag("--weight-only", action="store_true", help="leave activations unquantized")
+    flag(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="of activations (default: float32 on a CPU, the model's type on a GPU)",
+    )
+    flag("--threads", type=positive_integer, metavar="N", help="CPU threads (default: all)")
+
+
+def add_load_flags(parser: argparse.ArgumentParser) -> None:
+    flag = parser.add_argument
+    flag("--scheme", help=f"quantize while loading: {', '.join(_core.Scheme.names())}")
+    flag("--head-scheme", metavar="SCHEME", help="the same for the output head")
+    add_compute_flags(parser)
+    flag("--max-context", type=positive_integer, metavar="N", help="lower the model's own limit")
+    flag("--revision", help="a branch, tag or commit on the hub")
+
+
+def load_options(arguments: argparse.Namespace) -> _core.LoadOptions:
+    names = (field.name for field in dataclasses.fields(_options.LoadOptions))
+    return _options.LoadOptions(**{name: getattr(arguments, name) for name in names}).native()
+
+
+def load_with_progress(
+    load: Callable[[_core.LoadOptions], _core.Model], options: _core.LoadOptions
+) -> _core.Model:
+    start = time.perf_counter()
+    with tqdm(desc="loading", unit="part", leave=False, disable=None) as bar:
+
+        def advance(done: int, total: int) -> None:
+            bar.total = total
+            bar.update(done - bar.n)
+
+        options.progress = advance
+        model = load(options)
+    seconds = time.perf_counter() - start
+
+    description = model.description
+    for warning in description.warnings:
+        output.note(f"warning: {warning}")
+    hardware = _core.Context(description.device, options.threads).hardware
+    reason = f"; {description.device_reason}" if description.device_reason else ""
+    output.note(f"device: {output.device_label(description.device, hardware)}{reason}")
+    output.note(
+        f"model: {description.architecture}, scheme {description.projections[0].scheme.name}, "
+        f"{output.size(description.weight_bytes)} of weights, loaded in {seconds:.1f} s"
+    )
+    return model

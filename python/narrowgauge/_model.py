@@ -1,0 +1,193 @@
+"""A language model: loading, logits and generation."""
+
+from __future__ import annotations
+
+import functools
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from narrowgauge import _arrays, _core, _hub, _options
+from narrowgauge._errors import InvalidArgument
+from narrowgauge._generation import Generation
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+    from narrowgauge._tokenizer import Tokenizer
+
+Text = str | Sequence[Mapping[str, Any]]
+TokenIds = Sequence[int] | npt.NDArray[np.integer[Any]]
+
+
+class GenerationKeywords(TypedDict, total=False):
+    max_tokens: int
+    temperature: float
+    top_k: int
+    top_p: float
+    seed: int
+    stop_tokens: Iterable[int]
+
+
+class Model:
+    """A decoder-only transformer on one device. Made by `load`; threads may share it."""
+
+    def __init__(self, model: _core.Model, folder: Path, threads: int) -> None:
+        self._model = model
+        self._folder = folder.absolute()
+        self._threads = threads
+
+    @property
+    def device(self) -> str:
+        return self._model.description.device.name
+
+    @property
+    def dtype(self) -> str:
+        """Of activations and the cache."""
+        return self._model.description.dtype
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its continuation may have together."""
+        return self._model.description.max_context
+
+    def logits(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
+        """The logits after each token, as `[tokens, vocabulary]`. Text gets no chat template."""
+        if isinstance(tokens, str):
+            tokens = self._tokenizer.encode(tokens)
+        return _arrays.to_numpy(self._model.logits(self._context(), _options.token_ids(tokens)))
+
+    @overload
+    def generate(
+        self, prompt: Text, *, chat: bool = True, **options: Unpack[GenerationKeywords]
+    ) -> str: ...
+    @overload
+    def generate(self, prompt: TokenIds, **options: Unpack[GenerationKeywords]) -> list[int]: ...
+    def generate(self, prompt: Any, *, chat: bool = True, **options: Any) -> str | list[int]:
+        """The whole of what `stream` yields: text for text or messages, ids for ids."""
+        pieces: list[Any] = list(self.stream(prompt, chat=chat, **options))
+        return "".join(pieces) if _is_text(prompt) else pieces
+
+    @overload
+    def stream(
+        self, prompt: Text, *, chat: bool = True, **options: Unpack[GenerationKeywords]
+    ) -> Generation[str]: ...
+    @overload
+    def stream(
+        self, prompt: TokenIds, **options: Unpack[GenerationKeywords]
+    ) -> Generation[int]: ...
+    def stream(self, prompt: Any, *, chat: bool = True, **options: Any) -> Generation[Any]:
+        """Continues a prompt, and yields the continuation as it comes.
+
+        Args:
+            prompt: Text, a list of `{"role": ..., "content": ...}` messages, or token ids.
+            chat: Whether text becomes a user's message, if the model has a chat template.
+            max_tokens: The most to generate; 256 by default.
+            temperature: 0, the default, is greedy.
+            top_k: Samples among so many of the likeliest tokens; 0 keeps all.
+            top_p: Of those, samples among the likeliest that hold this much probability.
+            seed: The same seed gives the same sample; 0 by default.
+            stop_tokens: Token ids that end generation, besides the model's own.
+        """
+        native = _options.GenerationOptions(**options).native()
+        if not _is_text(prompt):
+            return Generation(*self._start(_options.token_ids(prompt), native), iter)
+
+        tokenizer = self._tokenizer
+        native.stop_tokens += tokenizer.stop_tokens
+        if isinstance(prompt, str) and chat and tokenizer.chat_template is not None:
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, str):
+            tokens = tokenizer.encode(prompt)
+            decode = functools.partial(tokenizer.decode_stream, after=tokens)
+            return Generation(*self._start(tokens, native), decode)
+        if not chat:
+            raise InvalidArgument("messages need the chat template, but chat is False")
+        tokens = tokenizer.encode_chat(prompt)
+        return Generation(*self._start(tokens, native), tokenizer.decode_stream)
+
+    def __repr__(self) -> str:
+        return f"Model({str(self._folder)!r}, device={self.device!r}, dtype={self.dtype!r})"
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        from narrowgauge._tokenizer import Tokenizer
+
+        return Tokenizer(self._folder)
+
+    def _context(self) -> _core.Context:
+        """Each run has its own, so that runs can overlap."""
+        return _core.Context(self._model.description.device, self._threads)
+
+    def _start(
+        self, prompt: list[int], options: _core.GenerationOptions
+    ) -> tuple[_core.Generator, list[int]]:
+        return _core.Generator(self._model, self._context(), prompt, options), prompt
+
+
+def _is_text(prompt: object) -> bool:
+    if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+        raise InvalidArgument(
+            "a prompt must be text, a list of messages or a list of token ids, "
+            f"but is a {type(prompt).__name__}"
+        )
+    if isinstance(prompt, str):
+        return True
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    device: str = "auto",
+    scheme: str | None = None,
+    head_scheme: str | None = None,
+    group_size: int | None = None,
+    weight_only: bool = False,
+    dtype: object = None,
+    threads: int | None = None,
+    max_context: int | None = None,
+    revision: str | None = None,
+) -> Model:
+    """Loads a model, and quantizes it on the way.
+
+    Args:
+        model: A folder, or a name on the Hugging Face Hub.
+        device: "cpu", "cuda", "cuda:N" or "reference". "auto" takes a GPU that the model fits on.
+        scheme: What the blocks' weights are quantized to. By default they stay as stored.
+        head_scheme: The same for the output head.
+        group_size: Inputs that share a scale in `scheme`: a multiple of 32, or 0 for a whole row.
+            The head follows if it has the same scheme.
+        weight_only: Leaves activations unquantized, whatever the schemes.
+        dtype: Of activations. By default, float32 on a CPU and the checkpoint's type on a GPU.
+        threads: CPU threads. By default, OpenMP's choice.
+        max_context: Lowers the model's own limit on the length of a sequence.
+        revision: A branch, tag or commit on the hub.
+    """
+    options = _options.LoadOptions(
+        device=device,
+        scheme=scheme,
+        head_scheme=head_scheme,
+        group_size=group_size,
+        weight_only=weight_only,
+        dtype=dtype,
+        threads=threads,
+        max_context=max_context,
+    ).native()
+    require_device(options)
+    folder = _hub.find_model(model, revision)
+    loaded = _core.load_model(folder, options)
+    for warning in loaded.description.warnings:
+        warnings.warn(warning, stacklevel=2)
+    return Model(loaded, folder, options.threads)
+
+
+def require_device(options: _core.LoadOptions) -> None:
+    """Says that a device is missing before a download rather than after it."""
+    if options.device is not None:
+        _core.Hardware.of(options.device)
