@@ -28,6 +28,7 @@ target_include_directories(narrowgauge PUBLIC include PRIVATE src)
 target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 include(cmake/dependencies.cmake OPTIONAL)
+include(cmake/cpu_targets.cmake)
 include(cmake/device_sources.cmake OPTIONAL)
 
 if(NARROWGAUGE_TESTS)

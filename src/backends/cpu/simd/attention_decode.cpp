@@ -1,0 +1,284 @@
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/simd/functions.h"
+#include "backends/cpu/simd/kernels.h"
+#include "backends/cpu/simd/paged_cache.h"
+#include "backends/cpu/simd/tile.h"
+
+// Attention for one new token per sequence, which is bound by reading the cache. A task reads a
+// range of one key/value head, once for all the query heads of its group; the ranges are merged
+// afterwards. Their edges depend on the sequence's length alone.
+HWY_BEFORE_NAMESPACE();
+namespace narrowgauge::cpu::NARROWGAUGE_ISA {
+namespace {
+
+constexpr std::int64_t kMinRangeKeys = 256;
+constexpr std::int64_t kMaxRanges = 32;
+
+[[nodiscard]] std::int64_t range_keys(std::int64_t keys) {
+  return std::max(kMinRangeKeys, round_up(ceil_div(keys, kMaxRanges), kMaxBlockKeys));
+}
+
+/// A query head's running softmax over one range.
+struct alignas(kCacheLine) Partial {
+  /// Not yet divided by `sum`.
+  std::array<float, Heads::kMaxSize> output;
+  float maximum;
+  float sum;
+};
+
+/// What a task keeps for each query head.
+struct alignas(kCacheLine) HeadState {
+  /// Already scaled.
+  std::array<float, Heads::kMaxSize> query;
+  std::array<float, kMaxBlockKeys> scores;
+  /// By how much the last block shrank all earlier weights.
+  float factor;
+};
+
+struct DecodeBuffers {
+  KeyBlockBuffer keys;
+  KeyBlockBuffer values;
+};
+
+/// Lane i is the sum of the lanes of vector i.
+HWY_INLINE Floats sum_each(std::array<Floats, kLanes>& vectors) {
+  NARROWGAUGE_UNROLL
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+    NARROWGAUGE_UNROLL
+    for (std::int64_t index = 0; index < count; ++index) {
+      const Floats low = vectors[2 * index];
+      const Floats high = vectors[2 * index + 1];
+      vectors[index] = hn::ConcatEven(kF32, high, low) + hn::ConcatOdd(kF32, high, low);
+    }
+  }
+  return vectors[0];
+}
+
+/// The dot products of a query with a vector's worth of keys.
+HWY_INLINE Floats dot_keys(const float* query, const float* keys, std::int64_t size) {
+  std::array<Floats, kLanes> sums;
+  NARROWGAUGE_UNROLL
+  for (Floats& sum : sums) {
+    sum = splat(0.0F);
+  }
+  for (std::int64_t channel = 0; channel < size; channel += kLanes) {
+    const Floats part = load(query + channel);
+    NARROWGAUGE_UNROLL
+    for (std::int64_t key = 0; key < kLanes; ++key) {
+      sums[key] = hn::MulAdd(part, load(keys + key * size + channel), sums[key]);
+    }
+  }
+  return sum_each(sums);
+}
+
+/// Turns a head's first `count` scores into weights.
+void soften_scores(HeadState& head, std::int64_t count, Partial& partial) {
+  Floats maxima = splat(partial.maximum);
+  for (std::int64_t key = 0; key < count; key += kLanes) {
+    maxima = hn::Max(maxima, load(&head.scores[key]));
+  }
+  const float maximum = max_of(maxima);
+  Floats sums = splat(0.0F);
+  for (std::int64_t key = 0; key < count; key += kLanes) {
+    const Floats weights = exp_of_negative(load(&head.scores[key]) - splat(maximum));
+    store(weights, &head.scores[key]);
+    sums += weights;
+  }
+  head.factor = hn::GetLane(exp_of_negative(splat(partial.maximum - maximum)));
+  partial.maximum = maximum;
+  partial.sum = partial.sum * head.factor + sum_of(sums);
+}
+
+class Decoding {
+ public:
+  [[nodiscard]] static std::int64_t scratch_bytes(const Attention::Problem& problem, int threads) {
+    return threads * thread_bytes(problem) + problem.batch.tokens * max_ranges(problem) *
+                                                 problem.heads.query *
+                                                 std::int64_t{sizeof(Partial)};
+  }
+
+  Decoding(const Attention::Problem& problem, const Attention::Operands& operands,
+           const Execution& execution)
+      : problem_(problem),
+        operands_(operands),
+        threads_(execution.hardware.processors),
+        size_(padded_size(problem)),
+        scratch_(execution.scratch),
+        partials_(reinterpret_cast<Partial*>(scratch_ + threads_ * thread_bytes(problem))) {}
+
+  void run() const {
+    const std::int64_t heads = problem_.heads.key_value;
+    const std::int64_t ranges = max_ranges(problem_);
+    const std::int64_t tokens = problem_.batch.tokens;
+    parallel_for(threads_, tokens * ranges * heads, [&](std::int64_t task, int thread) {
+      attend({.token = task / heads / ranges, .range = task / heads % ranges, .head = task % heads},
+             scratch_ + thread * thread_bytes(problem_));
+    });
+    parallel_stream(threads_, tokens, [&](std::int64_t token) {
+      for (std::int64_t head = 0; head < problem_.heads.query; ++head) {
+        merge(token, head);
+      }
+    });
+  }
+
+ private:
+  struct Task {
+    std::int64_t token = 0;
+    std::int64_t range = 0;
+    /// A key/value head.
+    std::int64_t head = 0;
+  };
+
+  [[nodiscard]] static std::int64_t max_ranges(const Attention::Problem& problem) {
+    return std::min(kMaxRanges, ceil_div(problem.batch.max_keys, kMinRangeKeys));
+  }
+
+  [[nodiscard]] static std::int64_t thread_bytes(const Attention::Problem& problem) {
+    return std::int64_t{sizeof(DecodeBuffers)} +
+           problem.heads.group() * std::int64_t{sizeof(HeadState)};
+  }
+
+  [[nodiscard]] std::int64_t keys_of(std::int64_t token) const {
+    return index_in_sequence(operands_.batch, token) + 1;
+  }
+
+  /// One for each query head.
+  [[nodiscard]] Partial* partials(std::int64_t token, std::int64_t range) const {
+    return partials_ + (token * max_ranges(problem_) + range) * problem_.heads.query;
+  }
+
+  void attend(const Task& task, std::byte* scratch) const {
+    const std::int64_t keys = keys_of(task.token);
+    const std::int64_t begin = task.range * range_keys(keys);
+    const std::int64_t end = std::min(keys, begin + range_keys(keys));
+    if (begin >= end) {
+      return;
+    }
+    const std::int64_t group = problem_.heads.group();
+    auto* buffers = reinterpret_cast<DecodeBuffers*>(scratch);
+    const std::span heads(reinterpret_cast<HeadState*>(buffers + 1), group);
+    Partial* results = partials(task.token, task.range) + task.head * group;
+    for (std::int64_t head = 0; head < group; ++head) {
+      start(head_of(problem_, operands_.queries, task.token, task.head * group + head), heads[head],
+            results[head]);
+    }
+
+    const BatchTables& batch = operands_.batch;
+    const PagedHead paged(problem_, batch, batch.sequence_of[task.token], task.head);
+    for (std::int64_t first = begin; first < end; first += block_keys(problem_)) {
+      const std::int64_t count = std::min(block_keys(problem_), end - first);
+      const std::byte* key_rows = operands_.cache.keys + paged.offset(first);
+      const std::byte* value_rows = operands_.cache.values + paged.offset(first);
+      const std::byte* next_keys =
+          operands_.cache.keys + paged.offset(std::min(first + count, end - 1));
+
+      // The last vector of keys may run past `count`, though not past the page or the buffer.
+      const float* block = as_float_rows(problem_, key_rows, count, buffers->keys);
+      for (std::int64_t key = 0; key < count; key += kLanes) {
+        prefetch(value_rows, key * paged.row_bytes(), kLanes * paged.row_bytes());
+        prefetch(next_keys, key * paged.row_bytes(), kLanes * paged.row_bytes());
+        for (HeadState& head : heads) {
+          const Floats scores = dot_keys(head.query.data(), block + key * size_, size_);
+          store(first_lanes(count - key, scores, -kInfinity), &head.scores[key]);
+        }
+      }
+      for (std::int64_t head = 0; head < group; ++head) {
+        soften_scores(heads[head], count, results[head]);
+      }
+      add_values(heads,
+                 {as_float_rows(problem_, value_rows, count, buffers->values),
+                  static_cast<std::size_t>(count * size_)},
+                 results);
+    }
+  }
+
+  void start(const Numbers<std::byte>& query, HeadState& head, Partial& partial) const {
+    widen(query, head.query.data(), size_);
+    for (std::int64_t channel = 0; channel < size_; channel += kLanes) {
+      store(load(&head.query[channel]) * splat(problem_.scale), &head.query[channel]);
+      store(splat(0.0F), &partial.output[channel]);
+    }
+    partial.maximum = std::numeric_limits<float>::lowest();
+    partial.sum = 0;
+  }
+
+  HWY_NOINLINE void add_values(std::span<const HeadState> heads, std::span<const float> values,
+                               Partial* results) const {
+    for (std::int64_t channel = 0; channel < size_; channel += kStripLanes) {
+      const StripProduct<float> product = {.rows = std::ssize(heads),
+                                           .steps = std::ssize(values) / size_,
+                                           .left = heads[0].scores.data(),
+                                           .left_row_stride = sizeof(HeadState) / sizeof(float),
+                                           .right = &values[channel],
+                                           .right_step_stride = size_};
+      multiply(product, [&](std::int64_t head, const Strip<float>& sums) {
+        scale_and_add(&results[head].output[channel], splat_strip(heads[head].factor), sums);
+      });
+    }
+  }
+
+  void merge(std::int64_t token, std::int64_t head) const {
+    const std::int64_t keys = keys_of(token);
+    const std::int64_t ranges = ceil_div(keys, range_keys(keys));
+    float maximum = -kInfinity;
+    for (std::int64_t range = 0; range < ranges; ++range) {
+      maximum = std::max(maximum, partials(token, range)[head].maximum);
+    }
+    std::array<float, kMaxRanges> factors;
+    float sum = 0;
+    for (std::int64_t range = 0; range < ranges; ++range) {
+      const Partial& partial = partials(token, range)[head];
+      factors[range] = hn::GetLane(exp_of_negative(splat(partial.maximum - maximum)));
+      sum += partial.sum * factors[range];
+    }
+    const Numbers output = head_of(problem_, operands_.output, token, head);
+    for (std::int64_t channel = 0; channel < output.size(); channel += kLanes) {
+      Floats total = splat(0.0F);
+      for (std::int64_t range = 0; range < ranges; ++range) {
+        const Floats part = load(&partials(token, range)[head].output[channel]);
+        total = hn::MulAdd(part, splat(factors[range]), total);
+      }
+      output.store(channel, total / splat(sum));
+    }
+  }
+
+  const Attention::Problem& problem_;
+  const Attention::Operands& operands_;
+  int threads_;
+  std::int64_t size_;
+  std::byte* scratch_;
+  Partial* partials_;
+};
+
+class Decode final : public Kernel<Attention> {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "decode"; }
+
+  [[nodiscard]] Refusal refusal(const Problem& problem,
+                                const Hardware& /*hardware*/) const override {
+    if (problem.batch.max_new_tokens > 1) {
+      return "takes one new token per sequence";
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
+                                           const Hardware& hardware) const override {
+    return Decoding::scratch_bytes(problem, hardware.processors);
+  }
+
+  void run(const Problem& problem, const Operands& operands,
+           const Execution& execution) const override {
+    Decoding(problem, operands, execution).run();
+  }
+};
+
+}  // namespace
+
+const Kernel<Attention>& attention_decode() {
+  static const Decode kernel;
+  return kernel;
+}
+
+}  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
+HWY_AFTER_NAMESPACE();

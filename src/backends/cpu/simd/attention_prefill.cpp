@@ -1,0 +1,235 @@
+#include "backends/cpu/parallel.h"
+#include "backends/cpu/simd/functions.h"
+#include "backends/cpu/simd/kernels.h"
+#include "backends/cpu/simd/paged_cache.h"
+#include "backends/cpu/simd/tile.h"
+
+// Attention with a running softmax, one block of keys at a time. Queries lie across the lanes, so
+// maxima and sums are vertical, and keys and values are broadcast from rows as the cache has them.
+// The heads of a group share their keys, so they count as so many more queries.
+HWY_BEFORE_NAMESPACE();
+namespace narrowgauge::cpu::NARROWGAUGE_ISA {
+namespace {
+
+constexpr std::int64_t kTaskQueries = 128;
+
+template <class T>
+using Lanes = std::array<T, kStripLanes>;
+
+/// The state of one strip of queries.
+struct QueryStrip {
+  /// A channel at a time, and already scaled.
+  std::array<Lanes<float>, Heads::kMaxSize> queries;
+  /// Not yet divided by `sums`.
+  std::array<Lanes<float>, Heads::kMaxSize> outputs;
+  Lanes<float> maxima;
+  Lanes<float> sums;
+  /// The last key that each query sees, in ascending order.
+  Lanes<std::int32_t> last_keys;
+};
+
+/// One thread's scratch.
+struct PrefillWorkspace {
+  std::array<QueryStrip, kTaskQueries / kStripLanes> strips;
+  std::array<Lanes<float>, kMaxBlockKeys> scores;
+  KeyBlockBuffer keys;
+  KeyBlockBuffer values;
+};
+
+struct KeyBlock {
+  std::int64_t first = 0;
+  std::int64_t count = 0;
+  const float* keys = nullptr;
+  const float* values = nullptr;
+};
+
+/// Query q is head q % group of the sequence's new token q / group.
+struct QueryBlock {
+  std::int64_t sequence = 0;
+  std::int64_t key_value_head = 0;
+  std::int64_t first = 0;
+};
+
+class PrefillTask {
+ public:
+  PrefillTask(const Attention::Problem& problem, const Attention::Operands& operands,
+              const QueryBlock& block, PrefillWorkspace& workspace)
+      : problem_(problem),
+        operands_(operands),
+        block_(block),
+        workspace_(workspace),
+        first_token_(operands.batch.first_token[block.sequence]) {
+    const std::int64_t tokens = operands.batch.first_token[block.sequence + 1] - first_token_;
+    count_ = std::min(kTaskQueries, tokens * problem.heads.group() - block.first);
+  }
+
+  void run() const {
+    if (count_ <= 0) {
+      return;
+    }
+    const auto strips = std::span(workspace_.strips).first(ceil_div(count_, kStripLanes));
+    for (std::int64_t strip = 0; strip < std::ssize(strips); ++strip) {
+      begin(strips[strip], strip * kStripLanes);
+    }
+    const PagedHead paged(problem_, operands_.batch, block_.sequence, block_.key_value_head);
+    const std::int64_t keys = strips.back().last_keys.back() + 1;
+    for (std::int64_t first = 0; first < keys; first += block_keys(problem_)) {
+      const std::int64_t count = std::min(block_keys(problem_), keys - first);
+      const std::int64_t slot = paged.offset(first);
+      KeyBlock block = {
+          .first = first,
+          .keys = as_float_rows(problem_, operands_.cache.keys + slot, count, workspace_.keys),
+          .values =
+              as_float_rows(problem_, operands_.cache.values + slot, count, workspace_.values)};
+      for (QueryStrip& strip : strips) {
+        block.count = std::min(count, strip.last_keys.back() + 1 - first);
+        if (block.count > 0) {
+          score(strip, block);
+          add_values(strip, block, soften(strip, block));
+        }
+      }
+    }
+    for (std::int64_t strip = 0; strip < std::ssize(strips); ++strip) {
+      end(strips[strip], strip * kStripLanes);
+    }
+  }
+
+ private:
+  using HeadBuffer = std::array<float, Heads::kMaxSize>;
+
+  [[nodiscard]] std::int64_t token_of(std::int64_t query) const {
+    return first_token_ + (block_.first + query) / problem_.heads.group();
+  }
+
+  [[nodiscard]] Numbers<std::byte> row_of(const Matrix& matrix, std::int64_t query) const {
+    const std::int64_t group = problem_.heads.group();
+    const std::int64_t head = block_.key_value_head * group + (block_.first + query) % group;
+    return head_of(problem_, matrix, token_of(query), head);
+  }
+
+  /// Spare lanes repeat the last query.
+  void begin(QueryStrip& strip, std::int64_t first_query) const {
+    for (std::int64_t lane = 0; lane < kStripLanes; ++lane) {
+      const std::int64_t query = std::min(first_query + lane, count_ - 1);
+      HeadBuffer values;
+      widen(row_of(operands_.queries, query), values.data(), padded_size(problem_));
+      for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
+        strip.queries[channel][lane] = values[channel] * problem_.scale;
+      }
+      const std::int64_t last_key = index_in_sequence(operands_.batch, token_of(query));
+      strip.last_keys[lane] = static_cast<std::int32_t>(last_key);
+    }
+    std::fill_n(strip.outputs.begin(), problem_.heads.size, Lanes<float>{});
+    strip.maxima.fill(std::numeric_limits<float>::lowest());
+    strip.sums.fill(0);
+  }
+
+  HWY_NOINLINE void score(const QueryStrip& strip, const KeyBlock& block) const {
+    const StripProduct<float> product = {.rows = block.count,
+                                         .steps = problem_.heads.size,
+                                         .left = block.keys,
+                                         .left_row_stride = padded_size(problem_),
+                                         .right = strip.queries[0].data()};
+    auto& scores = workspace_.scores;
+    multiply(product, [&](std::int64_t key, const Strip<float>& sums) {
+      store_strip(sums, scores[key].data());
+    });
+  }
+
+  /// Turns scores into weights. Returns the factors by which all earlier weights have shrunk.
+  Lanes<float> soften(QueryStrip& strip, const KeyBlock& block) const {
+    const auto scores = std::span(workspace_.scores).first(block.count);
+    Lanes<float> factors;
+    for (std::int64_t lane = 0; lane < kStripLanes; lane += kLanes) {
+      Ints keys_left = load(&strip.last_keys[lane]) - splat(static_cast<std::int32_t>(block.first));
+      const Floats old_maxima = load(&strip.maxima[lane]);
+      Floats maxima = old_maxima;
+      for (Lanes<float>& key : scores) {
+        const auto hidden = hn::RebindMask(kF32, keys_left < splat(0));
+        const Floats masked = hn::IfThenElse(hidden, splat(-kInfinity), load(&key[lane]));
+        store(masked, &key[lane]);
+        maxima = hn::Max(maxima, masked);
+        keys_left -= splat(1);
+      }
+      Floats sums = splat(0.0F);
+      for (Lanes<float>& key : scores) {
+        const Floats weights = exp_of_negative(load(&key[lane]) - maxima);
+        store(weights, &key[lane]);
+        sums += weights;
+      }
+      const Floats factor = exp_of_negative(old_maxima - maxima);
+      store(factor, &factors[lane]);
+      store(maxima, &strip.maxima[lane]);
+      store(hn::MulAdd(load(&strip.sums[lane]), factor, sums), &strip.sums[lane]);
+    }
+    return factors;
+  }
+
+  HWY_NOINLINE void add_values(QueryStrip& strip, const KeyBlock& block,
+                               const Lanes<float>& factors) const {
+    const StripProduct<float> product = {.rows = problem_.heads.size,
+                                         .steps = block.count,
+                                         .left = block.values,
+                                         .left_row_stride = 1,
+                                         .left_step_stride = padded_size(problem_),
+                                         .right = workspace_.scores[0].data()};
+    multiply(product, [&](std::int64_t channel, const Strip<float>& sums) {
+      scale_and_add(strip.outputs[channel].data(), load_strip(factors.data()), sums);
+    });
+  }
+
+  void end(const QueryStrip& strip, std::int64_t first_query) const {
+    for (std::int64_t lane = 0; lane < std::min(kStripLanes, count_ - first_query); ++lane) {
+      const float inverse_sum = 1 / strip.sums[lane];
+      HeadBuffer values;
+      for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
+        values[channel] = strip.outputs[channel][lane] * inverse_sum;
+      }
+      copy_numbers(floats(values.data(), problem_.heads.size),
+                   row_of(operands_.output, first_query + lane));
+    }
+  }
+
+  const Attention::Problem& problem_;
+  const Attention::Operands& operands_;
+  QueryBlock block_;
+  PrefillWorkspace& workspace_;
+  std::int64_t first_token_;
+  std::int64_t count_ = 0;
+};
+
+class Prefill final : public Kernel<Attention> {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "prefill"; }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Problem& /*problem*/,
+                                           const Hardware& hardware) const override {
+    return hardware.processors * std::int64_t{sizeof(PrefillWorkspace)};
+  }
+
+  void run(const Problem& problem, const Operands& operands,
+           const Execution& execution) const override {
+    auto* workspaces = reinterpret_cast<PrefillWorkspace*>(execution.scratch);
+    const Heads& heads = problem.heads;
+    const std::int64_t blocks =
+        ceil_div(problem.batch.max_new_tokens * heads.group(), kTaskQueries);
+    const std::int64_t tasks = problem.batch.sequences * heads.key_value * blocks;
+    parallel_for(execution.hardware.processors, tasks, [&](std::int64_t task, int thread) {
+      // A head's tasks run together, while its keys are in cache, and its longest come first.
+      const QueryBlock block = {.sequence = task / blocks / heads.key_value,
+                                .key_value_head = task / blocks % heads.key_value,
+                                .first = (blocks - 1 - task % blocks) * kTaskQueries};
+      PrefillTask(problem, operands, block, workspaces[thread]).run();
+    });
+  }
+};
+
+}  // namespace
+
+const Kernel<Attention>& attention_prefill() {
+  static const Prefill kernel;
+  return kernel;
+}
+
+}  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
+HWY_AFTER_NAMESPACE();

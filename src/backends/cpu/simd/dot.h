@@ -1,0 +1,92 @@
+#pragma once
+
+#include "backends/cpu/simd/vectors.h"
+
+// Integer products that add up neighbouring elements, which Highway 1.0.3 lacks or cannot make as
+// cheap. Each argument is a vector of 32-bit words that hold the narrower elements.
+HWY_BEFORE_NAMESPACE();
+namespace narrowgauge::cpu::NARROWGAUGE_ISA {
+
+/// Per word, the dot product of two pairs of int16.
+HWY_INLINE Ints dot_shorts(Ints a, Ints b) {
+#if HWY_TARGET == HWY_AVX3
+  return {_mm512_madd_epi16(a.raw, b.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return {_mm256_madd_epi16(a.raw, b.raw)};
+#else
+  Ints other = hn::Zero(kI32);
+  const Ints sum = hn::ReorderWidenMulAccumulate(kI32, hn::BitCast(kI16, a), hn::BitCast(kI16, b),
+                                                 hn::Zero(kI32), other);
+  return hn::RearrangeToOddPlusEven(sum, other);
+#endif
+}
+
+/// Byte `part` (0 or 1) of each 16 bits, as an int16. `T` says whether bytes are signed.
+template <class T>
+HWY_INLINE Ints widen_bytes(Ints words, int part) {
+  const auto pairs = hn::BitCast(hn::ScalableTag<hwy::MakeWide<T>>(), words);
+  return hn::BitCast(kI32, hn::ShiftRight<8>(part == 0 ? hn::ShiftLeft<8>(pairs) : pairs));
+}
+
+#ifdef NARROWGAUGE_VNNI
+
+/// Adds, per word, the dot product of four uint8 and four int8. It wraps and never saturates.
+HWY_INLINE Ints add_dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
+  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(unsigned_bytes.raw), "v"(signed_bytes.raw));
+  return sum;
+}
+
+/// Per word, a running dot product of bytes below 16 with int8, over up to 32 elements.
+class NibbleSum {
+ public:
+  HWY_INLINE void add(Ints nibbles, Ints bytes) { sum_ = add_dot_bytes(sum_, nibbles, bytes); }
+
+  /// The sum times 2^kShift, modulo 2^32.
+  template <int kShift>
+  [[nodiscard]] HWY_INLINE Ints shifted() const {
+    return hn::ShiftLeft<kShift>(sum_);
+  }
+
+ private:
+  Ints sum_ = {};
+};
+
+#else
+
+/// Per 16 bits, the dot product of two bytes below 128 with two int8.
+HWY_INLINE Shorts dot_byte_pairs(Ints small_bytes, Ints bytes) {
+#if HWY_TARGET == HWY_AVX3
+  return {_mm512_maddubs_epi16(small_bytes.raw, bytes.raw)};
+#elif HWY_TARGET == HWY_AVX2
+  return {_mm256_maddubs_epi16(small_bytes.raw, bytes.raw)};
+#else
+  const auto product = [&](int part) {
+    return hn::BitCast(kI16, widen_bytes<std::uint8_t>(small_bytes, part)) *
+           hn::BitCast(kI16, widen_bytes<std::int8_t>(bytes, part));
+  };
+  return product(0) + product(1);
+#endif
+}
+
+/// Per word, a running dot product of bytes below 16 with int8, over up to 32 elements. It is kept
+/// in two int16, as 16 x 15 x 128 fits one.
+class NibbleSum {
+ public:
+  HWY_INLINE void add(Ints nibbles, Ints bytes) { sums_ = sums_ + dot_byte_pairs(nibbles, bytes); }
+
+  /// The sum times 2^kShift, modulo 2^32.
+  template <int kShift>
+  [[nodiscard]] HWY_INLINE Ints shifted() const {
+    constexpr int kByFactor = kShift < 15 ? kShift : 0;
+    const Ints factors = hn::BitCast(kI32, hn::Set(kI16, 1 << kByFactor));
+    return hn::ShiftLeft<kShift - kByFactor>(dot_shorts(hn::BitCast(kI32, sums_), factors));
+  }
+
+ private:
+  Shorts sums_ = {};
+};
+
+#endif
+
+}  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
+HWY_AFTER_NAMESPACE();

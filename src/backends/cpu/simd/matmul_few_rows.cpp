@@ -1,0 +1,181 @@
+#include "backends/cpu/simd/epilogue.h"
+#include "backends/cpu/simd/kernels.h"
+#include "backends/cpu/simd/limbs.h"
+
+// With few rows the product is bound by memory. Each thread streams through whole panels, once, and
+// decodes them in registers.
+HWY_BEFORE_NAMESPACE();
+namespace narrowgauge::cpu::NARROWGAUGE_ISA {
+namespace {
+
+constexpr int kFewRows = 4;
+
+/// Adds one strip of one block to the sums of every row.
+template <class Decoder>
+struct BlockProduct {
+  using Block = typename Decoder::Block;
+  using Word = typename Block::Word;
+
+  template <int kRows>
+  static HWY_INLINE void add(const Block* blocks, const std::byte* cells, Word* sums) {
+    // A single row has too few sums to hide the latency of an addition, so it keeps two sets.
+    constexpr int kSets = kRows == 1 ? 2 : 1;
+    constexpr int kBatch = std::max(kSets, Decoder::kParts);
+    std::array<Tile<Word, kRows>, kSets> tiles;
+#pragma GCC unroll 2
+    for (int first = 0; first < Block::kWords; first += kBatch) {
+      NARROWGAUGE_UNROLL
+      for (int word = 0; word < kBatch; ++word) {
+        const std::byte* step = cells + word / Decoder::kParts * kStepBytes<Decoder>;
+        tiles[word % kSets].add(&blocks->words[first + word], Activations<Block>::kChunkWords,
+                                Decoder::decode(step, word % Decoder::kParts));
+      }
+      cells += kBatch / Decoder::kParts * kStepBytes<Decoder>;
+    }
+    NARROWGAUGE_UNROLL
+    for (int index = 0; index < kSets * kRows; ++index) {
+      add_to(sums + index / kSets * kPanelChannels, tiles[index % kSets][index / kSets]);
+    }
+  }
+};
+
+/// Converting each 4-bit weight to a float would be slower than reading it.
+template <>
+struct BlockProduct<Int4Decoder> {
+  using Block = LimbBlock;
+  using Word = float;
+
+  template <int kRows>
+  static HWY_INLINE void add(const Block* blocks, const std::byte* cells, Word* sums) {
+#pragma GCC unroll 1
+    for (int row = 0; row < kRows; ++row) {
+      const Block& block = blocks[row * Activations<Block>::kChunkBlocks];
+      add_to(sums + row * kPanelChannels, block.times(cells));
+    }
+  }
+};
+
+template <class Decoder>
+class StreamedProduct {
+ public:
+  using Block = typename BlockProduct<Decoder>::Block;
+  using Word = typename Block::Word;
+
+  StreamedProduct(const Matmul::Problem& problem, const Matmul::Operands& operands,
+                  const Execution& execution)
+      : panels_(problem.weight),
+        has_group_scales_(problem.weight.has_group_scales()),
+        weight_(operands.weight),
+        activations_(problem, operands.input.values, execution),
+        finisher_(problem, operands) {}
+
+  [[nodiscard]] std::int64_t panels() const { return panels_.count; }
+
+  template <int kRows>
+  HWY_NOINLINE void multiply_panel(std::int64_t panel) const {
+    Sums<kRows> totals;
+    for (int row = 0; row < kRows; ++row) {
+      totals[row].channels.fill(activations_.start(row));
+    }
+    for (std::int64_t group = 0; group < panels_.groups; ++group) {
+      const std::byte* scales = weight_ + panels_.scales_at(panel, group);
+      prefetch(scales, kPrefetchDistance, panels_.scales_bytes);
+      const Sums<kRows> sums = multiply_group<kRows>(group, scales + panels_.scales_bytes);
+      for (int row = 0; row < kRows; ++row) {
+        add_group(sums[row], scales, totals[row]);
+      }
+    }
+    finisher_.finish<Word>(totals, 0, panel);
+  }
+
+ private:
+  template <int kRows>
+  using Sums = std::array<PanelSums<Word>, kRows>;
+
+  static constexpr std::int64_t kBlockBytes =
+      Decoder::Block::kWords / Decoder::kParts * kStepBytes<Decoder>;
+  static constexpr std::int64_t kStrips = kPanelChannels / kStripLanes;
+
+  template <int kRows>
+  HWY_INLINE Sums<kRows> multiply_group(std::int64_t group, const std::byte* cells) const {
+    Sums<kRows> sums;
+    for (PanelSums<Word>& row : sums) {
+      for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
+        store(splat(Word{0}), &row.channels[lane]);
+      }
+    }
+    const std::int64_t end = panels_.group_end(group);
+    for (std::int64_t block = group * panels_.group_blocks; block < end; ++block) {
+      const Block* blocks = &activations_.block(0, block);
+#pragma GCC unroll 1
+      for (std::int64_t strip = 0; strip < kStrips; ++strip) {
+        prefetch(cells, kPrefetchDistance + strip * kBlockBytes / kStrips, kBlockBytes / kStrips);
+        const std::int64_t lane = strip * kStripLanes;
+        BlockProduct<Decoder>::template add<kRows>(blocks, cells + lane * Decoder::kCellBytes,
+                                                   &sums[0].channels[lane]);
+      }
+      cells += kBlockBytes;
+    }
+    return sums;
+  }
+
+  HWY_INLINE void add_group(const PanelSums<Word>& sums, const std::byte* scales,
+                            PanelSums<Word>& totals) const {
+    for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
+      Vector<Word> sum = load(&sums.channels[lane]);
+      if constexpr (std::is_same_v<Word, float>) {
+        if (has_group_scales_) {
+          sum *= load_as(panels_.scale_type, scales + lane * element_bytes(panels_.scale_type));
+        }
+      }
+      store(load(&totals.channels[lane]) + sum, &totals.channels[lane]);
+    }
+  }
+
+  Panels panels_;
+  bool has_group_scales_;
+  const std::byte* weight_;
+  Activations<Block> activations_;
+  Finisher finisher_;
+};
+
+class FewRows final : public Kernel<Matmul> {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "few_rows"; }
+
+  [[nodiscard]] Refusal refusal(const Problem& problem,
+                                const Hardware& /*hardware*/) const override {
+    if (problem.rows.count > kFewRows) {
+      return "takes at most 4 rows";
+    }
+    return refuse_prologue(problem);
+  }
+
+  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
+                                           const Hardware& /*hardware*/) const override {
+    return with_decoder(problem.weight, [&]<class Decoder>(Decoder) {
+      return Activations<typename StreamedProduct<Decoder>::Block>::bytes(problem);
+    });
+  }
+
+  void run(const Problem& problem, const Operands& operands,
+           const Execution& execution) const override {
+    with_decoder(problem.weight, [&]<class Decoder>(Decoder) {
+      const StreamedProduct<Decoder> product(problem, operands, execution);
+      parallel_stream(execution.hardware.processors, product.panels(), [&](std::int64_t panel) {
+        with_constant<kFewRows>(problem.rows.count,
+                                [&](auto rows) { product.template multiply_panel<rows>(panel); });
+      });
+    });
+  }
+};
+
+}  // namespace
+
+const Kernel<Matmul>& matmul_few_rows() {
+  static const FewRows kernel;
+  return kernel;
+}
+
+}  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
+HWY_AFTER_NAMESPACE();
