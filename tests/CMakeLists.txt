@@ -1,4 +1,5 @@
 find_package(GTest REQUIRED)
+find_package(nlohmann_json REQUIRED CONFIG)
 
 # One executable, so that it can be carried to a machine with a GPU as a single file.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
@@ -6,7 +7,22 @@ add_executable(narrowgauge_tests ${test_sources})
 target_include_directories(narrowgauge_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(narrowgauge_tests PRIVATE
   narrowgauge GTest::gmock GTest::gtest_main nlohmann_json::nlohmann_json)
-# The library does the heavy work; optimising test code only lengthens the build.
+# The library does the heavy work; optimising test code further only lengthens the build.
 target_compile_options(narrowgauge_tests PRIVATE -O1)
 
-add_test(NAME all COMMAND narrowgauge_tests --gtest_brief=1)
+function(add_filtered_test name filter)
+  add_test(NAME ${name} COMMAND narrowgauge_tests --gtest_brief=1 "--gtest_filter=${filter}")
+endfunction()
+
+add_filtered_test(units "-*Cases.cpu_*:*Cases.cuda_*")
+add_filtered_test(cases_cuda "*Cases.cuda_*")
+add_filtered_test(cases_cpu "*Cases.cpu_*")
+foreach(isa portable avx2 avx512 avx512-vnni)
+  add_filtered_test(cases_cpu_${isa} "*Cases.cpu_*")
+  set_tests_properties(cases_cpu_${isa} PROPERTIES ENVIRONMENT NARROWGAUGE_CPU_ISA=${isa})
+endforeach()
+
+# Sees only the public headers, as a user's program does.
+add_executable(example_linear "${PROJECT_SOURCE_DIR}/examples/linear.cpp")
+target_link_libraries(example_linear PRIVATE narrowgauge::narrowgauge)
+add_test(NAME example_linear COMMAND example_linear)

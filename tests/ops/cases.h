@@ -1,0 +1,148 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "layers/dispatch.h"
+#include "narrowgauge/error.h"
+
+// One table of cases per operation. Each case runs on every kernel that accepts it, on every device
+// that is present, and is compared with the reference.
+namespace narrowgauge::test {
+
+/// How a matrix lies in memory. Whatever is between its rows holds NaN.
+enum class Spacing : std::uint8_t {
+  dense,
+  padded,     ///< a gap after each row, and rows aligned to 16 bytes
+  unaligned,  ///< aligned to one element and no more
+  reversed,   ///< padded, with the last row first
+};
+
+struct PrologueCase {
+  using Op = Prologue;
+  enum class Values : std::uint8_t {
+    ordinary,
+    far_from_zero,  ///< a mean of 1000 deviations, which ruins a one-pass variance
+    special_rows,   ///< rows 0 to 4: zeros, tiny, one outlier, a NaN, rounding ties
+  };
+
+  std::string name;
+  Op::Problem problem;
+  Spacing input = Spacing::dense;
+  Spacing output = Spacing::padded;
+  bool norm_bias = false;
+  Values values = Values::ordinary;
+};
+
+struct MatmulCase {
+  using Op = Matmul;
+  enum class Residual : std::uint8_t { none, apart, in_place };
+  enum class Values : std::uint8_t {
+    ordinary,
+    tiny_weights,  ///< scales that are subnormal in fp16
+    huge_inputs,   ///< far beyond fp16's range
+    nan_row,       ///< one NaN in row 1
+    lowest_codes,  ///< every code of both operands is -128
+  };
+
+  std::string name;
+  Op::Problem problem;
+  Spacing input = Spacing::dense;
+  Spacing output = Spacing::dense;
+  bool bias = false;
+  bool norm_bias = false;
+  Residual residual = Residual::none;
+  Values values = Values::ordinary;
+};
+
+struct Sequence {
+  std::int32_t cached = 0;
+  std::int32_t added = 1;
+};
+
+struct CacheAppendCase {
+  using Op = CacheAppend;
+
+  std::string name;
+  Op::Problem problem;
+  std::vector<Sequence> sequences;
+  Spacing spacing = Spacing::dense;
+  /// Added to each token's index to give its position.
+  std::int32_t position_offset = 0;
+};
+
+struct AttentionCase {
+  using Op = Attention;
+
+  std::string name;
+  Op::Problem problem;
+  std::vector<Sequence> sequences;
+  Spacing spacing = Spacing::padded;
+};
+
+struct EmbeddingCase {
+  using Op = Embedding;
+
+  std::string name;
+  Op::Problem problem;
+  bool positions = false;
+  Spacing spacing = Spacing::dense;
+};
+
+struct SamplingCase {
+  using Op = Sampling;
+  enum class Values : std::uint8_t {
+    ordinary,
+    ties,        ///< whole numbers
+    non_finite,  ///< NaN and minus infinity everywhere; rows 0 and 1 hold nothing else
+  };
+
+  std::string name;
+  Op::Problem problem;
+  Spacing spacing = Spacing::dense;
+  Values values = Values::ordinary;
+};
+
+[[nodiscard]] const std::vector<PrologueCase>& prologue_cases();
+[[nodiscard]] const std::vector<MatmulCase>& matmul_cases();
+[[nodiscard]] const std::vector<CacheAppendCase>& cache_append_cases();
+[[nodiscard]] const std::vector<AttentionCase>& attention_cases();
+[[nodiscard]] const std::vector<EmbeddingCase>& embedding_cases();
+[[nodiscard]] const std::vector<SamplingCase>& sampling_cases();
+
+/// The parts joined by underscores, with only such characters as a test's name may have.
+[[nodiscard]] std::string case_name(const std::vector<std::string>& parts);
+
+/// The kernels that can be forced on a problem.
+template <class Op>
+[[nodiscard]] std::vector<std::string_view> accepting_kernels(const typename Op::Problem& problem,
+                                                              const Hardware& hardware) {
+  std::vector<std::string_view> names;
+  for (const Kernel<Op>* kernel : backend_of(hardware.kind).kernels<Op>()) {
+    try {
+      if (!problem.empty()) {
+        static_cast<void>(choose<Op>(problem, hardware, kernel->name()));
+      }
+      names.push_back(kernel->name());
+    } catch (const InvalidArgument&) {
+      continue;
+    }
+  }
+  return names;
+}
+
+/// Adds a case on every kernel that accepts it.
+template <class Case>
+void prepare_case(Preparation& preparation, const Case& entry, const Hardware& hardware) {
+  using Op = typename Case::Op;
+  for (const std::string_view kernel : accepting_kernels<Op>(entry.problem, hardware)) {
+    preparation.add<Op>(entry.problem, kernel);
+  }
+}
+
+/// All that the tables need on some hardware, which may be absent.
+[[nodiscard]] Preparation prepare_every_case(const Hardware& hardware);
+
+}  // namespace narrowgauge::test

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ops/rig.h"
+
+namespace narrowgauge::test {
+
+[[nodiscard]] BatchShape shape_of(const std::vector<Sequence>& sequences);
+
+/// The tables of a batch whose pages lie shuffled in a pool with some to spare.
+class PagedBatch {
+ public:
+  PagedBatch(const std::vector<Sequence>& sequences, const Heads& heads, std::int64_t page_tokens);
+
+  /// Of the keys or the values, with one slot of one head to a row.
+  [[nodiscard]] Shape pool_shape() const;
+
+  /// The row of the pool that holds a token.
+  [[nodiscard]] std::int64_t slot(std::int64_t sequence, std::int64_t head,
+                                  std::int64_t token) const;
+
+  [[nodiscard]] BatchTables place(Rig& rig, std::int32_t position_offset = 0) const;
+
+ private:
+  Heads heads_;
+  std::int64_t page_tokens_ = 0;
+  std::int64_t pages_ = 0;
+  std::int64_t table_stride_ = 0;
+  std::vector<std::int32_t> first_token_ = {0};
+  std::vector<std::int32_t> cached_;
+  std::vector<std::int32_t> sequence_of_;
+  std::vector<std::int32_t> indices_;
+  std::vector<std::int32_t> page_table_;
+};
+
+}  // namespace narrowgauge::test
