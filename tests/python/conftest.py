@@ -1,0 +1,60 @@
+import functools
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import checkpoints
+import narrowgauge
+
+
+@functools.cache
+def _has_gpu():
+    weight = narrowgauge.quantize(np.ones((1, 1), np.float32), "none")
+    try:
+        narrowgauge.Linear(weight, device="cuda")
+    except narrowgauge.DeviceError:
+        return False
+    return True
+
+
+def pytest_runtest_setup(item):
+    required = os.environ.get("NARROWGAUGE_REQUIRE_GPU") == "1"
+    if item.get_closest_marker("gpu") and not required and not _has_gpu():
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """From a name in `checkpoints.TINY` to a folder, which must be left as it is."""
+
+    @functools.cache
+    def folder(name):
+        return checkpoints.write_random(tmp_path_factory.mktemp(name), checkpoints.TINY[name])
+
+    return folder
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    """A tiny Llama without a tokenizer, for a test to change."""
+    return shutil.copytree(tiny("llama"), tmp_path / "model")
+
+
+@pytest.fixture
+def command():
+    """Runs the command line in a process of its own, as a user would."""
+
+    def run(*arguments, **environment):
+        return subprocess.run(
+            [sys.executable, "-m", "narrowgauge", *map(str, arguments)],
+            env={**os.environ, **environment},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    return run

@@ -1,0 +1,166 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import narrowgauge
+from checkpoints import BASE_MODEL, CHAT_MODEL
+from oracles import normal
+
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def report(result):
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def assert_one_message(result, pattern):
+    assert result.returncode in (1, 2)
+    assert result.stdout == ""
+    assert result.stderr.count("error:") == 1
+    assert "Traceback" not in result.stderr
+    assert re.match(f"narrowgauge: error: .*{pattern}", result.stderr.splitlines()[-1])
+
+
+def test_the_readme_command_gives_a_sensible_answer(command):
+    result = command("run", CHAT_MODEL, "--scheme", "w8a8-int8", "--prompt", "Why is the sky blue?")
+    assert result.returncode == 0, result.stderr
+    assert "blue" in result.stdout
+    assert "scatter" in result.stdout
+    assert "<|" not in result.stdout
+    for line in ("device: ", r"prompt: \d+ tokens, [\d.]+ tokens/s", r"generation: .* tokens/s"):
+        assert re.search(f"^{line}", result.stderr, re.MULTILINE)
+
+
+def test_run_samples_as_the_package_does_and_works_offline(command):
+    options = {"max_tokens": 12, "temperature": 0.9, "top_k": 40, "top_p": 0.9, "seed": 7}
+    text = narrowgauge.load(CHAT_MODEL, device="cpu").generate("Once", chat=False, **options)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    result = command(
+        "run", CHAT_MODEL, "--prompt=Once", "--no-chat", "--device=cpu", *flags, HF_HUB_OFFLINE="1"
+    )
+    assert result.stdout == text + "\n"
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
+def test_run_ends_quietly(ending):
+    arguments = ["run", BASE_MODEL, "--prompt=One", "--max-tokens=1000", "--device=cpu"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "narrowgauge", *arguments],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        assert process.stdout.read(1)
+        if ending == "interrupt":
+            process.send_signal(signal.SIGINT)
+        else:
+            process.stdout.close()
+        assert process.stderr.read().decode().splitlines()[-1].startswith("model: ")
+    assert process.returncode in (-signal.SIGINT, 128 + signal.SIGPIPE)
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
+def test_a_missing_file(command, folder, name):
+    (folder / name).unlink(missing_ok=True)
+    assert_one_message(command("run", folder, "--prompt=Hi"), name)
+
+
+def test_a_truncated_file(command, folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-1000])
+    assert_one_message(command("run", folder, "--prompt=Hi"), r"model\.safetensors.*truncated")
+
+
+def test_an_unknown_architecture(command, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    assert_one_message(command("run", folder, "--prompt=Hi"), "mamba")
+
+
+def test_a_prompt_beyond_the_context(command):
+    result = command("run", BASE_MODEL, "--prompt", " word" * 1100)
+    assert_one_message(result, "1100.*context.*1024")
+
+
+@pytest.mark.parametrize(
+    ("flag", "pattern"),
+    [
+        ("--scheme=w5a5", "unknown scheme 'w5a5'.*w8a8-int8"),
+        ("--device=cuda", "(driver|GPU)"),
+        ("--device=gpu", "gpu.*cuda"),
+        ("--group-size=32", "needs a scheme"),
+        ("--max-tokens=-1", "--max-tokens.*positive"),
+        ("--revision=main", "is a folder"),
+    ],
+)
+def test_a_bad_flag(command, folder, flag, pattern):
+    assert_one_message(command("run", folder, "--prompt=Hi", flag, **NO_GPU), pattern)
+
+
+def test_a_mistyped_folder(command, folder):
+    assert_one_message(command("inspect", folder / "typo"), "typo: there is no such folder")
+    assert_one_message(command("inspect", folder / "config.json"), "is a file")
+    assert_one_message(command("inspect", "models/typo", HF_HUB_OFFLINE="1"), "neither a folder")
+
+
+def test_inspect(command, folder):
+    found = report(command("inspect", folder, "--scheme=w4a16", "--device=cpu", "--json"))
+    layers = {each["name"]: (each["shape"], each["scheme"]) for each in found["projections"]}
+    assert layers == {
+        "qkv": ([160, 96], "w4a16"),
+        "output": ([96, 96], "w4a16"),
+        "gate_up": ([400, 96], "w4a16"),
+        "down": ([96, 200], "w4a16"),
+        "head": ([211, 96], "none"),
+    }
+
+
+def test_inspect_plans_for_an_absent_card(command, folder):
+    result = command("inspect", folder, "--scheme=w8a8-fp8", "--card=h100", **NO_GPU)
+    assert re.search(r"^device .*H100", result.stdout, re.MULTILINE)
+    assert re.search(r"^gate_up +w8a8-fp8 .* 400 x 96", result.stdout, re.MULTILINE)
+
+
+def test_doctor_reports_what_is_missing_and_succeeds(command):
+    found = report(command("doctor", "--json", **NO_GPU))
+    assert found["gpus"] == []
+    assert found["nvrtc"]["version"].startswith("13.")
+    assert found["cpu"]["instruction_set"] in command("doctor").stdout
+
+
+def test_bench_linear_times_us_the_floor_and_a_peer(command):
+    flags = ["--device=cpu", "--shape=300,576", "--rows=2", "--scheme=w8a8-int8", "--json"]
+    measurements = report(command("bench", "linear", *flags))["measurements"]
+    assert [each["subject"] for each in measurements if each["seconds"] > 0] == [
+        "floor: reading the weights",
+        "narrowgauge",
+        "narrowgauge, input already quantized",
+        "torch F.linear",
+    ]
+
+
+def test_bench_linear_with_a_forced_kernel(command):
+    layer = narrowgauge.Linear(narrowgauge.quantize(normal(64, 64), "none"))
+    kernel = layer.explain(1, "float32").kernel
+    flags = ["--device=cpu", "--shape=64,64", "--rows=1,4096", "--scheme=none", "--no-peers"]
+    table = command("bench", "linear", *flags, "--kernel", kernel).stdout
+    assert re.search(r"^none +narrowgauge +[\d.]+ +-$", table, re.MULTILINE)
+    assert f"{kernel}: " in table
+    assert_one_message(command("bench", "linear", *flags, "--kernel=nonesuch"), "nonesuch")
+
+
+def test_bench_model(command, folder):
+    flags = ["--device=cpu", "--prompt-tokens=8", "--tokens=2", "--repeats=1"]
+    found = report(command("bench", "model", folder, *flags, "--peers", "--json"))
+    assert found["share_of_floor"] == pytest.approx(
+        found["generated_tokens_per_second"]
+        * found["weight_bytes_per_token"]
+        / found["read_bytes_per_second"]
+    )
+    assert found["peers"]["transformers"]["generated_tokens_per_second"] > 0
+
+    result = command("bench", "model", "--random=smollm2-135m", "--head-scheme=w8a16", *flags)
+    assert "head w8a16" in result.stdout
