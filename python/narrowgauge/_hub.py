@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from narrowgauge import _core
 from narrowgauge._errors import CheckpointError, InvalidArgument, first_line
@@ -43,17 +44,27 @@ def _download(name: str, revision: str | None) -> Path:
     _core.check_config(folder)
     shards = read_json_object(folder / _INDEX).get("weight_map")
     weights = {*map(str, shards.values())} if isinstance(shards, dict) else {"model.safetensors"}
-    # The folder is named after the commit, which keeps the two steps on the same one.
-    return _fetch(name, folder.name, [*_TOKENIZER_FILES, *sorted(weights)])
+    return _fetch(name, revision, [*_DESCRIPTION_FILES, *_TOKENIZER_FILES, *sorted(weights)])
 
 
 def _fetch(name: str, revision: str | None, files: Sequence[str]) -> Path:
     """Those of the files that exist; from the cache, if the hub cannot be reached."""
     # Imported here because it takes longer than loading a small model.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        """Stays hidden when the files are in the cache."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            options.update(delay=1, leave=False)
+            super().__init__(*arguments, **options)  # type: ignore[no-untyped-call]
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        folder = snapshot_download(
+            name, revision=revision, allow_patterns=list(files), tqdm_class=LateBar
+        )
+        return Path(folder)
     except errors.GatedRepoError:
         problem = "is gated: accept its terms on huggingface.co, then run `hf auth login`"
     except errors.RevisionNotFoundError:

@@ -19,7 +19,7 @@ def download(tmp_path, monkeypatch):
         snapshot = tmp_path / "snapshot"
         snapshot.mkdir()
 
-        def snapshot_download(name, revision, allow_patterns):
+        def snapshot_download(name, allow_patterns, **_):
             for path in repository.iterdir():
                 if any(fnmatch.fnmatch(path.name, pattern) for pattern in allow_patterns):
                     shutil.copy(path, snapshot)
