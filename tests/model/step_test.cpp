@@ -1,0 +1,225 @@
+#include "layers/context_impl.h"
+#include "model/tiny_checkpoint.h"
+#include "support/data.h"
+#include "support/devices.h"
+#include "support/expect.h"
+
+namespace narrowgauge::test {
+namespace {
+
+constexpr std::int64_t kVocabulary = TinyCheckpoint::kVocabulary;
+/// Sums in another order, in fp32.
+constexpr double kReordering = 2e-5;
+
+class Step : public DeviceTest {
+ protected:
+  [[nodiscard]] static Model load(const TinyCheckpoint& checkpoint = TinyCheckpoint::llama()) {
+    return checkpoint.load({.device = GetParam(), .dtype = DType::f32});
+  }
+
+  /// Returns the step's logits, on the host.
+  static Tensor step(const Model& model, Context& context, const Batch& batch, KvCache& cache) {
+    std::int64_t rows = 0;
+    for (const Batch::Sequence& sequence : batch.sequences) {
+      const std::int64_t count = std::ssize(sequence.tokens);
+      rows += batch.logits == LogitRows::last && count > 0 ? 1 : count;
+    }
+    const Tensor logits = context.allocate(DType::f32, {rows, kVocabulary});
+    model.step(context, batch, cache, logits);
+    Tensor on_host = Tensor::allocate(DType::f32, logits.shape());
+    context.copy(logits, on_host);
+    return on_host;
+  }
+};
+
+Tensor row_of(const Tensor& matrix, std::int64_t row) {
+  return matrix.slice(0, row, row + 1);
+}
+
+TEST_P(Step, MatchesTheReferenceInEverySchemeAndType) {
+  const Tokens tokens = random_tokens(70);
+  for (const TinyCheckpoint& checkpoint : {TinyCheckpoint::llama(), TinyCheckpoint::gpt2()}) {
+    for (const std::string_view name : Scheme::names()) {
+      for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+        SCOPED_TRACE(concat(checkpoint.config.at("model_type"), ' ', name, ' ', dtype));
+        const Scheme scheme = Scheme::named(name);
+        const auto logits_on = [&](Device device) {
+          return logits_of(checkpoint.load({.device = device, .scheme = scheme, .dtype = dtype}),
+                           tokens);
+        };
+        // A last bit can send an activation to the next code, and the difference then spreads.
+        const double flipped_codes = !scheme.activations                        ? 0
+                                     : scheme.activations->element == DType::i8 ? 0.04
+                                                                                : 0.15;
+        EXPECT_LT(relative_error(logits_on(GetParam()), logits_on(Device::reference())),
+                  kReordering + 8 * unit_roundoff(dtype) + flipped_codes);
+      }
+    }
+  }
+}
+
+TEST_P(Step, QuantizedLogitsStayNearTheFloatOnes) {
+  const Tokens tokens = random_tokens(20);
+  const Tensor exact = logits_of(load(), tokens);
+  const Scheme int8 = Scheme::named("w8a16");
+  for (LoadOptions options : {LoadOptions{.scheme = int8}, LoadOptions{.head_scheme = int8}}) {
+    options.device = GetParam();
+    options.dtype = DType::f32;
+    const double error =
+        relative_error(logits_of(TinyCheckpoint::llama().load(options), tokens), exact);
+    EXPECT_GT(error, 1e-3);
+    EXPECT_LT(error, 4e-2);
+  }
+}
+
+TEST_P(Step, CachedTokensEqualOnePass) {
+  const Tokens tokens = random_tokens(140);
+  for (const Model& model : {load(TinyCheckpoint::llama()), load(TinyCheckpoint::gpt2())}) {
+    const Tensor expected = logits_of(model, tokens);
+    Context context(GetParam());
+    KvCache cache = model.make_cache({.tokens = 140});
+    std::int64_t done = 0;
+    for (const std::int64_t count : {1, 61, 1, 1, 1, 1, 70, 3, 1}) {
+      const Batch batch = {.sequences = {{.tokens = std::span(tokens).subspan(done, count)}}};
+      done += count;
+      EXPECT_LT(relative_error(step(model, context, batch, cache), row_of(expected, done - 1)),
+                kReordering);
+      EXPECT_EQ(cache.length(0), done);
+    }
+  }
+}
+
+TEST_P(Step, ChunksDoNotShow) {
+  // More than any device takes at once. The second sequence straddles the end of a chunk.
+  const Model model = load();
+  std::vector<Tokens> texts;
+  Batch batch;
+  for (std::int64_t index = 0; index < 14; ++index) {
+    texts.push_back(random_tokens(300, index));
+    batch.sequences.push_back({.index = index, .tokens = texts.back()});
+  }
+  Context context(GetParam());
+  const auto run = [&](LogitRows rows) {
+    KvCache cache = model.make_cache({.tokens = 4200, .sequences = 14});
+    return step(model, context, {.sequences = batch.sequences, .logits = rows}, cache);
+  };
+  const Tensor all = run(LogitRows::all);
+  const Tensor last = run(LogitRows::last);
+
+  for (const std::int64_t index : {0, 1, 13}) {
+    const Tensor alone = logits_of(model, texts[index]);
+    EXPECT_LT(relative_error(all.slice(0, 300 * index, 300 * (index + 1)), alone), kReordering);
+    EXPECT_LT(relative_error(row_of(last, index), row_of(alone, 299)), kReordering);
+  }
+}
+
+TEST_P(Step, AllLogitsOfALongTextEqualOneStep) {
+  const Model model = load();
+  const Tokens tokens = random_tokens(600);
+  Context context(GetParam());
+  KvCache cache = model.make_cache({.tokens = 600});
+  const Tensor last = step(model, context, {.sequences = {{.tokens = tokens}}}, cache);
+  EXPECT_LT(relative_error(row_of(model.logits(context, tokens), 599), last), kReordering);
+}
+
+TEST_P(Step, NeighboursAndPageOrderDoNotMatter) {
+  const Model model = load();
+  const Tokens first = random_tokens(130, 1);
+  const Tokens second = random_tokens(66, 2);
+  const Tokens passing = random_tokens(100, 3);
+  const std::span first_span(first);
+  const std::span second_span(second);
+  Context context(GetParam());
+  KvCache cache = model.make_cache({.tokens = 256, .sequences = 3});
+
+  step(model, context, {.sequences = {{2, passing}, {0, first_span.first(60)}}}, cache);
+  step(model, context, {.sequences = {{1, second_span.first(65)}}}, cache);
+  cache.release(2);
+  const Tensor logits = step(
+      model, context,
+      {.sequences = {{1, second_span.subspan(65)}, {2, {}}, {0, first_span.subspan(60)}}}, cache);
+
+  EXPECT_LT(relative_error(row_of(logits, 0), row_of(logits_of(model, second), 65)), kReordering);
+  EXPECT_LT(relative_error(row_of(logits, 1), row_of(logits_of(model, first), 129)), kReordering);
+}
+
+TEST_P(Step, ARefusedStepLeavesTheCacheAsItWas) {
+  const Model model = load();
+  const Tokens tokens = random_tokens(100);
+  const std::span start = std::span(tokens).first(30);
+  const std::span rest = std::span(tokens).subspan(30);
+  const Tokens unknown = {1, kVocabulary};
+  const Tokens negative = {-1};
+  const Tokens endless = random_tokens(TinyCheckpoint::kContext - 29);
+  Context context(GetParam());
+  KvCache cache = model.make_cache({.tokens = 128, .sequences = 2});
+  const auto run = [&](const std::vector<Batch::Sequence>& sequences) {
+    return step(model, context, {.sequences = sequences}, cache);
+  };
+
+  run({{0, start}});
+  EXPECT_REFUSED(run({{0, rest}, {1, tokens}}), "full");
+  EXPECT_REFUSED(run({{0, rest}, {1, unknown}}), "token id 101, at index 1");
+  EXPECT_REFUSED(run({{0, negative}}), "token id -1");
+  EXPECT_REFUSED(run({{0, endless}}), "4401 tokens exceeds the model's context of 4400");
+  EXPECT_REFUSED(run({{0, rest}, {0, rest}}), "sequence 0 twice");
+  EXPECT_REFUSED(run({{0, rest}, {2, rest}}), "from 0 to 1, but is 2");
+
+  EXPECT_EQ(cache.length(0), 30);
+  EXPECT_EQ(cache.length(1), 0);
+  EXPECT_LT(relative_error(run({{0, rest}}), row_of(logits_of(model, tokens), 99)), kReordering);
+}
+
+TEST_P(Step, RefusesCompanionsThatDoNotFit) {
+  const Model model = load();
+  const Tokens tokens = {1, 2};
+  const Batch batch = {.sequences = {{.tokens = tokens}}};
+  Context context(GetParam());
+  Context elsewhere(GetParam() == Device::cpu() ? Device::reference() : Device::cpu());
+  KvCache cache = model.make_cache({.tokens = 2});
+  KvCache foreign = load(TinyCheckpoint::gpt2()).make_cache({.tokens = 2});
+  const Tensor logits = context.allocate(DType::f32, {1, kVocabulary});
+
+  EXPECT_REFUSED(model.step(elsewhere, batch, cache, logits), "but the context is on");
+  EXPECT_REFUSED(model.step(context, batch, foreign, logits), "another shape");
+  EXPECT_REFUSED(model.step(context, batch, cache, context.allocate(DType::f32, {2, kVocabulary})),
+                 "logits must be float32 [1, 101]");
+  EXPECT_EQ(model.logits(context, {}).shape(), (Shape{0, kVocabulary}));
+}
+
+TEST_P(Step, TakesNoMemoryAfterPrepare) {
+  const Tokens tokens = random_tokens(150);
+  const auto some = [&tokens](std::size_t count) { return std::span(tokens).first(count); };
+  Context supplier(GetParam());
+  const Tensor logits = supplier.allocate(DType::f32, {150, kVocabulary});
+
+  for (const std::string_view scheme : Scheme::names()) {
+    const Model model =
+        TinyCheckpoint::llama().load({.device = GetParam(), .scheme = Scheme::named(scheme)});
+    int allocations = 0;
+    Context context(GetParam(), {.allocator = [&](std::size_t bytes) {
+                      ++allocations;
+                      return supplier.impl().allocate(static_cast<std::int64_t>(bytes));
+                    }});
+    KvCache cache = model.make_cache({.tokens = 400, .sequences = 3});
+    model.prepare(context, cache, {.tokens = 150, .logits = LogitRows::all});
+    const int prepared = allocations;
+
+    const auto run = [&](const Batch& batch, std::int64_t rows) {
+      model.step(context, batch, cache, logits.slice(0, 0, rows));
+    };
+    run({.sequences = {{0, some(1)}}}, 1);
+    run({.sequences = {{0, some(150)}}, .logits = LogitRows::all}, 150);
+    run({.sequences = {{0, some(100)}, {1, some(1)}, {2, some(49)}}}, 3);
+    run({.sequences = {{0, some(1)}, {1, some(1)}, {2, some(1)}}}, 3);
+    run({.sequences = {{1, some(7)}, {2, some(17)}}}, 2);
+    context.synchronize();
+    EXPECT_GT(prepared, 0);
+    EXPECT_EQ(allocations, prepared) << scheme;
+  }
+}
+
+NARROWGAUGE_TEST_ON_EVERY_DEVICE(Step);
+
+}  // namespace
+}  // namespace narrowgauge::test
