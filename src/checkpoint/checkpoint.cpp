@@ -64,7 +64,8 @@ bool stays_inside(const fs::path& name) {
 
 Json read_config(const fs::path& folder) {
   std::error_code error;
-  require<CheckpointError>(fs::is_directory(folder, error), folder.native(),
+  const bool is_folder = fs::is_directory(folder, error);
+  require<CheckpointError>(is_folder, folder.native(),
                            ": is not a model's folder: ", error ? error.message() : "it is a file");
   Json config = Json::read(folder / "config.json");
   refuse_quantized(folder, config);

@@ -82,24 +82,20 @@ void SelfAttention::prepare(Preparation& preparation, const BatchShape& largest,
   qkv_.prepare(preparation, dense_call(largest.tokens, dtype));
   output_.prepare(preparation, dense_call(largest.tokens, dtype));
 
-  // A kernel's scratch need not grow with the batch: a small one may be split more ways.
+  const auto add_attention = [&](BatchShape batch) {
+    batch.max_keys = largest.max_keys;
+    preparation.add<Attention>(attention_problem(batch, dtype));
+  };
+  // Each number of tokens, in as few sequences as possible and in as many.
   for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
-    const std::int64_t sequences = std::min(tokens, largest.sequences);
-    const auto add = [&](std::int64_t sharing, std::int64_t max_new_tokens) {
-      const BatchShape batch = {
-          .sequences = sharing,
-          .tokens = tokens,
-          .max_new_tokens = max_new_tokens,
-          .max_keys = largest.max_keys,
-      };
-      preparation.add<Attention>(attention_problem(batch, dtype));
-    };
-    preparation.add<CacheAppend>(append_problem(tokens, dtype));
     const std::int64_t longest = std::min(tokens, largest.max_new_tokens);
-    add(ceil_div(tokens, longest), longest);
-    add(sequences, ceil_div(tokens, sequences));
-    add(sequences, std::min(tokens - sequences + 1, longest));
+    const std::int64_t most = std::min(tokens, largest.sequences);
+    preparation.add<CacheAppend>(append_problem(tokens, dtype));
+    add_attention(
+        {.sequences = ceil_div(tokens, longest), .tokens = tokens, .max_new_tokens = longest});
+    add_attention({.sequences = most, .tokens = tokens, .max_new_tokens = ceil_div(tokens, most)});
   }
+  add_attention(largest);
 }
 
 }  // namespace narrowgauge

@@ -3,6 +3,8 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <cmath>
+#include <span>
 #include <tuple>
 #include <utility>
 
@@ -25,28 +27,36 @@ class ScopedThreads {
   int previous_ = omp_get_max_threads();
 };
 
-Tensor read_as(DType type, const TensorRequest& request, const WeightSource& source) {
-  const Tensor tensor = source.read(request);
-  return tensor.dtype() == type ? tensor : convert(tensor, type);
-}
-
-QuantizedWeight read_part(const TensorRequest& request, const WeightSpec& spec,
-                          const WeightSource& source) {
-  const Tensor values =
-      spec.scheme.weights ? source.read(request) : read_as(spec.element, request, source);
+/// Rounds a matrix to a scheme, or to a float type if the scheme leaves weights unquantized.
+QuantizedWeight read_matrix(const TensorRequest& request, const Scheme& scheme, DType element,
+                            const WeightSource& source) {
+  Tensor values = source.read(request);
+  if (!scheme.weights && values.dtype() != element) {
+    values = convert(values, element);
+  }
   try {
-    return quantize(values, spec.scheme);
+    return quantize(values, scheme);
   } catch (const InvalidArgument& error) {
     // Scheme, type and shape are known to be good, so the values are at fault.
     throw CheckpointError(concat(source.locate(request.name), ": ", error.what()));
   }
 }
 
+/// As dense fp32.
+Tensor read_vector(const TensorRequest& request, const WeightSource& source) {
+  Tensor vector = convert(source.read(request), DType::f32);
+  const std::span values(static_cast<const float*>(vector.data()), vector.elements());
+  require<CheckpointError>(
+      std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
+      source.locate(request.name), " has values that are not finite");
+  return vector;
+}
+
 QuantizedWeight read_weight(const ProjectionPlan& plan, const WeightSource& source) {
   std::vector<QuantizedWeight> parts;
   parts.reserve(plan.weights.size());
   for (const TensorRequest& request : plan.weights) {
-    parts.push_back(read_part(request, plan.spec, source));
+    parts.push_back(read_matrix(request, plan.spec.scheme, plan.spec.element, source));
   }
   if (parts.size() == 1) {
     return parts[0];
@@ -61,7 +71,7 @@ Tensor read_bias(const ProjectionPlan& plan, const WeightSource& source) {
   const std::int64_t stride = plan.epilogue.gated ? 2 : 1;
   std::int64_t first = 0;
   for (const TensorRequest& request : plan.biases) {
-    const Tensor part = convert(source.read(request), DType::f32);
+    const Tensor part = read_vector(request, source);
     for (std::int64_t row = 0; row < part.elements(); ++row) {
       merged[first + row * stride] = static_cast<const float*>(part.data())[row];
     }
@@ -71,9 +81,9 @@ Tensor read_bias(const ProjectionPlan& plan, const WeightSource& source) {
 }
 
 NormWeights read_norm(const NormPlan& plan, const WeightSource& source) {
-  NormWeights weights = {.norm = plan.norm, .weight = source.read(plan.weight)};
+  NormWeights weights = {.norm = plan.norm, .weight = read_vector(plan.weight, source)};
   if (plan.bias) {
-    weights.bias = source.read(*plan.bias);
+    weights.bias = read_vector(*plan.bias, source);
   }
   return weights;
 }
@@ -91,9 +101,12 @@ Projection build_projection(const ProjectionPlan& plan, const WeightSource& sour
 
 EmbeddingTables build_embedding(const EmbeddingPlan& plan, const WeightSource& source,
                                 Device device) {
-  EmbeddingTables tables = {.tokens = upload(read_as(plan.dtype, plan.tokens, source), device)};
+  const auto build = [&](const TensorRequest& table) {
+    return upload(read_matrix(table, Scheme{}, plan.dtype, source).codes(), device);
+  };
+  EmbeddingTables tables = {.tokens = build(plan.tokens)};
   if (plan.positions) {
-    tables.positions = upload(read_as(plan.dtype, *plan.positions, source), device);
+    tables.positions = build(*plan.positions);
   }
   return tables;
 }

@@ -77,7 +77,8 @@ constexpr auto kRopeRules = std::to_array<Named<Rope::Scaling (*)(const Json&, c
 
 /// Before version 5, transformers wrote "rope_scaling" and kept the base beside it.
 Rope read_rope(const Json& config, std::int64_t head_size) {
-  const Json rope = config["rope_scaling"].or_else(config["rope_parameters"]);
+  const Json legacy = config["rope_scaling"];
+  const Json rope = legacy.present() && !legacy.keys().empty() ? legacy : config["rope_parameters"];
   const auto setting = [&](std::string_view key) { return rope[key].or_else(config[key]); };
 
   const Json share = setting("partial_rotary_factor");

@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include <limits>
+#include <cmath>
 
 #include "core/check.h"
 #include "formats/numbers.h"
@@ -76,13 +76,11 @@ TEST(Load, WarnsOfSurplusTensorsButNotOfBuffers) {
   EXPECT_THAT(checkpoint.load().description().warnings, ElementsAre(HasSubstr("score.weight")));
 }
 
-TEST(Load, NamesATensorThatIsNotFinite) {
-  TinyCheckpoint checkpoint = TinyCheckpoint::gpt2();
-  const Tensor& weight = checkpoint.tensors.at("transformer.h.1.mlp.c_fc.weight");
-  static_cast<float*>(weight.data())[5] = std::numeric_limits<float>::quiet_NaN();
-  for (const char* scheme : {"none", "w8a8-int8"}) {
-    EXPECT_REJECTED(checkpoint.load({.device = Device::cpu(), .scheme = Scheme::named(scheme)}),
-                    "model.safetensors", "h.1.mlp.c_fc.weight", "finite");
+TEST(Load, NamesAnyTensorThatIsNotFinite) {
+  for (const auto& [name, sound] : TinyCheckpoint::gpt2().tensors) {
+    TinyCheckpoint checkpoint = TinyCheckpoint::gpt2();
+    static_cast<float*>(checkpoint.tensors.at(name).data())[5] = NAN;
+    EXPECT_REJECTED(checkpoint.load(), "model.safetensors", name, "finite");
   }
 }
 

@@ -90,23 +90,24 @@ TEST_P(Step, CachedTokensEqualOnePass) {
 }
 
 TEST_P(Step, ChunksDoNotShow) {
-  // More than any device takes at once. The second sequence straddles the end of a chunk.
+  // More than the device takes at once. The last sequence straddles the end of a chunk.
+  const std::int64_t sequences = GetParam().is_host() ? 2 : 14;
   const Model model = load();
   std::vector<Tokens> texts;
   Batch batch;
-  for (std::int64_t index = 0; index < 14; ++index) {
+  for (std::int64_t index = 0; index < sequences; ++index) {
     texts.push_back(random_tokens(300, index));
     batch.sequences.push_back({.index = index, .tokens = texts.back()});
   }
   Context context(GetParam());
   const auto run = [&](LogitRows rows) {
-    KvCache cache = model.make_cache({.tokens = 4200, .sequences = 14});
+    KvCache cache = model.make_cache({.tokens = 300 * sequences, .sequences = sequences});
     return step(model, context, {.sequences = batch.sequences, .logits = rows}, cache);
   };
   const Tensor all = run(LogitRows::all);
   const Tensor last = run(LogitRows::last);
 
-  for (const std::int64_t index : {0, 1, 13}) {
+  for (std::int64_t index = 0; index < sequences; ++index) {
     const Tensor alone = logits_of(model, texts[index]);
     EXPECT_LT(relative_error(all.slice(0, 300 * index, 300 * (index + 1)), alone), kReordering);
     EXPECT_LT(relative_error(row_of(last, index), row_of(alone, 299)), kReordering);
