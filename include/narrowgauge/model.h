@@ -80,6 +80,7 @@ class Model {
   struct Impl;
   /// For the library's own use.
   explicit Model(std::shared_ptr<const Impl> impl);
+  [[nodiscard]] const Impl& impl() const { return *impl_; }
 
  private:
   std::shared_ptr<const Impl> impl_;

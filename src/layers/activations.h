@@ -6,7 +6,7 @@
 
 namespace narrowgauge {
 
-/// The rows that pass from layer to layer, in device memory.
+/// The rows that pass from layer to layer, in device memory. `values.is_aligned()` holds.
 struct Activations {
   Matrix values;
   std::int64_t rows = 0;

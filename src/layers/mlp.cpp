@@ -23,10 +23,11 @@ void Mlp::forward(Context& context, const Activations& hidden) const {
                 {.input = inner, .residual = hidden.values, .output = hidden.values});
 }
 
-void Mlp::prepare(Preparation& preparation, std::int64_t max_rows, DType dtype) const {
-  preparation.reserve(Scratch::layer, max_rows * aligned_row_bytes(dtype, down_.spec().k));
-  up_.prepare(preparation, dense_call(max_rows, dtype));
-  down_.prepare(preparation, dense_call(max_rows, dtype));
+void Mlp::prepare(Preparation& preparation, std::int64_t rows, DType dtype) const {
+  const CallShape call = dense_call(rows, dtype);
+  preparation.reserve(Scratch::layer, rows * aligned_row_bytes(dtype, down_.spec().k));
+  preparation.add<Matmul>(up_.problem(call));
+  preparation.add<Matmul>(down_.problem(call));
 }
 
 }  // namespace narrowgauge

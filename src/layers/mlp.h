@@ -16,7 +16,9 @@ class Mlp {
   [[nodiscard]] Mlp clone() const { return {up_.clone(), down_.clone()}; }
 
   void forward(Context& context, const Activations& hidden) const;
-  void prepare(Preparation& preparation, std::int64_t max_rows, DType dtype) const;
+
+  /// Adds a call of exactly so many rows.
+  void prepare(Preparation& preparation, std::int64_t rows, DType dtype) const;
 
  private:
   Projection up_;

@@ -1,6 +1,5 @@
 #include "layers/self_attention.h"
 
-#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -74,28 +73,15 @@ void SelfAttention::forward(Context& context, const Activations& hidden,
                   {.input = mixed, .residual = hidden.values, .output = hidden.values});
 }
 
-void SelfAttention::prepare(Preparation& preparation, const BatchShape& largest,
-                            DType dtype) const {
+void SelfAttention::prepare(Preparation& preparation, const BatchShape& batch, DType dtype) const {
+  const CallShape call = dense_call(batch.tokens, dtype);
   const std::int64_t row_bytes =
       aligned_row_bytes(dtype, qkv_.spec().n) + aligned_row_bytes(dtype, output_.spec().k);
-  preparation.reserve(Scratch::layer, largest.tokens * row_bytes);
-  qkv_.prepare(preparation, dense_call(largest.tokens, dtype));
-  output_.prepare(preparation, dense_call(largest.tokens, dtype));
-
-  const auto add_attention = [&](BatchShape batch) {
-    batch.max_keys = largest.max_keys;
-    preparation.add<Attention>(attention_problem(batch, dtype));
-  };
-  // Each number of tokens, in as few sequences as possible and in as many.
-  for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
-    const std::int64_t longest = std::min(tokens, largest.max_new_tokens);
-    const std::int64_t most = std::min(tokens, largest.sequences);
-    preparation.add<CacheAppend>(append_problem(tokens, dtype));
-    add_attention(
-        {.sequences = ceil_div(tokens, longest), .tokens = tokens, .max_new_tokens = longest});
-    add_attention({.sequences = most, .tokens = tokens, .max_new_tokens = ceil_div(tokens, most)});
-  }
-  add_attention(largest);
+  preparation.reserve(Scratch::layer, batch.tokens * row_bytes);
+  preparation.add<Matmul>(qkv_.problem(call));
+  preparation.add<CacheAppend>(append_problem(batch.tokens, dtype));
+  preparation.add<Attention>(attention_problem(batch, dtype));
+  preparation.add<Matmul>(output_.problem(call));
 }
 
 }  // namespace narrowgauge

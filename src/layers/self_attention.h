@@ -34,8 +34,8 @@ class SelfAttention {
   /// Appends the rows' keys and values to the cache, which must have room for them.
   void forward(Context& context, const Activations& hidden, const AttentionBatch& batch) const;
 
-  /// Adds every batch that exceeds `largest` in no respect.
-  void prepare(Preparation& preparation, const BatchShape& largest, DType dtype) const;
+  /// Adds a call of this shape, or with fewer keys.
+  void prepare(Preparation& preparation, const BatchShape& batch, DType dtype) const;
 
  private:
   [[nodiscard]] CacheAppend::Problem append_problem(std::int64_t tokens, DType dtype) const;

@@ -38,8 +38,8 @@ class Generator::Impl {
         cache_(model_.make_cache({.tokens = std::ssize(prompt) + budget_})),
         logits_(context.allocate(DType::f32, {1, model_.description().vocabulary})),
         picked_(context.allocate(DType::i32, {1})) {
-    model_.prepare(context, cache_, {.tokens = std::ssize(prompt)});
     Preparation preparation(context.impl().hardware());
+    prepare_sequence(model_.impl(), preparation, std::ssize(prompt), std::ssize(prompt) + budget_);
     preparation.add<Sampling>(sampling_problem());
     preparation.finish(context);
   }
@@ -114,6 +114,7 @@ class Generator::Impl {
 
 Generator::Generator(Model model, Context& context, std::span<const std::int32_t> prompt,
                      GenerationOptions options) {
+  check_context("generate", model.description(), context);
   require(!prompt.empty(), "generate: the prompt is empty, but must have at least one token");
   check_tokens("generate: the prompt", model.description(), prompt);
   validate(options, model.description());

@@ -38,8 +38,7 @@ CallShape head_call(const Model::Impl& model, Rows rows) {
 
 void check_companions(std::string_view operation, const Model::Impl& model, const Context& context,
                       const KvCache& cache) {
-  require(context.device() == model.description.device, operation, ": the model is on ",
-          model.description.device, ", but the context is on ", context.device());
+  check_context(operation, model.description, context);
   require(cache.impl().layout() == model.cache_layout, operation,
           ": the cache was made by a model of another shape, type or device");
 }
@@ -121,6 +120,20 @@ void run_chunk(const Model::Impl& model, Context& context, const Chunk& chunk,
   logits.unwritten.data = logits.unwritten.row(count);
 }
 
+/// Adds all that `run_chunk` does before the head.
+void prepare_blocks(const Model::Impl& model, Preparation& preparation, const BatchShape& shape) {
+  preparation.reserve(Scratch::model, scratch_bytes(model, shape));
+  preparation.add<Embedding>(embedding_problem(model, shape.tokens));
+  for (const std::size_t index : model.distinct_blocks) {
+    model.blocks[index].attention.prepare(preparation, shape, model.description.dtype);
+    model.blocks[index].mlp.prepare(preparation, shape.tokens, model.description.dtype);
+  }
+}
+
+void prepare_head(const Model::Impl& model, Preparation& preparation, Rows rows) {
+  preparation.add<Matmul>(model.head.problem(head_call(model, rows)));
+}
+
 /// A shape that no chunk of a step within `limits` exceeds in any respect.
 BatchShape largest_chunk(const ModelDescription& model, const KvCache::Impl& cache,
                          const StepLimits& limits) {
@@ -137,6 +150,24 @@ BatchShape largest_chunk(const ModelDescription& model, const KvCache::Impl& cac
 }
 
 }  // namespace
+
+void prepare_sequence(const Model::Impl& model, Preparation& preparation,
+                      std::int64_t prompt_tokens, std::int64_t max_length) {
+  const std::int64_t first_chunk = std::min(prompt_tokens, chunk_tokens(model.description.device));
+  const std::int64_t last_chunk = (prompt_tokens - 1) % first_chunk + 1;
+  for (const std::int64_t tokens : {first_chunk, last_chunk, std::int64_t{1}}) {
+    prepare_blocks(
+        model, preparation,
+        {.sequences = 1, .tokens = tokens, .max_new_tokens = tokens, .max_keys = max_length});
+    prepare_head(model, preparation, {.count = 1, .gathered = tokens > 1});
+  }
+}
+
+void check_context(std::string_view operation, const ModelDescription& model,
+                   const Context& context) {
+  require(context.device() == model.device, operation, ": the model is on ", model.device,
+          ", but the context is on ", context.device());
+}
 
 void check_tokens(std::string_view operation, const ModelDescription& model,
                   std::span<const std::int32_t> tokens, std::int64_t cached) {
@@ -183,19 +214,34 @@ void Model::prepare(Context& context, const KvCache& cache, const StepLimits& li
   const BatchShape largest = largest_chunk(description(), cache.impl(), limits);
 
   Preparation preparation(context.impl().hardware());
-  preparation.reserve(Scratch::model, scratch_bytes(model, largest));
-  preparation.add<Embedding>(embedding_problem(model, largest.tokens));
-  for (const std::size_t index : model.distinct_blocks) {
-    model.blocks[index].attention.prepare(preparation, largest, description().dtype);
-    model.blocks[index].mlp.prepare(preparation, largest.tokens, description().dtype);
+  prepare_blocks(model, preparation, largest);
+  for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
+    // Attention depends on how the tokens are shared out, so both extremes are added.
+    BatchShape concentrated = largest;
+    concentrated.tokens = tokens;
+    concentrated.max_new_tokens = std::min(tokens, largest.max_new_tokens);
+    concentrated.sequences = ceil_div(tokens, concentrated.max_new_tokens);
+    prepare_blocks(model, preparation, concentrated);
+
+    BatchShape spread = concentrated;
+    spread.sequences = std::min(tokens, largest.sequences);
+    spread.max_new_tokens = ceil_div(tokens, spread.sequences);
+    if (spread != concentrated) {
+      prepare_blocks(model, preparation, spread);
+    }
+
+    if (tokens <= largest.sequences) {
+      prepare_head(model, preparation, {.count = tokens, .gathered = true});
+    }
+    if (tokens <= largest.sequences || limits.logits == LogitRows::all) {
+      prepare_head(model, preparation, {.count = tokens});
+    }
   }
-  const std::int64_t rows = limits.logits == LogitRows::all ? largest.tokens : largest.sequences;
-  model.head.prepare(preparation, head_call(model, {.count = rows}));
-  model.head.prepare(preparation, head_call(model, {.count = largest.sequences, .gathered = true}));
   preparation.finish(context);
 }
 
 Tensor Model::logits(Context& context, std::span<const std::int32_t> tokens) const {
+  check_context("logits", description(), context);
   check_tokens("logits", description(), tokens);
   const std::int64_t count = std::ssize(tokens);
   const std::int64_t vocabulary = description().vocabulary;

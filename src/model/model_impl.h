@@ -35,6 +35,14 @@ struct Model::Impl {
   Projection head;
 };
 
+/// Adds the steps of one sequence: its prompt, and then single tokens up to `max_length`. That is
+/// far less to compile, and to look through, than every step of up to the prompt's size.
+void prepare_sequence(const Model::Impl& model, Preparation& preparation,
+                      std::int64_t prompt_tokens, std::int64_t max_length);
+
+void check_context(std::string_view operation, const ModelDescription& model,
+                   const Context& context);
+
 /// Throws, naming `operation`, unless the tokens are in the vocabulary and, after `cached` earlier
 /// ones, within the context.
 void check_tokens(std::string_view operation, const ModelDescription& model,

@@ -108,6 +108,20 @@ TEST_P(Generation, EndsWithTheContext) {
   }
 }
 
+TEST_P(Generation, TakesNoMemoryOnceConstructed) {
+  const Model model =
+      TinyCheckpoint::llama().load({.device = GetParam(), .scheme = Scheme::named("w8a8-int8")});
+  for (const std::int64_t length : {1, 7, GetParam().is_host() ? 520 : 4100}) {
+    CountingContext counting(GetParam());
+    Generator generator(model, counting.context, random_tokens(length),
+                        {.max_tokens = 70, .temperature = 1, .top_k = 5});
+    const int prepared = counting.allocations;
+    while (generator.next()) {
+    }
+    EXPECT_EQ(counting.allocations, prepared) << length;
+  }
+}
+
 TEST_P(Generation, RefusesBadArguments) {
   const Model model = load();
   EXPECT_REFUSED(generate(model, {.max_tokens = -1}), "max_tokens");

@@ -1,4 +1,3 @@
-#include "layers/context_impl.h"
 #include "model/tiny_checkpoint.h"
 #include "support/data.h"
 #include "support/devices.h"
@@ -191,20 +190,16 @@ TEST_P(Step, RefusesCompanionsThatDoNotFit) {
 TEST_P(Step, TakesNoMemoryAfterPrepare) {
   const Tokens tokens = random_tokens(150);
   const auto some = [&tokens](std::size_t count) { return std::span(tokens).first(count); };
-  Context supplier(GetParam());
-  const Tensor logits = supplier.allocate(DType::f32, {150, kVocabulary});
 
   for (const std::string_view scheme : Scheme::names()) {
     const Model model =
         TinyCheckpoint::llama().load({.device = GetParam(), .scheme = Scheme::named(scheme)});
-    int allocations = 0;
-    Context context(GetParam(), {.allocator = [&](std::size_t bytes) {
-                      ++allocations;
-                      return supplier.impl().allocate(static_cast<std::int64_t>(bytes));
-                    }});
+    CountingContext counting(GetParam());
+    Context& context = counting.context;
+    const Tensor logits = context.allocate(DType::f32, {150, kVocabulary});
     KvCache cache = model.make_cache({.tokens = 400, .sequences = 3});
     model.prepare(context, cache, {.tokens = 150, .logits = LogitRows::all});
-    const int prepared = allocations;
+    const int prepared = counting.allocations;
 
     const auto run = [&](const Batch& batch, std::int64_t rows) {
       model.step(context, batch, cache, logits.slice(0, 0, rows));
@@ -215,8 +210,8 @@ TEST_P(Step, TakesNoMemoryAfterPrepare) {
     run({.sequences = {{0, some(1)}, {1, some(1)}, {2, some(1)}}}, 3);
     run({.sequences = {{1, some(7)}, {2, some(17)}}}, 2);
     context.synchronize();
-    EXPECT_GT(prepared, 0);
-    EXPECT_EQ(allocations, prepared) << scheme;
+    EXPECT_GT(prepared, 1);
+    EXPECT_EQ(counting.allocations, prepared) << scheme;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "layers/context_impl.h"
 #include "support/data.h"
 
 namespace narrowgauge::test {
@@ -150,6 +151,12 @@ Model TinyCheckpoint::load(const LoadOptions& options) const {
   write(folder);
   return load_model(folder.path(), options);
 }
+
+CountingContext::CountingContext(Device device)
+    : context(device, {.allocator = [this, device](std::size_t bytes) {
+                ++allocations;
+                return runtime_of(device).allocate(static_cast<std::int64_t>(bytes));
+              }}) {}
 
 Tokens random_tokens(std::int64_t count, std::uint64_t seed) {
   return Random(seed).indices(count, TinyCheckpoint::kVocabulary);

@@ -32,6 +32,14 @@ class TinyCheckpoint {
   NamedTensors tensors;
 };
 
+/// A context that counts how often it takes device memory.
+struct CountingContext {
+  explicit CountingContext(Device device);
+
+  int allocations = 0;
+  Context context;
+};
+
 using Tokens = std::vector<std::int32_t>;
 
 [[nodiscard]] Tokens random_tokens(std::int64_t count, std::uint64_t seed = 0);
