@@ -7,6 +7,18 @@
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
+/// Fixes the order of a running integer sum. Otherwise the compiler regroups its additions into a
+/// tree, for which it has too few registers.
+HWY_INLINE Shorts in_order(Shorts sum) {
+#if NARROWGAUGE_AVX
+  auto raw = sum.raw;
+  asm volatile("" : "+v"(raw));
+  return {raw};
+#else
+  return sum;
+#endif
+}
+
 /// Per word, the dot product of two pairs of int16.
 HWY_INLINE Ints dot_shorts(Ints a, Ints b) {
 #if HWY_TARGET == HWY_AVX3
@@ -21,6 +33,20 @@ HWY_INLINE Ints dot_shorts(Ints a, Ints b) {
 #endif
 }
 
+HWY_INLINE Ints add_dot_shorts(Ints sum, Ints a, Ints b) {
+#if NARROWGAUGE_AVX
+  // As one statement, the pair needs one spare register, which is all that a full tile leaves.
+  auto raw = sum.raw;
+  decltype(raw) product;
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+      : "+v"(raw), "=&v"(product)
+      : "v"(a.raw), "v"(b.raw));
+  return {raw};
+#else
+  return sum + dot_shorts(a, b);
+#endif
+}
+
 /// Byte `part` (0 or 1) of each 16 bits, as an int16. `T` says whether bytes are signed.
 template <class T>
 HWY_INLINE Ints widen_bytes(Ints words, int part) {
@@ -32,8 +58,9 @@ HWY_INLINE Ints widen_bytes(Ints words, int part) {
 
 /// Adds, per word, the dot product of four uint8 and four int8. It wraps and never saturates.
 HWY_INLINE Ints add_dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(unsigned_bytes.raw), "v"(signed_bytes.raw));
-  return sum;
+  auto raw = sum.raw;
+  asm("vpdpbusd %2, %1, %0" : "+v"(raw) : "v"(unsigned_bytes.raw), "v"(signed_bytes.raw));
+  return {raw};
 }
 
 /// Per word, a running dot product of bytes below 16 with int8, over up to 32 elements.
@@ -72,7 +99,9 @@ HWY_INLINE Shorts dot_byte_pairs(Ints small_bytes, Ints bytes) {
 /// in two int16, as 16 x 15 x 128 fits one.
 class NibbleSum {
  public:
-  HWY_INLINE void add(Ints nibbles, Ints bytes) { sums_ = sums_ + dot_byte_pairs(nibbles, bytes); }
+  HWY_INLINE void add(Ints nibbles, Ints bytes) {
+    sums_ = in_order(sums_ + dot_byte_pairs(nibbles, bytes));
+  }
 
   /// The sum times 2^kShift, modulo 2^32.
   template <int kShift>

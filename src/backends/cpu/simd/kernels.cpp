@@ -7,21 +7,28 @@ HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
-void read_lines(const std::byte* lines, std::int64_t bytes) {
+/// A core reads faster from a few places at once than from one, and without software prefetch.
+constexpr std::int64_t kReadStreams = 4;
+
+/// `memory` is a whole number of cache lines for each stream.
+void read_streams(std::span<const std::byte> memory) {
+  const std::int64_t stream_bytes = std::ssize(memory) / kReadStreams;
   Ints seen = splat(0);
-  for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
-    prefetch(lines + offset, kPrefetchDistance, kCacheLine);
-    // One load brings in the whole line.
-    seen ^= load(reinterpret_cast<const std::int32_t*>(lines + offset));
+  for (std::int64_t offset = 0; offset < stream_bytes; offset += sizeof(Ints)) {
+    for (std::int64_t stream = 0; stream < kReadStreams; ++stream) {
+      seen ^= load(reinterpret_cast<const std::int32_t*>(&memory[stream * stream_bytes + offset]));
+    }
   }
   [[maybe_unused]] const volatile std::int32_t used = hn::GetLane(hn::SumOfLanes(kI32, seen));
 }
 
 void read_memory(std::span<const std::byte> memory, int threads) {
-  constexpr std::int64_t kTaskBytes = 1 << 16;
-  const std::int64_t bytes = std::ssize(memory) / kCacheLine * kCacheLine;
-  parallel_stream(threads, ceil_div(bytes, kTaskBytes), [&](std::int64_t task) {
-    read_lines(memory.data() + task * kTaskBytes, std::min(kTaskBytes, bytes - task * kTaskBytes));
+  constexpr std::int64_t kUnit = kReadStreams * kCacheLine;
+  const std::int64_t units = std::ssize(memory) / kUnit;
+  parallel_for(threads, threads, [&](std::int64_t task, int /*thread*/) {
+    const std::int64_t begin = units * task / threads;
+    const std::int64_t end = units * (task + 1) / threads;
+    read_streams(memory.subspan(begin * kUnit, (end - begin) * kUnit));
   });
 }
 

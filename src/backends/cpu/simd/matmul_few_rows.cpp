@@ -1,3 +1,5 @@
+#include <atomic>
+
 #include "backends/cpu/simd/epilogue.h"
 #include "backends/cpu/simd/kernels.h"
 #include "backends/cpu/simd/limbs.h"
@@ -9,6 +11,7 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
 constexpr int kFewRows = 4;
+constexpr std::int64_t kStreams = 2;
 
 /// Adds one strip of one block to the sums of every row.
 template <class Decoder>
@@ -69,58 +72,63 @@ class StreamedProduct {
         activations_(problem, operands.input.values, execution),
         finisher_(problem, operands) {}
 
-  [[nodiscard]] std::int64_t panels() const { return panels_.count; }
+  [[nodiscard]] std::int64_t tasks() const { return ceil_div(panels_.count, kStreams); }
 
   template <int kRows>
-  HWY_NOINLINE void multiply_panel(std::int64_t panel) const {
+  HWY_NOINLINE void run(std::int64_t task) const {
+    const std::int64_t streams = ceil_div(panels_.count - task, tasks());
     Sums<kRows> totals;
-    for (int row = 0; row < kRows; ++row) {
-      totals[row].channels.fill(activations_.start(row));
-    }
-    for (std::int64_t group = 0; group < panels_.groups; ++group) {
-      const std::byte* scales = weight_ + panels_.scales_at(panel, group);
-      prefetch(scales, kPrefetchDistance, panels_.scales_bytes);
-      const Sums<kRows> sums = multiply_group<kRows>(group, scales + panels_.scales_bytes);
+    Sums<kRows> sums = {};
+    for (auto& panel : totals) {
       for (int row = 0; row < kRows; ++row) {
-        add_group(sums[row], scales, totals[row]);
+        panel[row].channels.fill(activations_.start(row));
       }
     }
-    finisher_.finish<Word>(totals, 0, panel);
+    const std::int64_t stream_bytes = tasks() * panels_.panel_bytes;
+    for (std::int64_t group = 0; group < panels_.groups; ++group) {
+      const std::byte* scales = weight_ + panels_.scales_at(task, group);
+      const std::byte* cells = scales + panels_.scales_bytes;
+      const std::int64_t end = panels_.group_end(group);
+      for (std::int64_t block = group * panels_.group_blocks; block < end; ++block) {
+        const Block* blocks = &activations_.block(0, block);
+        for (std::int64_t stream = 0; stream < streams; ++stream) {
+          add_block<kRows>(blocks, cells + stream * stream_bytes, sums[stream][0].channels.data());
+        }
+        cells += kBlockBytes;
+      }
+      for (std::int64_t stream = 0; stream < streams; ++stream) {
+        for (int row = 0; row < kRows; ++row) {
+          close_group(sums[stream][row], scales + stream * stream_bytes, totals[stream][row]);
+        }
+      }
+    }
+    for (std::int64_t stream = 0; stream < streams; ++stream) {
+      finisher_.finish<Word>(totals[stream], 0, task + stream * tasks());
+    }
   }
 
  private:
   template <int kRows>
-  using Sums = std::array<PanelSums<Word>, kRows>;
+  using Sums = std::array<std::array<PanelSums<Word>, kRows>, kStreams>;
 
   static constexpr std::int64_t kBlockBytes =
       Decoder::Block::kWords / Decoder::kParts * kStepBytes<Decoder>;
   static constexpr std::int64_t kStrips = kPanelChannels / kStripLanes;
 
   template <int kRows>
-  HWY_INLINE Sums<kRows> multiply_group(std::int64_t group, const std::byte* cells) const {
-    Sums<kRows> sums;
-    for (PanelSums<Word>& row : sums) {
-      for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
-        store(splat(Word{0}), &row.channels[lane]);
-      }
+  static HWY_INLINE void add_block(const Block* blocks, const std::byte* cells, Word* sums) {
+    for (std::int64_t strip = 0; strip < kStrips; ++strip) {
+      // Broadcasting an activation again is cheaper than the stack slot it would be kept in.
+      std::atomic_signal_fence(std::memory_order_seq_cst);
+      prefetch(cells, kPrefetchDistance + strip * kBlockBytes / kStrips, kBlockBytes / kStrips);
+      const std::int64_t lane = strip * kStripLanes;
+      BlockProduct<Decoder>::template add<kRows>(blocks, cells + lane * Decoder::kCellBytes,
+                                                 sums + lane);
     }
-    const std::int64_t end = panels_.group_end(group);
-    for (std::int64_t block = group * panels_.group_blocks; block < end; ++block) {
-      const Block* blocks = &activations_.block(0, block);
-#pragma GCC unroll 1
-      for (std::int64_t strip = 0; strip < kStrips; ++strip) {
-        prefetch(cells, kPrefetchDistance + strip * kBlockBytes / kStrips, kBlockBytes / kStrips);
-        const std::int64_t lane = strip * kStripLanes;
-        BlockProduct<Decoder>::template add<kRows>(blocks, cells + lane * Decoder::kCellBytes,
-                                                   &sums[0].channels[lane]);
-      }
-      cells += kBlockBytes;
-    }
-    return sums;
   }
 
-  HWY_INLINE void add_group(const PanelSums<Word>& sums, const std::byte* scales,
-                            PanelSums<Word>& totals) const {
+  HWY_INLINE void close_group(PanelSums<Word>& sums, const std::byte* scales,
+                              PanelSums<Word>& totals) const {
     for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
       Vector<Word> sum = load(&sums.channels[lane]);
       if constexpr (std::is_same_v<Word, float>) {
@@ -129,6 +137,7 @@ class StreamedProduct {
         }
       }
       store(load(&totals.channels[lane]) + sum, &totals.channels[lane]);
+      store(splat(Word{0}), &sums.channels[lane]);
     }
   }
 
@@ -162,9 +171,9 @@ class FewRows final : public Kernel<Matmul> {
            const Execution& execution) const override {
     with_decoder(problem.weight, [&]<class Decoder>(Decoder) {
       const StreamedProduct<Decoder> product(problem, operands, execution);
-      parallel_stream(execution.hardware.processors, product.panels(), [&](std::int64_t panel) {
+      parallel_stream(execution.hardware.processors, product.tasks(), [&](std::int64_t task) {
         with_constant<kFewRows>(problem.rows.count,
-                                [&](auto rows) { product.template multiply_panel<rows>(panel); });
+                                [&](auto rows) { product.template run<rows>(task); });
       });
     });
   }

@@ -29,7 +29,7 @@ inline constexpr int kElementsPerWord = 2;
 
 /// Words of two int16. The product of bytes would saturate on full-range codes.
 HWY_INLINE Ints multiply_add(Ints left, Ints right, Ints sum) {
-  return sum + dot_shorts(left, right);
+  return add_dot_shorts(sum, left, right);
 }
 
 #endif
@@ -100,7 +100,6 @@ HWY_INLINE void multiply_tile(const StripProduct<Word>& product, std::int64_t fi
   }
   Tile<Word, kMaxRows> tile;
   const Word* left = product.left + first_row * product.left_row_stride;
-#pragma GCC unroll 2
   for (std::int64_t step = 0; step < product.steps; ++step) {
     tile.add(left + step * product.left_step_stride, product.left_row_stride,
              load_strip(product.right + step * product.right_step_stride));
