@@ -20,7 +20,7 @@ std::int64_t working_row_bytes(const Prologue::Problem& problem) {
 }
 
 bool fits_shared_memory(const Prologue::Problem& problem, const Hardware& hardware) {
-  return working_row_bytes(problem) <= hardware.shared_memory_bytes - kStaticSharedBytes;
+  return working_row_bytes(problem) <= shared_budget(hardware);
 }
 
 Program program_of(const Prologue::Problem& problem, const Hardware& hardware) {

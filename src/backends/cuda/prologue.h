@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/matmul_params.h"
+#include "narrowgauge/device.h"
 #include "ops/program.h"
 #include "ops/prologue.h"
 
@@ -18,8 +19,10 @@ namespace narrowgauge::cuda {
 /// Kernels count rows and columns in 32 bits, and round them up to whole tiles.
 constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 
-/// Left out of the dynamic shared memory, for the kernels' few static arrays and their alignment.
-constexpr std::int64_t kStaticSharedBytes = 1024;
+/// The most dynamic shared memory, after room for the kernels' few static arrays.
+[[nodiscard]] inline std::int64_t shared_budget(const Hardware& hardware) {
+  return hardware.shared_memory_bytes - 1024;
+}
 
 template <class Byte>
 [[nodiscard]] auto* device_bytes(Byte* data) {

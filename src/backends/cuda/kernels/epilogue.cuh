@@ -33,6 +33,11 @@ struct GeluTanh {
   }
 };
 
+template <class T>
+__device__ inline Vector<f32, 2> to_floats(Vector<T, 2> sums) {
+  return {static_cast<f32>(sums[0]), static_cast<f32>(sums[1])};
+}
+
 /// Turns the sums of an even channel and the next into outputs, token by token. Channels and tokens
 /// past the end are ignored. Loading is a step of its own so that kernels can hide its latency.
 template <class Config>

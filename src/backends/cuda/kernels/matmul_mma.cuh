@@ -1,10 +1,40 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "mma.cuh"
 #include "row_prologue.cuh"
-#include "strip.cuh"
+#include "strip_queue.cuh"
 
 namespace narrowgauge::device {
+
+/// Adds a strip's product with the rows whose `load_matrices` address is `activations`. Group
+/// scales multiply the fp32 sums, so no weight is rounded.
+template <class Format, class Total>
+__device__ inline void multiply_strip(const Strip<Format>& strip, u32 activations,
+                                      Total (&sums)[4]) {
+  const auto add_group = [&](int group, Total(&target)[4]) {
+#pragma unroll
+    for (int i = 0; i < Format::kGroupSteps; i += 2) {
+      const int step = group * Format::kGroupSteps + i;
+      const Words x = load_matrices(activations + step * 32);
+      mma<typename Format::Operand>(target, strip.fragment(step), x[0], x[1]);
+      mma<typename Format::Operand>(target, strip.fragment(step + 1), x[2], x[3]);
+    }
+  };
+  if constexpr (Format::kGroups == 0) {
+    add_group(0, sums);
+  } else {
+#pragma unroll
+    for (int group = 0; group < Format::kGroups; ++group) {
+      float unscaled[4] = {};
+      add_group(group, unscaled);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sums[i] = fmaf(unscaled[i], strip.scales(group).value(i / 2), sums[i]);
+      }
+    }
+  }
+}
 
 /// The product for a few rows, which is bound by reading the weights. Needs only sm_80.
 ///
@@ -32,7 +62,8 @@ class MmaMatmul {
  public:
   using Params = MmaMatmulParams;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kBlocksPerSm = Config::kBlocksPerSm;
+  /// Half the registers are left for the next launch, so that it can start reading its weights.
+  static constexpr int kBlocksPerSm = 2;
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();
@@ -96,16 +127,15 @@ class MmaMatmul {
         const Vector<Total, 2> part = partial_sums()[strip][warp][row][pair];
         total = {total[0] + part[0], total[1] + part[1]};
       }
-      const Vector<f32, 2> sums = {static_cast<f32>(total[0]), static_cast<f32>(total[1])};
-      epilogue.finish(first_token() + row, sums, token_scales()[row], residual);
+      epilogue.finish(first_token() + row, to_floats(total), token_scales()[row], residual);
     }
   }
 
   __device__ void multiply(int strips) {
     constexpr int kBlockBytes = Format::kColumns * sizeof(Operand);
-    const u32 activations =
-        shared_address(operands()) +
-        Strip<Format>::template activation_offset<kTokens>(shared_.operand_row_bytes);
+    const u32 activations = shared_address(operands()) +
+                            lane_index() % kTokens * shared_.operand_row_bytes +
+                            lane_index() / 8 * 16;
 #pragma unroll 1
     for (int strip = 0; strip < strips; ++strip) {
       Total sums[4] = {};
@@ -114,7 +144,7 @@ class MmaMatmul {
         const Strip<Format> weights = queue_.pop();
         const int block = turn_start + warp_;
         if (block < params_.weight.blocks) {
-          weights.multiply(activations + block * kBlockBytes, sums);
+          multiply_strip(weights, activations + block * kBlockBytes, sums);
         }
       }
       hand_over(sums, strip);

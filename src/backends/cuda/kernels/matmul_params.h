@@ -72,15 +72,11 @@ struct MmaMatmulParams {
   MmaSharedLayout shared;
 };
 
-/// How output tiles are dealt to workers, each a cluster of thread blocks. The first `split_tiles`
-/// are laid end to end along K and cut into shares of `share` blocks; the others are dealt whole.
-struct TileSchedule {
-  i32 channel_tiles;
-  i32 token_tiles;
-  /// Tiles are numbered through this many token tiles at a time, to share operands in L2.
-  i32 band;
-  i32 split_tiles;
-  i32 share;
+struct TileGrid {
+  u32 channel_tiles;
+  u32 token_tiles;
+  /// How many token tiles are worked on side by side.
+  u32 band;
 };
 
 struct alignas(64) TensorMap {
@@ -91,9 +87,7 @@ struct WgmmaMatmulParams {
   TensorMap activations;
   WeightParams weight;
   EpilogueParams epilogue;
-  TileSchedule schedule;
-  u8* partial_sums;
-  u32* arrivals;
+  TileGrid grid;
 };
 
 }  // namespace narrowgauge::device

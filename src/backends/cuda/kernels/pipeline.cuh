@@ -7,20 +7,10 @@
 // Hopper's bulk copies into shared memory, and the barriers that pace them.
 namespace narrowgauge::device {
 
-__device__ inline u32 rank_in_cluster() {
-  u32 rank;
-  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
-  return rank;
-}
-
-/// A barrier across all threads of `kBlocks` clustered blocks.
-template <int kBlocks>
-__device__ inline void synchronize_cluster() {
-  if constexpr (kBlocks == 1) {
-    __syncthreads();
-  } else {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-  }
+/// A barrier across the first `kThreads` threads of the block.
+template <int kThreads>
+__device__ inline void synchronize_first() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 template <int kRegisters>
@@ -47,15 +37,6 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
-  /// Arrives at the same barrier of another block in the cluster.
-  __device__ void arrive_in_block(u32 rank) const {
-    asm volatile(
-        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(address),
-        "r"(rank)
-        : "memory");
-  }
-
   __device__ void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -70,23 +51,12 @@ struct Barrier {
   }
 };
 
-/// Copies contiguous bytes to the same place in each of `kBlocks` clustered blocks.
-template <int kBlocks>
 __device__ inline void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier done) {
-  if constexpr (kBlocks == 1) {
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
-            "r"(destination),
-        "l"(source), "r"(bytes), "r"(done.address)
-        : "memory");
-  } else {
-    constexpr u16 kEveryBlock = (1 << kBlocks) - 1;
-    asm volatile(
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-        " [%0], [%1], %2, [%3], %4;" ::"r"(destination),
-        "l"(source), "r"(bytes), "r"(done.address), "h"(kEveryBlock)
-        : "memory");
-  }
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1], %2, [%3];" ::"r"(destination),
+      "l"(source), "r"(bytes), "r"(done.address)
+      : "memory");
 }
 
 struct BoxCorner {
@@ -108,29 +78,31 @@ __device__ inline void prefetch_tensor_map(const TensorMap& map) {
 }
 
 /// One thread's position in a ring of `kStages` buffers, which producers fill and consumer warps
-/// drain. In a cluster, a buffer is free once every block has drained its own.
-template <int kStages, int kClusterBlocks>
+/// drain. It visits every `kStride`-th.
+template <int kStages, int kStride>
 class Ring {
+  static_assert(kStages % kStride == 0);
+
  public:
-  static constexpr int kBarrierBytes = 2 * kStages * Barrier::kBytes;
+  __device__ Ring(u32 barriers, int first_stage) : barriers_(barriers), stage_(first_stage) {}
 
-  __device__ explicit Ring(u32 barriers) : barriers_(barriers) {}
-
-  /// By the whole cluster, before any other use.
+  /// By the whole block, before any other use.
   __device__ void initialize(int producers, int consumer_warps) const {
     if (threadIdx.x < kStages) {
       filled(threadIdx.x).initialize(producers);
-      drained(threadIdx.x).initialize(consumer_warps * kClusterBlocks);
+      drained(threadIdx.x).initialize(consumer_warps);
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
-    synchronize_cluster<kClusterBlocks>();
+    __syncthreads();
   }
 
   __device__ int stage() const { return stage_; }
 
   __device__ void advance() {
-    if (++stage_ == kStages) {
-      stage_ = 0;
+    previous_ = stage_;
+    stage_ += kStride;
+    if (stage_ >= kStages) {
+      stage_ -= kStages;
       parity_ ^= 1;
     }
   }
@@ -144,25 +116,23 @@ class Ring {
 
   __device__ void wait_until_filled() const { filled(stage_).wait(parity_); }
 
-  /// For a whole consumer warp, once its products on `stage` have ended.
-  __device__ void release(int stage) const {
-    if constexpr (kClusterBlocks == 1) {
-      if (lane_index() == 0) {
-        drained(stage).arrive();
-      }
-    } else if (lane_index() < kClusterBlocks) {
-      drained(stage).arrive_in_block(lane_index());
-    }
-  }
-
-  __device__ void release_previous() const { release(stage_ == 0 ? kStages - 1 : stage_ - 1); }
+  /// For a whole consumer warp, once its products on the stage have ended.
+  __device__ void release() const { release(stage_); }
+  __device__ void release_previous() const { release(previous_); }
 
  private:
   __device__ Barrier filled(int stage) const { return {barriers_ + stage * Barrier::kBytes}; }
   __device__ Barrier drained(int stage) const { return filled(kStages + stage); }
 
+  __device__ void release(int stage) const {
+    if (lane_index() == 0) {
+      drained(stage).arrive();
+    }
+  }
+
   u32 barriers_;
-  int stage_ = 0;
+  int stage_;
+  int previous_ = 0;
   u32 parity_ = 0;
 };
 

@@ -1,14 +1,15 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "wgmma_loops.cuh"
 
 namespace narrowgauge::device {
 
-/// The epilogue of a warp's `wgmma` sums, straight from registers to memory. A thread holds two
-/// neighbouring channels of two of every eight tokens.
+/// The epilogue of a whole tile: each warp's sums go straight from its registers to memory.
 template <class Config>
 class TileEpilogue {
-  using Pair = typename Epilogue<Config>::Pair;
+  using Team = Consumers<Config>;
+  using Pair = Vector<f32, 2>;
 
   static constexpr int kTokens = Config::kTokens;
   static constexpr int kOwnTokens = kTokens / 4;
@@ -16,27 +17,36 @@ class TileEpilogue {
   static constexpr int kLaneScales = ceil_div(kTokens, kWarpSize);
 
  public:
-  /// The lanes load the tile's token scales between them, all at once.
-  __device__ TileEpilogue(const EpilogueParams& params, int first_token)
-      : params_(params), first_token_(first_token) {
+  /// The sums leave no registers for the channels' scales, so those only come as far as L2 now.
+  /// The lanes hold the tokens' scales between them.
+  __device__ TileEpilogue(const EpilogueParams& params, TileCorner corner)
+      : params_(params), corner_(corner) {
+    if (threadIdx.x < Team::kTileChannels && corner.channel + threadIdx.x < params.channels) {
+      prefetch_to_l2(params.channel_scales + corner.channel + threadIdx.x);
+    }
 #pragma unroll
     for (int i = 0; i < kLaneScales; ++i) {
-      scales_[i] = load_token_scale<Config>(params, first_token + i * kWarpSize + lane_index());
+      scales_[i] = load_token_scale<Config>(params, corner.token + i * kWarpSize + lane_index());
     }
   }
 
-  template <class T>
-  __device__ void store(const T (&sums)[kTokens / 2], int channel) const {
-    const Epilogue<Config> epilogue(params_, channel);
+  __device__ void store(const typename WgmmaLoop<Config>::Sums& sums, Team team) const {
+#pragma unroll
+    for (int panel = 0; panel < Config::kPanels; ++panel) {
+      store_panel(sums[panel], Epilogue<Config>(params_, corner_.channel + team.channel(panel)));
+    }
+  }
+
+ private:
+  __device__ void store_panel(const typename WgmmaLoop<Config>::PanelSums& sums,
+                              const Epilogue<Config>& epilogue) const {
     const bool is_joined = !Config::kGated && __all_sync(kWholeWarp, epilogue.is_joined());
 #pragma unroll
     for (int first = 0; first < kOwnTokens; first += kBatch) {
       Pair batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int even = (first + i) / 2 * 4 + i % 2;
-        const Pair pair = {static_cast<f32>(sums[even]), static_cast<f32>(sums[even + 2])};
-        batch[i] = epilogue.activate(pair, token_scale(first + i));
+        batch[i] = epilogue.activate(to_floats(own_sums(sums, first + i)), token_scale(first + i));
       }
       if (is_joined) {
         store_batch<true>(epilogue, batch, first);
@@ -46,7 +56,6 @@ class TileEpilogue {
     }
   }
 
- private:
   /// The residual may be the output, so its loads would otherwise wait for each store.
   template <bool kJoined>
   __device__ void store_batch(const Epilogue<Config>& epilogue, Pair (&batch)[kBatch],
@@ -55,30 +64,26 @@ class TileEpilogue {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         const Pair residual =
-            epilogue.template load_residual<kJoined>(first_token_ + row_of(first + i));
+            epilogue.template load_residual<kJoined>(corner_.token + own_token(first + i));
         batch[i] = {batch[i][0] + residual[0], batch[i][1] + residual[1]};
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      epilogue.template store<kJoined>(first_token_ + row_of(first + i), batch[i]);
+      epilogue.template store<kJoined>(corner_.token + own_token(first + i), batch[i]);
     }
   }
 
-  static __device__ int row_of(int own_token) {
-    return own_token / 2 * 8 + own_token % 2 + lane_index() % 4 * 2;
-  }
-
-  __device__ float token_scale(int own_token) const {
+  __device__ float token_scale(int own) const {
     if constexpr (sizeof(typename Config::Input) == 1) {
-      return __shfl_sync(kWholeWarp, scales_[own_token / 8], row_of(own_token));
+      return __shfl_sync(kWholeWarp, scales_[own / 8], own_token(own));
     } else {
       return 1.0F;
     }
   }
 
   const EpilogueParams& params_;
-  int first_token_;
+  TileCorner corner_;
   float scales_[kLaneScales];
 };
 

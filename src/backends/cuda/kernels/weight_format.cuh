@@ -104,7 +104,6 @@ struct WeightFormat {
   using Code = typename Config::Code;
   using Scale = typename Config::Scale;
   using Operand = typename Config::Operand;
-  using Scales = ScalePair<Scale>;
 
   static constexpr WeightTile tile() {
     return {Config::kCodeBits, Config::kDecoded != 0, Config::kGroupColumns, sizeof(Scale)};
@@ -132,19 +131,6 @@ struct WeightFormat {
       fragment[i] = Decoder<Code>::template pair<Operand>(half[pair / kPairsPerWord] >> shift);
     }
     return fragment;
-  }
-
-  static __device__ Words scaled(Words fragment, Scales scales) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      fragment[i] = scales.template times<Operand>(fragment[i], i % 2);
-    }
-    return fragment;
-  }
-
-  /// The scales of an even `channel` of a tile and of the next.
-  static __device__ Scales scales_at(const u8* tile_data, int channel, int group) {
-    return *reinterpret_cast<const Scales*>(tile_data + tile().scale_offset(channel, group));
   }
 
   /// One weight times its group scale, for kernels that do without the tensor cores.

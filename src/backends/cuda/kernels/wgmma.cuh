@@ -1,6 +1,7 @@
 #pragma once
 
 #include "mma.cuh"
+#include "threads.cuh"
 
 // Hopper's asynchronous product, by a group of four warps:
 //   sums[64 x kTokens] (+)= a[64 x 32 bytes] * b[kTokens x 32 bytes]ᵀ
@@ -54,6 +55,18 @@ __device__ inline void pin(T (&sums)[kCount]) {
       asm volatile("" : "+r"(sums[i])::"memory");
     }
   }
+}
+
+/// A thread holds two of every eight tokens. This is the `own`-th of them.
+__device__ inline int own_token(int own) {
+  return own / 2 * 8 + own % 2 + lane_index() % 4 * 2;
+}
+
+/// That token's sums, in rows g and g + 8.
+template <class T, int kCount>
+__device__ inline Vector<T, 2> own_sums(const T (&sums)[kCount], int own) {
+  const int first = own / 2 * 4 + own % 2;
+  return {sums[first], sums[first + 2]};
 }
 
 /// `multiply<T>(sums, a, b, accumulate)`, with `a` in registers or in shared memory.

@@ -1,24 +1,53 @@
 #pragma once
 
 #include "pipeline.cuh"
-#include "weight_format.cuh"
+#include "strip.cuh"
 #include "wgmma.cuh"
 
 namespace narrowgauge::device {
 
+struct TileCorner {
+  int channel;
+  int token;
+};
+
+/// The warps that multiply, and one warp's place among them. A slice is `kGroups` warp groups side
+/// by side, each with `kPanels` panels of the tile. The `kSlices` slices take the stages in turn.
+template <class Config>
+struct Consumers {
+  static constexpr int kSliceWarps = Config::kGroups * kGroupWarps;
+  static constexpr int kWarps = Config::kSlices * kSliceWarps;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  static constexpr int kTilePanels = Config::kGroups * Config::kPanels;
+  static constexpr int kTileChannels = kTilePanels * kPanelChannels;
+
+  __device__ explicit Consumers(u32 warp)
+      : slice(Config::kSlices == 1 ? 0 : warp / kSliceWarps),
+        first_panel(warp % kSliceWarps / kGroupWarps * Config::kPanels),
+        strip(warp % kGroupWarps) {}
+
+  /// The first of this thread's two channels in one of its panels, from the tile's corner.
+  __device__ int channel(int panel) const {
+    return (first_panel + panel) * kPanelChannels + strip * kStripChannels + lane_index() / 4 * 2;
+  }
+
+  int slice;
+  int first_panel;
+  int strip;
+};
+
 /// The shared memory of the `wgmma` matmul: a ring whose every stage holds one block along K, of
-/// `kTokens` rows of activations and of `kTilePanels` panels of weights.
+/// the tile's activations and of its weights.
 template <class Config>
 struct Stages {
   using Format = WeightFormat<Config>;
-  using Position = Ring<Config::kStages, Config::kCluster>;
 
-  static constexpr int kTilePanels = Config::kGroups * Config::kPanels;
   static constexpr int kLineSteps = kLineBytes / 32;
   static constexpr int kBoxes = Format::kSteps / kLineSteps;
   static constexpr int kBoxBytes = Config::kTokens * kLineBytes;
   static constexpr int kActivationBytes = kBoxes * kBoxBytes;
-  static constexpr int kWeightBytes = kTilePanels * Format::kTileBytes;
+  static constexpr int kWeightBytes = Consumers<Config>::kTilePanels * Format::kTileBytes;
+  static constexpr int kBytes = Config::kStages * (kActivationBytes + kWeightBytes);
 
   static __device__ u8* activations(int stage) {
     return dynamic_shared_memory() + stage * kActivationBytes;
@@ -28,8 +57,9 @@ struct Stages {
     return activations(Config::kStages) + stage * kWeightBytes + panel * Format::kTileBytes;
   }
 
-  static __device__ Position start() {
-    return Position(shared_address(weights(Config::kStages, 0)));
+  template <int kStride = 1>
+  static __device__ Ring<Config::kStages, kStride> start(int first_stage = 0) {
+    return {shared_address(dynamic_shared_memory() + kBytes), first_stage};
   }
 
   static __device__ SharedOperand activation_operand(int stage, int step) {
@@ -38,7 +68,7 @@ struct Stages {
   }
 };
 
-/// The main loop of one warp group, which owns `kPanels` panels of the tile.
+/// The main loop of one warp group.
 template <class Config>
 class WgmmaLoop {
   using Format = WeightFormat<Config>;
@@ -52,12 +82,10 @@ class WgmmaLoop {
   using PanelSums = Accumulator<Operand>[Config::kTokens / 2];
   using Sums = PanelSums[kPanels];
 
-  __device__ explicit WgmmaLoop(int warp)
-      : ring_(Shared::start()),
-        first_panel_(warp / kGroupWarps * kPanels),
-        strip_(warp % kGroupWarps) {}
+  __device__ explicit WgmmaLoop(Consumers<Config> team)
+      : team_(team), ring_(Shared::template start<Config::kSlices>(team.slice)) {}
 
-  /// Sets `sums` to the product over the next `blocks` stages.
+  /// Sets `sums` to the product over this slice's next `blocks` stages, at least one.
   __device__ void run(Sums& sums, int blocks) {
     if constexpr (kSame<Operand, e4m3>) {
       run_promoting(sums, blocks);
@@ -104,42 +132,32 @@ class WgmmaLoop {
   /// Half a strip is decoded while the tensor cores work on the half before it.
   __device__ void issue_decoded(Sums& sums, bool continues) const {
 #pragma unroll
-    for (int piece = 0; piece < 2 * kPanels; ++piece) {
-      const int panel = piece % kPanels;
-      const int half = piece / kPanels;
-      Words fragments[Format::kHalfSteps];
-      decode_half(fragments, panel, half);
-
-      wgmma_begin();
-#pragma unroll
-      for (int i = 0; i < Format::kHalfSteps; ++i) {
-        const int step = half * Format::kHalfSteps + i;
-        const SharedOperand activations = Shared::activation_operand(ring_.stage(), step);
-        Product::template multiply<Operand>(sums[panel], fragments[i], activations,
-                                            continues || step > 0);
-      }
-      wgmma_commit();
-      wgmma_wait<1>();
-      if (piece == 0 && continues) {
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const auto strip = Strip<Format>::in_tile(weights(panel), team_.strip);
+      issue_half(sums[panel], strip, 0, continues);
+      if (panel == 0 && continues) {
         ring_.release_previous();
       }
+      issue_half(sums[panel], strip, Format::kHalfSteps, true);
     }
   }
 
-  __device__ void decode_half(Words (&fragments)[Format::kHalfSteps], int panel, int half) const {
-    const u8* tile = Shared::weights(ring_.stage(), first_panel_ + panel);
-    const auto* strip = reinterpret_cast<const Words*>(tile + strip_ * Format::kStripBytes);
-    const Words words = strip[half * kWarpSize + lane_index()];
-    const int channel = strip_ * kStripChannels + lane_index() / 4 * 2;
+  __device__ void issue_half(PanelSums& sums, const Strip<Format>& strip, int first_step,
+                             bool continues) const {
+    Words fragments[Format::kHalfSteps];
 #pragma unroll
     for (int i = 0; i < Format::kHalfSteps; ++i) {
-      fragments[i] = Format::decode(words, i);
-      if constexpr (Format::kGroups > 0) {
-        const int group = (half * Format::kHalfSteps + i) / Format::kGroupSteps;
-        fragments[i] = Format::scaled(fragments[i], Format::scales_at(tile, channel, group));
-      }
+      fragments[i] = strip.scaled_fragment(first_step + i);
       pin(fragments[i].items);
     }
+    wgmma_begin();
+#pragma unroll
+    for (int i = 0; i < Format::kHalfSteps; ++i) {
+      Product::template multiply<Operand>(sums, fragments[i], activations(first_step + i),
+                                          continues || i > 0);
+    }
+    wgmma_commit();
+    wgmma_wait<1>();
   }
 
   /// FP8 products keep only about 13 bits of a sum, so each block's is moved into true fp32. While
@@ -162,7 +180,7 @@ class WgmmaLoop {
         wgmma_wait<0>();
         pin(block_sums);
         if (panel == kPanels - 1) {
-          ring_.release(ring_.stage());
+          ring_.release();
         }
 #pragma unroll
         for (int i = 0; i < Config::kTokens / 2; ++i) {
@@ -174,19 +192,24 @@ class WgmmaLoop {
   }
 
   __device__ void issue_panel(PanelSums& sums, int panel, bool continues) const {
-    const u8* tile = Shared::weights(ring_.stage(), first_panel_ + panel);
-    const SharedOperand weights = SharedOperand::at(shared_address(tile));
+    const SharedOperand tile = SharedOperand::at(shared_address(weights(panel)));
 #pragma unroll
     for (int step = 0; step < Format::kSteps; ++step) {
-      const SharedOperand activations = Shared::activation_operand(ring_.stage(), step);
-      Product::template multiply<Operand>(sums, weights.advanced(step * 32), activations,
+      Product::template multiply<Operand>(sums, tile.advanced(step * 32), activations(step),
                                           continues || step > 0);
     }
   }
 
-  typename Shared::Position ring_;
-  int first_panel_;
-  int strip_;
+  __device__ const u8* weights(int panel) const {
+    return Shared::weights(ring_.stage(), team_.first_panel + panel);
+  }
+
+  __device__ SharedOperand activations(int step) const {
+    return Shared::activation_operand(ring_.stage(), step);
+  }
+
+  Consumers<Config> team_;
+  Ring<Config::kStages, Config::kSlices> ring_;
 };
 
 }  // namespace narrowgauge::device

@@ -85,12 +85,6 @@ Refusal tensor_core_refusal(const Matmul::Problem& problem) {
   return size_refusal(problem);
 }
 
-std::int64_t shared_budget(const Hardware& hardware, int blocks) {
-  // The system keeps 1 KiB for every block; the limit for one block is net of its own.
-  constexpr std::int64_t kReserved = 1024;
-  return (hardware.shared_memory_bytes + kReserved) / blocks - kReserved - kStaticSharedBytes;
-}
-
 KernelList<Matmul> matmul_kernels() {
   static const std::array kKernels = {&few_rows_kernel(), &wgmma_kernel(), &mma_kernel(),
                                       &fma_kernel()};

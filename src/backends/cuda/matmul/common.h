@@ -23,9 +23,6 @@ namespace narrowgauge::cuda {
 /// Includes `size_refusal`.
 [[nodiscard]] Refusal tensor_core_refusal(const Matmul::Problem& problem);
 
-/// The dynamic shared memory that each of `blocks` thread blocks on one multiprocessor can have.
-[[nodiscard]] std::int64_t shared_budget(const Hardware& hardware, int blocks);
-
 [[nodiscard]] const Kernel<Matmul>& few_rows_kernel();
 [[nodiscard]] const Kernel<Matmul>& wgmma_kernel();
 [[nodiscard]] const Kernel<Matmul>& mma_kernel();

@@ -18,7 +18,7 @@ int round_strips(const MmaPlan& plan) {
 device::MmaSharedLayout shared_layout(const Matmul::Problem& problem, const MmaPlan& plan) {
   const PackedGeometry geometry(problem.weight);
   const std::int64_t columns = geometry.blocks * geometry.tile.columns();
-  // Rows are staggered across the banks by as much as one instruction reads of each.
+  // Staggers the rows across the banks.
   const int stagger = 16;
 
   device::MmaSharedLayout layout = {};
@@ -57,7 +57,7 @@ class MmaKernel final : public Kernel<Matmul> {
     }
     const MmaPlan plan = plan_mma(problem, hardware);
     const bool is_one_pass = plan.tokens >= problem.rows.count;
-    if (shared_bytes(problem, plan) > shared_budget(hardware, 1) ||
+    if (shared_bytes(problem, plan) > shared_budget(hardware) ||
         (passes_ == Passes::one && !is_one_pass)) {
       return "the rows do not fit in shared memory";
     }
@@ -86,8 +86,8 @@ class MmaKernel final : public Kernel<Matmul> {
 MmaPlan plan_mma(const Matmul::Problem& problem, const Hardware& hardware) {
   const auto rows = static_cast<unsigned>(std::min(problem.rows.count, kMaxTokens));
   MmaPlan plan = {.tokens = static_cast<int>(std::bit_ceil(rows))};
-  plan.depth = PackedGeometry(problem.weight).tile.decoded ? 4 : 2;
-  while (plan.tokens > 1 && shared_bytes(problem, plan) > shared_budget(hardware, 1)) {
+  plan.depth = PackedGeometry(problem.weight).tile.decoded ? 3 : 2;
+  while (plan.tokens > 1 && shared_bytes(problem, plan) > shared_budget(hardware)) {
     plan.tokens /= 2;
   }
   return plan;
@@ -103,17 +103,16 @@ Program program_of(const Matmul::Problem& problem, const MmaPlan& plan) {
           matmul_constants(problem, {{"kTokens", plan.tokens},
                                      {"kWarps", plan.warps},
                                      {"kDepth", plan.depth},
-                                     {"kRoundStrips", round_strips(plan)},
-                                     {"kBlocksPerSm", plan.blocks_per_sm}})};
+                                     {"kRoundStrips", round_strips(plan)}})};
 }
 
 void run_plan(const Matmul::Problem& problem, const MmaPlan& plan, const Matmul::Operands& operands,
               const Execution& execution) {
   const std::int64_t passes = ceil_div(problem.rows.count, plan.tokens);
   const std::int64_t strips = ceil_div(problem.weight.n, device::kStripChannels);
-  const std::int64_t slots = std::int64_t{execution.hardware.processors} * plan.own_blocks_per_sm;
+  const std::int64_t slots = execution.hardware.processors;
   // With several passes, a few waves of blocks even out the last one.
-  const std::int64_t workers = passes == 1 ? slots : ceil_div(8 * slots, passes);
+  const std::int64_t workers = passes == 1 ? slots : ceil_div(16 * slots, passes);
 
   const device::MmaMatmulParams params = {matmul_params(problem, operands),
                                           shared_layout(problem, plan)};

@@ -1,23 +1,15 @@
 #include "backends/cuda/matmul/wgmma.h"
 
+#include <algorithm>
+
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/launch.h"
 
 namespace narrowgauge::cuda {
 namespace {
 
-struct RegisterShares {
-  int producer = 0;
-  int consumer = 0;
-};
-
-/// A block that has the multiprocessor to itself moves registers to the groups that hold the sums.
-RegisterShares register_shares(const WgmmaTile& tile) {
-  if (tile.blocks_per_sm > 1 || tile.groups == 1 || tile.groups == 4) {
-    return {};
-  }
-  return tile.groups == 2 ? RegisterShares{40, 232} : RegisterShares{32, 160};
-}
+/// A band of this many tokens stays in L2 while the weights stream past it.
+constexpr int kBandTokens = 2048;
 
 class WgmmaKernel final : public Kernel<Matmul> {
  public:
@@ -39,11 +31,6 @@ class WgmmaKernel final : public Kernel<Matmul> {
     return std::nullopt;
   }
 
-  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
-                                           const Hardware& hardware) const override {
-    return partial_sum_bytes(plan_wgmma(problem, hardware));
-  }
-
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& hardware) const override {
     return {program_of(problem, plan_wgmma(problem, hardware))};
@@ -57,45 +44,30 @@ class WgmmaKernel final : public Kernel<Matmul> {
 
 }  // namespace
 
-std::int64_t stage_bytes(const Matmul::Problem& problem, const WgmmaTile& tile) {
-  constexpr int kBarrierBytes = 16;
-  const device::WeightTile weights = PackedGeometry(problem.weight).tile;
-  return bytes_of(problem.operand(), std::int64_t{tile.tokens} * weights.columns()) +
-         std::int64_t{tile.groups} * tile.panels * weights.bytes() + kBarrierBytes;
-}
-
-std::int64_t partial_sum_bytes(const WgmmaPlan& plan) {
-  if (plan.schedule.split_tiles == 0) {
-    return 0;
-  }
-  const std::int64_t segments = plan.workers + plan.schedule.split_tiles;
-  return bytes_of(DType::f32,
-                  segments * plan.tile.cluster * plan.tile.channels() * plan.tile.tokens);
-}
-
 Program program_of(const Matmul::Problem& problem, const WgmmaPlan& plan) {
-  const RegisterShares registers = register_shares(plan.tile);
   return {"matmul_wgmma.cuh", "WgmmaMatmul",
           matmul_constants(problem, {{"kTokens", plan.tile.tokens},
                                      {"kGroups", plan.tile.groups},
                                      {"kPanels", plan.tile.panels},
-                                     {"kCluster", plan.tile.cluster},
-                                     {"kStages", plan.stages},
-                                     {"kBlocksPerSm", plan.tile.blocks_per_sm},
-                                     {"kProducerRegisters", registers.producer},
-                                     {"kConsumerRegisters", registers.consumer}})};
+                                     {"kSlices", plan.tile.slices},
+                                     {"kSplit", plan.is_split() ? 1 : 0},
+                                     {"kStages", plan.stages}})};
 }
 
 void run_plan(const Matmul::Problem& problem, const WgmmaPlan& plan,
               const Matmul::Operands& operands, const Execution& execution) {
+  const std::int64_t channel_tiles = ceil_div(problem.weight.n, plan.tile.channels());
+  const std::int64_t token_tiles = ceil_div(problem.rows.count, plan.tile.tokens);
+  const std::int64_t band = std::min<std::int64_t>(token_tiles, kBandTokens / plan.tile.tokens);
+
   const device::MatmulParams common = matmul_params(problem, operands);
   device::WgmmaMatmulParams params = {
       .activations = {},
       .weight = common.weight,
       .epilogue = common.epilogue,
-      .schedule = plan.schedule,
-      .partial_sums = device_bytes(execution.scratch),
-      .arrivals = execution.counters,
+      .grid = {.channel_tiles = static_cast<unsigned>(channel_tiles),
+               .token_tiles = static_cast<unsigned>(token_tiles),
+               .band = static_cast<unsigned>(band)},
   };
   encode_tensor_map({.matrix = operands.input.values,
                      .rows = problem.rows.count,
@@ -103,9 +75,12 @@ void run_plan(const Matmul::Problem& problem, const WgmmaPlan& plan,
                      .box_rows = plan.tile.tokens},
                     &params.activations);
 
-  const LaunchShape shape = {.grid = {std::int64_t{plan.workers} * plan.tile.cluster},
-                             .shared_bytes = plan.stages * stage_bytes(problem, plan.tile),
-                             .cluster = plan.tile.cluster};
+  const std::int64_t tiles = channel_tiles * token_tiles;
+  const std::int64_t blocks = plan.is_split()
+                                  ? tiles * plan.cluster
+                                  : std::min<std::int64_t>(tiles, execution.hardware.processors);
+  const LaunchShape shape = {
+      .grid = {blocks}, .shared_bytes = plan.stages * plan.stage_bytes, .cluster = plan.cluster};
   launch(program_of(problem, plan), shape, &params, execution);
 }
 

@@ -6,36 +6,33 @@
 
 namespace narrowgauge::cuda {
 
-/// The compile-time shape of `WgmmaMatmul`, which explains the terms.
+/// The arrangement of `WgmmaMatmul`'s consumers, which explain the terms.
 struct WgmmaTile {
   int tokens = 128;
   int groups = 2;
-  /// Per warp group.
   int panels = 1;
-  int cluster = 1;
-  /// As in `MmaPlan`.
-  int blocks_per_sm = 1;
-  int own_blocks_per_sm = 1;
+  int slices = 1;
 
   [[nodiscard]] int channels() const { return groups * panels * device::kPanelChannels; }
 };
 
 struct WgmmaPlan {
   WgmmaTile tile;
+  /// Thread blocks that share a tile's K.
+  int cluster = 1;
   int stages = 0;
-  int workers = 0;
-  device::TileSchedule schedule = {};
+  std::int64_t stage_bytes = 0;
+
+  [[nodiscard]] bool is_split() const { return tile.slices * cluster > 1; }
 };
 
-/// The ways to run a problem on one tile shape; none if the tile does not suit it.
+/// Every way to run a problem.
 [[nodiscard]] std::vector<WgmmaPlan> wgmma_plans(const Matmul::Problem& problem,
-                                                 const WgmmaTile& tile, const Hardware& hardware);
+                                                 const Hardware& hardware);
 
-/// The plan that the cost model expects to be fastest.
+/// The one of them that the cost model expects to be fastest.
 [[nodiscard]] WgmmaPlan plan_wgmma(const Matmul::Problem& problem, const Hardware& hardware);
 
-[[nodiscard]] std::int64_t stage_bytes(const Matmul::Problem& problem, const WgmmaTile& tile);
-[[nodiscard]] std::int64_t partial_sum_bytes(const WgmmaPlan& plan);
 [[nodiscard]] Program program_of(const Matmul::Problem& problem, const WgmmaPlan& plan);
 
 void run_plan(const Matmul::Problem& problem, const WgmmaPlan& plan,

@@ -4,52 +4,57 @@
 
 namespace narrowgauge::cuda {
 
-std::vector<WgmmaPlan> wgmma_plans(const Matmul::Problem& problem, const WgmmaTile& tile,
-                                   const Hardware& hardware) {
-  const std::int64_t blocks = PackedGeometry(problem.weight).blocks;
-  const std::int64_t stages = std::min<std::int64_t>(
-      shared_budget(hardware, tile.blocks_per_sm) / stage_bytes(problem, tile), 16);
-  if (stages < 3) {
-    return {};
+std::vector<WgmmaPlan> wgmma_plans(const Matmul::Problem& problem, const Hardware& hardware) {
+  const PackedGeometry geometry(problem.weight);
+  const auto rows = problem.rows.count;
+  const bool fp8 = problem.operand() == DType::e4m3;
+  std::vector<WgmmaTile> tiles;
+  for (int t : {16, 32, 48, 64}) {
+    tiles.insert(tiles.end(), {{t, 1, 1, 1},
+                               {t, 1, 1, 2},
+                               {t, 1, 1, 4},
+                               {t, 2, 1, 1},
+                               {t, 2, 1, 2},
+                               {t, 3, 1, 1},
+                               {t, 4, 1, 1}});
   }
-  const std::int64_t channel_tiles = ceil_div(problem.weight.n, tile.channels());
-  const std::int64_t worker_tokens = std::int64_t{tile.tokens} * tile.cluster;
-  const std::int64_t token_tiles = ceil_div(problem.rows.count, worker_tokens);
-  const std::int64_t tiles = channel_tiles * token_tiles;
-  const std::int64_t slots = hardware.processors * tile.own_blocks_per_sm / tile.cluster;
-
-  const WgmmaPlan whole = {
-      .tile = tile,
-      .stages = static_cast<int>(stages),
-      .workers = static_cast<int>(std::min(tiles, slots)),
-      .schedule = {.channel_tiles = static_cast<int>(channel_tiles),
-                   .token_tiles = static_cast<int>(token_tiles),
-                   .band = static_cast<int>(std::min(token_tiles, 2048 / worker_tokens)),
-                   .split_tiles = 0,
-                   .share = 1},
-  };
-  std::vector<WgmmaPlan> plans = {whole};
-
-  const std::int64_t left_over = tiles % slots;
-  const auto add_split = [&](std::int64_t share) {
-    if (share < blocks && share != plans.back().schedule.share) {
-      WgmmaPlan& plan = plans.emplace_back(whole);
-      plan.workers = static_cast<int>(tiles > slots ? slots : ceil_div(left_over * blocks, share));
-      plan.schedule.split_tiles = static_cast<int>(left_over);
-      plan.schedule.share = static_cast<int>(share);
+  for (int t : {96, 128}) {
+    tiles.insert(tiles.end(), {{t, 1, 1, 1}, {t, 1, 1, 2}, {t, 2, 1, 1}, {t, 2, 2, 1}});
+    if (!fp8 || t == 96)
+      tiles.push_back({t, 3, 1, 1});
+  }
+  tiles.insert(tiles.end(), {{192, 1, 1, 1}, {192, 2, 1, 1}});
+  if (!fp8)
+    tiles.insert(tiles.end(), {{256, 1, 1, 1}, {256, 2, 1, 1}});
+  std::vector<WgmmaPlan> plans;
+  for (const WgmmaTile& tile : tiles) {
+    const auto token_tiles = ceil_div(rows, tile.tokens);
+    const auto count = token_tiles * ceil_div(problem.weight.n, tile.channels());
+    if (tile.tokens >= 2 * rows && tile.tokens > 16)
+      continue;
+    if (token_tiles > 4 && tile.tokens < 128 && count > 4 * hardware.processors)
+      continue;
+    const std::int64_t bytes =
+        bytes_of(problem.operand(), std::int64_t{tile.tokens} * geometry.tile.columns()) +
+        std::int64_t{tile.groups} * tile.panels * geometry.tile.bytes() + 16;
+    const int stages = std::min<std::int64_t>(hardware.shared_memory_bytes / bytes, 16) /
+                       tile.slices * tile.slices;
+    if (stages < std::max(3, 2 * tile.slices))
+      continue;
+    for (int cluster : {1, 2, 3, 4}) {
+      const WgmmaPlan plan = {tile, cluster, stages, bytes};
+      if (plan.is_split() &&
+          (count * cluster > hardware.processors * (cluster == 1 ? 2 : 1) ||
+           geometry.blocks < cluster * tile.slices || tile.tokens > 128 || tile.panels > 1))
+        continue;
+      plans.push_back(plan);
     }
-  };
-  if (left_over > 0) {
-    add_split(ceil_div(left_over * blocks, slots));
-    add_split(ceil_div(blocks, slots / left_over));
   }
   return plans;
 }
 
 WgmmaPlan plan_wgmma(const Matmul::Problem& problem, const Hardware& hardware) {
-  const int tokens = problem.rows.count <= 16 ? 16 : problem.rows.count <= 64 ? 64 : 128;
-  const std::vector<WgmmaPlan> plans = wgmma_plans(problem, {.tokens = tokens}, hardware);
-  return tokens < 128 ? plans.back() : plans.front();
+  return wgmma_plans(problem, hardware).back();
 }
 
 }  // namespace narrowgauge::cuda

@@ -1,0 +1,244 @@
+// Times every configuration of the CUDA matmul kernels, beside the one that the planner picks, and
+// checks each against the plain FMA kernel. The planner's constants are fitted to its output.
+//
+// Usage: tune_matmul SCHEME,... ROWS,... [NxK,...]      prints one CSV row per configuration
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <iostream>
+#include <random>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/matmul/mma.h"
+#include "backends/cuda/matmul/wgmma.h"
+#include "core/check.h"
+#include "formats/numbers.h"
+#include "layers/dispatch.h"
+
+namespace narrowgauge::cuda {
+namespace {
+
+/// Four times an H100's L2, so that every call reads its weights from memory.
+constexpr std::int64_t kColdBytes = std::int64_t{200} << 20;
+
+struct Candidate {
+  std::string label;
+  Program program;
+  std::function<void(const Matmul::Operands&, const Execution&)> run;
+};
+
+std::vector<std::string> split(const std::string& text) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, ',');) {
+    parts.push_back(part);
+  }
+  return parts;
+}
+
+std::string label_of(const MmaPlan& plan) {
+  return concat("mma t", plan.tokens, " w", plan.warps, " d", plan.depth);
+}
+
+std::string label_of(const WgmmaPlan& plan) {
+  return concat("wgmma t", plan.tile.tokens, " g", plan.tile.groups, " p", plan.tile.panels, " s",
+                plan.tile.slices, " c", plan.cluster);
+}
+
+template <class Plan>
+Candidate candidate_of(const Matmul::Problem& problem, const Plan& plan) {
+  return {.label = label_of(plan),
+          .program = program_of(problem, plan),
+          .run = [=](const auto&... arguments) { run_plan(problem, plan, arguments...); }};
+}
+
+std::vector<Candidate> candidates_of(const Matmul::Problem& problem, const Hardware& hardware) {
+  std::vector<Candidate> candidates;
+  const bool has_few_rows = !few_rows_kernel().refusal(problem, hardware);
+  if (has_few_rows) {
+    for (const int depth : {2, 3, 4}) {
+      MmaPlan plan = plan_mma(problem, hardware);
+      plan.depth = depth;
+      if (shared_bytes(problem, plan) <= shared_budget(hardware)) {
+        candidates.push_back(candidate_of(problem, plan));
+      }
+    }
+  }
+  for (const WgmmaPlan& plan : wgmma_plans(problem, hardware)) {
+    candidates.push_back(candidate_of(problem, plan));
+  }
+
+  const std::string planned = has_few_rows ? label_of(plan_mma(problem, hardware))
+                                           : label_of(plan_wgmma(problem, hardware));
+  std::ranges::find(candidates, planned, &Candidate::label)->label += " *";
+  return candidates;
+}
+
+Tensor random_matrix(DType type, std::int64_t rows, std::int64_t columns, float deviation) {
+  Tensor matrix = Tensor::allocate(type, {rows, columns});
+  const Matrix view = as_matrix(matrix, "matrix");
+#pragma omp parallel for
+  for (std::int64_t row = 0; row < rows; ++row) {
+    std::minstd_rand random(row * 7919 + 1);
+    std::normal_distribution<float> normal(0, deviation);
+    std::vector<float> values(columns);
+    std::ranges::generate(values, [&] { return normal(random); });
+    store_numbers(view.row(row), type, values);
+  }
+  return matrix;
+}
+
+/// One weight, in enough copies to defeat the cache, and activations for it.
+class Workload {
+ public:
+  Workload(Context& context, const WeightSpec& spec, std::int64_t max_rows)
+      : context_(context),
+        input_(upload(random_input(spec, max_rows), context.device())),
+        scales_(upload(random_matrix(DType::f32, 1, max_rows, 1), context.device())),
+        output_(context.allocate(DType::bf16, {max_rows, spec.n})) {
+    const Tensor packed = Tensor::allocate(DType::u8, {layout().packed_bytes(spec)});
+    layout().pack(quantize(random_matrix(DType::bf16, spec.n, spec.k, 0.02F), spec.scheme),
+                  {static_cast<std::byte*>(packed.data()), std::size_t(packed.elements())});
+    const std::int64_t copies =
+        std::clamp<std::int64_t>(ceil_div(kColdBytes, packed.elements()), 2, 48);
+    weights_.push_back(upload(packed, context.device()));
+    while (std::ssize(weights_) < copies) {
+      weights_.push_back(context.allocate(DType::u8, packed.shape()));
+      context.copy(weights_.front(), weights_.back());
+    }
+  }
+
+  void report(const Matmul::Problem& problem, const std::vector<Candidate>& candidates) {
+    run<Matmul>(context_, problem, operands(0), "cuda.fma");
+    const std::vector<float> expected = sample_output(problem.rows.count);
+    for (const Candidate& candidate : candidates) {
+      const double seconds = time(candidate, problem.rows.count);
+      std::cout << problem.weight.scheme.name() << ',' << problem.rows.count << ','
+                << problem.weight.n << ',' << problem.weight.k << ',' << candidate.label << ','
+                << seconds * 1e6 << ',' << error(sample_output(problem.rows.count), expected)
+                << std::endl;
+    }
+  }
+
+ private:
+  static Tensor random_input(const WeightSpec& spec, std::int64_t rows) {
+    const auto& quantization = spec.scheme.activations;
+    return quantization ? random_matrix(quantization->element, rows, spec.k, 32)
+                        : random_matrix(DType::bf16, rows, spec.k, 1);
+  }
+
+  [[nodiscard]] const WeightLayout& layout() const { return context_.impl().backend().layout; }
+
+  [[nodiscard]] Matmul::Operands operands(std::size_t copy) const {
+    return {.input = {as_matrix(input_, "input")},
+            .input_scales = static_cast<const float*>(scales_.data()),
+            .weight = static_cast<const std::byte*>(weights_[copy % weights_.size()].data()),
+            .output = as_matrix(output_, "output")};
+  }
+
+  double time(const Candidate& candidate, std::int64_t rows) {
+    Context::Impl& impl = context_.impl();
+    const Execution execution = impl.execution(0);
+    const Matrix output = as_matrix(output_, "output");
+    impl.runtime().fill({output.data, output.row(rows)}, std::byte{0xFF}, impl.stream());
+    const std::size_t calls = std::max<std::size_t>(weights_.size(), rows > 1024 ? 4 : 12);
+    const auto work = [&] {
+      for (std::size_t call = 0; call < calls; ++call) {
+        candidate.run(operands(call), execution);
+      }
+    };
+    return impl.runtime().time(work, impl.stream(), 5) / static_cast<double>(calls);
+  }
+
+  /// Up to nine rows, from the first to the last.
+  std::vector<float> sample_output(std::int64_t rows) {
+    const std::int64_t columns = output_.shape()[1];
+    const std::int64_t count = std::min<std::int64_t>(rows, 9);
+    const Tensor sample = Tensor::allocate(DType::bf16, {count, columns});
+    for (std::int64_t i = 0; i < count; ++i) {
+      const std::int64_t row = i * (rows - 1) / std::max<std::int64_t>(count - 1, 1);
+      context_.copy(output_.slice(0, row, row + 1), sample.slice(0, i, i + 1));
+    }
+    std::vector<float> values(sample.elements());
+    load_numbers(static_cast<const std::byte*>(sample.data()), DType::bf16, values);
+    return values;
+  }
+
+  static double error(const std::vector<float>& actual, const std::vector<float>& expected) {
+    double wrong = 0;
+    double all = 0;
+    for (std::size_t i = 0; i < actual.size(); ++i) {
+      wrong += std::pow(actual[i] - expected[i], 2);
+      all += std::pow(expected[i], 2);
+    }
+    return std::sqrt(wrong / all);
+  }
+
+  Context& context_;
+  Tensor input_;
+  Tensor scales_;
+  Tensor output_;
+  std::vector<Tensor> weights_;
+};
+
+/// The problems on one weight, with their input already quantized where the scheme asks for it.
+std::vector<Matmul::Problem> problems_of(const Scheme& scheme, const std::string& shape,
+                                         const std::vector<std::string>& row_counts) {
+  const WeightSpec spec = {.scheme = scheme,
+                           .element = scheme.weights ? scheme.weights->element : DType::bf16,
+                           .n = std::stoll(shape),
+                           .k = std::stoll(shape.substr(shape.find('x') + 1))};
+  const DType input = scheme.activations ? scheme.activations->element : DType::bf16;
+  std::vector<Matmul::Problem> problems;
+  for (const std::string& rows : row_counts) {
+    problems.push_back(
+        {.rows = {std::stoll(rows)}, .weight = spec, .input = input, .output = DType::bf16});
+  }
+  return problems;
+}
+
+void tune(const std::vector<std::string>& arguments) {
+  require(arguments.size() == 2 || arguments.size() == 3,
+          "usage: tune_matmul SCHEME,... ROWS,... [NxK,...]");
+  const std::string shapes =
+      arguments.size() == 3 ? arguments[2] : "6144x4096,4096x4096,28672x4096,4096x14336";
+  Context context(Device::cuda());
+  const Hardware& hardware = context.impl().hardware();
+
+  std::cout << "scheme,m,n,k,configuration,microseconds,error\n";
+  for (const std::string& scheme : split(arguments[0])) {
+    for (const std::string& shape : split(shapes)) {
+      const auto problems = problems_of(Scheme::named(scheme), shape, split(arguments[1]));
+      std::vector<Program> programs;
+      std::int64_t max_rows = 0;
+      for (const Matmul::Problem& problem : problems) {
+        max_rows = std::max(max_rows, problem.rows.count);
+        for (const Candidate& candidate : candidates_of(problem, hardware)) {
+          programs.push_back(candidate.program);
+        }
+      }
+      context.impl().runtime().load(programs);
+
+      Workload workload(context, problems.front().weight, max_rows);
+      for (const Matmul::Problem& problem : problems) {
+        workload.report(problem, candidates_of(problem, hardware));
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace narrowgauge::cuda
+
+int main(int argc, char** argv) {
+  try {
+    narrowgauge::cuda::tune({argv + 1, argv + argc});
+    return 0;
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

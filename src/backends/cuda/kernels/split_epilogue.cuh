@@ -1,0 +1,99 @@
+#pragma once
+
+#include "cluster.cuh"
+#include "epilogue.cuh"
+#include "wgmma_loops.cuh"
+
+namespace narrowgauge::device {
+
+/// The epilogue of a tile whose K was shared out, among a block's slices and a cluster's blocks.
+/// Every part goes to its own block's shared memory, over the drained ring. The blocks then divide
+/// the tokens between them and add up the parts, always in the same order.
+template <class Config>
+class SplitEpilogue {
+  using Team = Consumers<Config>;
+  using Total = Accumulator<typename Config::Operand>;
+  using Pair = Vector<Total, 2>;
+
+  static constexpr int kTokens = Config::kTokens;
+  static constexpr int kPairs = Team::kTileChannels / 2;
+  /// Two more pairs in a row spread a warp's stores over the banks.
+  using Parts = Pair[Config::kSlices][kTokens][kPairs + 2];
+
+  static constexpr int kTokensAtOnce = Team::kThreads / kPairs;
+  static constexpr int kBatch = 4;
+
+ public:
+  __device__ SplitEpilogue(const EpilogueParams& params, TileCorner corner)
+      : params_(params), corner_(corner), epilogue_(params, corner.channel + 2 * own_pair()) {}
+
+  __device__ void store(const typename WgmmaLoop<Config>::Sums& sums, Team team) const {
+    static_assert(sizeof(Parts) <= Stages<Config>::kBytes);
+    synchronize_first<Team::kThreads>();
+    deposit(sums, team);
+    synchronize_cluster();
+
+    const int tokens = min(kTokens, params_.tokens - corner_.token);
+    const int stride = kTokensAtOnce * cluster_size();
+    const int start = rank_in_cluster() * kTokensAtOnce + threadIdx.x / kPairs;
+    for (int first = start; first < tokens; first += kBatch * stride) {
+      finish_batch(first, stride, tokens);
+    }
+    // The other blocks may still be reading this one's parts.
+    outlast_cluster();
+  }
+
+ private:
+  static __device__ int own_pair() { return threadIdx.x % kPairs; }
+  static __device__ Parts& parts() { return *reinterpret_cast<Parts*>(dynamic_shared_memory()); }
+
+  static __device__ void deposit(const typename WgmmaLoop<Config>::Sums& sums, Team team) {
+#pragma unroll
+    for (int panel = 0; panel < Config::kPanels; ++panel) {
+#pragma unroll
+      for (int own = 0; own < kTokens / 4; ++own) {
+        parts()[team.slice][own_token(own)][team.channel(panel) / 2] = own_sums(sums[panel], own);
+      }
+    }
+  }
+
+  /// All of a batch's loads are under way before its first store.
+  __device__ void finish_batch(int first, int stride, int tokens) const {
+    const auto row_of = [&](int i) { return min(first + i * stride, tokens - 1); };
+    Vector<f32, 2> addends[kBatch];
+    float token_scales[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      const bool exists = first + i * stride < tokens;
+      addends[i] = epilogue_.addend(exists ? corner_.token + row_of(i) : params_.tokens);
+      token_scales[i] = load_token_scale<Config>(params_, corner_.token + row_of(i));
+    }
+
+    Pair totals[kBatch] = {};
+#pragma unroll 2
+    for (int rank = 0; rank < cluster_size(); ++rank) {
+      const Parts& theirs = in_block(rank, parts());
+#pragma unroll
+      for (int i = 0; i < kBatch * Config::kSlices; ++i) {
+        if (first + i % kBatch * stride < tokens) {
+          const Pair part = theirs[i / kBatch][row_of(i % kBatch)][own_pair()];
+          totals[i % kBatch] = {totals[i % kBatch][0] + part[0], totals[i % kBatch][1] + part[1]};
+        }
+      }
+    }
+
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * stride < tokens) {
+        epilogue_.finish(corner_.token + row_of(i), to_floats(totals[i]), token_scales[i],
+                         addends[i]);
+      }
+    }
+  }
+
+  const EpilogueParams& params_;
+  TileCorner corner_;
+  Epilogue<Config> epilogue_;
+};
+
+}  // namespace narrowgauge::device
