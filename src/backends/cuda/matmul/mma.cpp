@@ -11,6 +11,9 @@ namespace {
 /// The width of `mma.sync`.
 constexpr std::int64_t kMaxTokens = 8;
 
+/// Each block copies all the rows before it starts. Past this size, streaming them is faster.
+constexpr std::int64_t kMaxStagedBytes = 96 << 10;
+
 int round_strips(const MmaPlan& plan) {
   return 16 / plan.tokens;
 }
@@ -54,6 +57,10 @@ class MmaKernel final : public Kernel<Matmul> {
     }
     if (passes_ == Passes::one && problem.rows.count > kMaxTokens) {
       return "more than 8 rows";
+    }
+    const std::int64_t row_bytes = bytes_of(problem.operand(), problem.weight.k);
+    if (passes_ == Passes::one && problem.rows.count * row_bytes > kMaxStagedBytes) {
+      return "the rows are too long to copy into every block";
     }
     const MmaPlan plan = plan_mma(problem, hardware);
     const bool is_one_pass = plan.tokens >= problem.rows.count;
@@ -110,9 +117,9 @@ void run_plan(const Matmul::Problem& problem, const MmaPlan& plan, const Matmul:
               const Execution& execution) {
   const std::int64_t passes = ceil_div(problem.rows.count, plan.tokens);
   const std::int64_t strips = ceil_div(problem.weight.n, device::kStripChannels);
-  const std::int64_t slots = execution.hardware.processors;
-  // With several passes, a few waves of blocks even out the last one.
-  const std::int64_t workers = passes == 1 ? slots : ceil_div(16 * slots, passes);
+  // With several passes, many short waves of blocks even out the last one.
+  const std::int64_t waves = passes == 1 ? 1 : 16;
+  const std::int64_t workers = ceil_div(waves * execution.hardware.processors, passes);
 
   const device::MmaMatmulParams params = {matmul_params(problem, operands),
                                           shared_layout(problem, plan)};

@@ -9,7 +9,7 @@ namespace narrowgauge::cuda {
 /// The arrangement of `WgmmaMatmul`'s consumers, which explain the terms.
 struct WgmmaTile {
   int tokens = 128;
-  int groups = 2;
+  int groups = 1;
   int panels = 1;
   int slices = 1;
 
