@@ -1,0 +1,159 @@
+#include <gmock/gmock.h>
+
+#include <set>
+#include <tuple>
+
+#include "backends/cuda/compiler.h"
+#include "backends/cuda/gpu_runtime.h"
+#include "backends/cuda/nvrtc_test.h"
+#include "ops/cases.h"
+
+// Compiles the device code, which needs no GPU, and reads the assembler's report.
+namespace narrowgauge::cuda {
+namespace {
+
+using testing::HasSubstr;
+using testing::Not;
+
+/// The tables need too many programs to compile them all. In these, every kernel still meets every
+/// value of each of its constants.
+std::vector<Program> covering_subset(const std::set<Program>& programs) {
+  std::set<std::pair<std::string_view, Program::Constant>> covered;
+  const auto novelty = [&](const Program& program) {
+    const auto is_new = [&](const Program::Constant& constant) {
+      return !covered.contains({program.kernel, constant});
+    };
+    return std::ranges::count_if(program.constants, is_new) + (is_new({}) ? 1 : 0);
+  };
+
+  std::vector<Program> subset;
+  while (true) {
+    const Program& best = *std::ranges::max_element(programs, {}, novelty);
+    if (novelty(best) == 0) {
+      return subset;
+    }
+    subset.push_back(best);
+    // The empty constant stands for the kernel itself, which may have no others.
+    covered.insert({best.kernel, {}});
+    for (const Program::Constant& constant : best.constants) {
+      covered.insert({best.kernel, constant});
+    }
+  }
+}
+
+/// The products and the attention of a block of Llama 3 8B, on the kernels that they would get.
+Preparation prepare_llama_block(const Scheme& scheme, const Hardware& hardware) {
+  constexpr DType kType = DType::bf16;
+  const auto weight = [&](std::int64_t n, std::int64_t k) {
+    const DType element = scheme.weights ? scheme.weights->element : kType;
+    return WeightSpec{.scheme = scheme, .element = element, .n = n, .k = k};
+  };
+  const Epilogue gated = {.activation = Activation::silu, .gated = true};
+
+  Preparation preparation(hardware);
+  for (const std::int64_t rows : {1, 8, 16, 64, 256, 4096}) {
+    const auto add = [&](const WeightSpec& spec, std::optional<Norm> norm, Epilogue epilogue) {
+      preparation.add<Matmul>({.rows = {.count = rows},
+                               .weight = spec,
+                               .input = kType,
+                               .norm = norm,
+                               .epilogue = epilogue,
+                               .output = kType});
+    };
+    add(weight(6144, 4096), Norm{}, {});
+    add(weight(4096, 4096), std::nullopt, {});
+    add(weight(28672, 4096), Norm{}, gated);
+    add(weight(4096, 14336), std::nullopt, {});
+    preparation.add<Attention>({
+        .batch = {.sequences = 1, .tokens = rows, .max_new_tokens = rows, .max_keys = 8192},
+        .heads = {.query = 32, .key_value = 8, .size = 128},
+        .dtype = kType,
+    });
+  }
+  return preparation;
+}
+
+template <class Case>
+void expect_every_kernel_reached(const std::vector<Case>& table, const Hardware& hardware) {
+  using Op = typename Case::Op;
+  std::set<std::string_view> reached;
+  for (const Case& entry : table) {
+    if (!entry.problem.empty()) {
+      const auto names = test::accepting_kernels<Op>(entry.problem, hardware);
+      reached.insert(names.begin(), names.end());
+    }
+  }
+  for (const Kernel<Op>* kernel : backend().kernels<Op>()) {
+    EXPECT_THAT(reached, testing::Contains(kernel->name())) << Op::kName;
+  }
+}
+
+TEST(CaseTables, ReachEveryGpuKernel) {
+  const Hardware hopper = Hardware::named("h100");
+  expect_every_kernel_reached(test::prologue_cases(), hopper);
+  expect_every_kernel_reached(test::matmul_cases(), hopper);
+  expect_every_kernel_reached(test::cache_append_cases(), hopper);
+  expect_every_kernel_reached(test::attention_cases(), hopper);
+  expect_every_kernel_reached(test::embedding_cases(), hopper);
+  expect_every_kernel_reached(test::sampling_cases(), hopper);
+}
+
+class KernelsCompileCleanly : public test::NvrtcTest,
+                              public testing::WithParamInterface<const char*> {
+ protected:
+  void expect_clean(const std::vector<Program>& programs) const {
+    const std::vector<Binary> binaries = Compiler(hardware_.compute_capability).compile(programs);
+    for (std::size_t index = 0; index < programs.size(); ++index) {
+      SCOPED_TRACE(source_of(programs[index]).text);
+      const std::string& log = binaries[index].log;
+      EXPECT_THAT(log, Not(testing::ContainsRegex("[1-9][0-9]* bytes (stack frame|spill)")));
+      EXPECT_THAT(log, HasSubstr(" 0 bytes spill stores")) << "the report has changed its form";
+      // Serialized `wgmma` and an ignored `setmaxnreg` are only remarks, under this heading.
+      EXPECT_THAT(log, Not(HasSubstr("Performance Loss")));
+      EXPECT_THAT(log, Not(HasSubstr("serialized")));
+      EXPECT_THAT(log, Not(HasSubstr("warning")));
+    }
+  }
+
+  Hardware hardware_ = Hardware::named(GetParam());
+};
+
+TEST_P(KernelsCompileCleanly, ForTheCaseTables) {
+  std::set<Program> programs = test::prepare_every_case(hardware_).programs();
+  programs.insert(read_program());
+  expect_clean(covering_subset(programs));
+}
+
+TEST_P(KernelsCompileCleanly, ForALargeModelInEveryScheme) {
+  std::set<Program> programs;
+  for (const std::string_view name : Scheme::names()) {
+    const Preparation block = prepare_llama_block(Scheme::named(name), hardware_);
+    programs.insert(block.programs().begin(), block.programs().end());
+  }
+  // Hopper is the tuned target, where a spill in any of them would cost speed unnoticed.
+  const bool tuned = hardware_.compute_capability == kHopperCapability;
+  expect_clean(tuned ? std::vector(programs.begin(), programs.end()) : covering_subset(programs));
+}
+
+INSTANTIATE_TEST_SUITE_P(, KernelsCompileCleanly, testing::Values("h100", "a100"),
+                         [](const auto& info) { return std::string(info.param); });
+
+/// Preparing a few extreme batches must cover every batch between them.
+TEST(GpuAttention, NeedsNoMoreForBatchesBetweenTheExtremes) {
+  const Hardware hardware = Hardware::named("h100");
+  const auto needs = [&](const Kernel<Attention>& kernel, const BatchShape& batch) {
+    const Attention::Problem problem = {
+        .batch = batch, .heads = {.query = 32, .key_value = 8, .size = 128}, .dtype = DType::bf16};
+    return std::tuple(kernel.programs(problem, hardware), kernel.scratch_bytes(problem, hardware));
+  };
+  for (const Kernel<Attention>* kernel : backend().kernels<Attention>()) {
+    const auto smallest = needs(*kernel, {1, 1, 1, 1});
+    for (const BatchShape batch :
+         {BatchShape{1, 1, 1, 1 << 20}, {7, 20, 5, 300}, {1, 4096, 4096, 4096}, {256, 256, 1, 9}}) {
+      EXPECT_TRUE(needs(*kernel, batch) == smallest) << kernel->name();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace narrowgauge::cuda
