@@ -44,7 +44,10 @@ class GumbelKernel final : public Kernel<Sampling> {
         .bids = reinterpret_cast<device::u64*>(execution.scratch),
         .counters = execution.counters,
     };
-    if (params.temperature > 0 && (params.top_k > 0 || params.top_p < 1)) {
+    // When cold, scores are so large that their noise survives only relative to the top logit.
+    constexpr float kCold = 1.0F / 16;
+    const bool needs_top_logit = params.top_k > 0 || params.top_p < 1 || params.temperature < kCold;
+    if (params.temperature > 0 && needs_top_logit) {
       launch(program_of("SampleTop"), {.grid = {.x = problem.rows}}, &params, execution);
       return;
     }

@@ -30,14 +30,4 @@ __device__ inline void wait_for_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// As `load_matrices`, with each 8 x 8 matrix of 16-bit elements transposed.
-__device__ inline Words load_matrices_transposed(u32 row_address) {
-  Words words;
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(row_address)
-               : "memory");
-  return words;
-}
-
 }  // namespace narrowgauge::device

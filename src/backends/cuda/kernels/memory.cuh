@@ -16,10 +16,11 @@ __device__ inline u32 shared_address(const void* pointer) {
   return static_cast<u32>(__cvta_generic_to_shared(pointer));
 }
 
-/// Loads constant data that is needed only once, leaving L1 to what is needed again.
+/// Loads data that is needed only once, leaving L1 to what is needed again. It is not marked as
+/// constant (`.nc`), because the assembler moves such loads past the wait for the previous kernel.
 __device__ inline Words load_streaming(const void* address) {
   Words words;
-  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "l"(address));
   return words;
@@ -71,6 +72,16 @@ __device__ inline void prefetch_to_l2(const void* address) {
 __device__ inline Words load_matrices(u32 row_address) {
   Words words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(row_address)
+               : "memory");
+  return words;
+}
+
+/// As `load_matrices`, with each 8 x 8 matrix of 16-bit elements transposed.
+__device__ inline Words load_matrices_transposed(u32 row_address) {
+  Words words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
                : "memory");

@@ -15,15 +15,6 @@ struct Read {
   static constexpr int kBlocksPerSm = 4;
   static constexpr int kLoads = Params::kLoadsPerBlock / kThreads;
 
-  /// Not a constant load, which the assembler would be free to move after the wait.
-  static __device__ Words load_in_order(const Words* address) {
-    Words words;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "l"(address));
-    return words;
-  }
-
   static __device__ void run(const Params& params) {
     allow_next_kernel();
     const Words* const memory = static_cast<const Words*>(params.memory);
@@ -32,7 +23,7 @@ struct Read {
     Words loaded[kLoads];
 #pragma unroll
     for (int load = 0; load < kLoads; ++load) {
-      loaded[load] = load_in_order(memory + min(first + load * kThreads, params.loads - 1));
+      loaded[load] = load_streaming(memory + min(first + load * kThreads, params.loads - 1));
     }
     wait_for_previous_kernel();
 

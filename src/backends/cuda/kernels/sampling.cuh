@@ -28,18 +28,18 @@ __device__ inline u64 mix(u64 state) {
 /// The block's row. Each token makes a bid, and the highest bid is the pick.
 class Auction {
  public:
-  __device__ explicit Auction(const SamplingParams& params)
-      : params_(params), stream_(mix(mix(params.seed) + params.draw + blockIdx.x)) {}
+  /// Logits count from `origin`. The nearer it is to the largest, the less noise is rounded away.
+  __device__ Auction(const SamplingParams& params, float origin)
+      : params_(params),
+        origin_(origin),
+        stream_(mix(mix(params.seed) + params.draw + blockIdx.x)) {}
 
   /// The score's rank, above the complement of the id, so that the lowest id wins a tie.
   __device__ u64 bid(int token, float logit) const {
-    const float temperature = params_.temperature;
     float score = logit;
-    if (temperature > 0) {
+    if (params_.temperature > 0) {
       const float uniform = (static_cast<u32>(mix(stream_ + token) >> 41) + 0.5F) * 0x1p-23F;
-      const float noise = -logf(-logf(uniform));
-      // Both forms order the tokens alike, and each is used where it cannot overflow.
-      score = temperature <= 1 ? logit + temperature * noise : logit / temperature + noise;
+      score = (logit - origin_) / params_.temperature - logf(-logf(uniform));
     }
     return u64{rank_of(score)} << 32 | ~static_cast<u32>(token);
   }
@@ -52,6 +52,7 @@ class Auction {
 
  private:
   const SamplingParams& params_;
+  float origin_;
   u64 stream_;
 };
 
@@ -87,7 +88,7 @@ struct SampleAll {
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();
-    const Auction auction(params);
+    const Auction auction(params, 0);
     wait_for_previous_kernel();
     u64 highest = 0;
     scan_row(params,
@@ -257,7 +258,10 @@ struct SampleTop {
       keep_top_p(params, top_rank, candidates);
     }
 
-    const Auction auction(params);
+    // An infinite origin would turn the top logit into NaN.
+    constexpr float kLargestFinite = 0x1.FFFFFEp127F;
+    const float origin = fmaxf(-kLargestFinite, fminf(value_of_rank(top_rank), kLargestFinite));
+    const Auction auction(params, origin);
     u64 highest = 0;
     candidates.for_each(
         [&](int token, float logit) { highest = max(highest, auction.bid(token, logit)); });

@@ -4,7 +4,7 @@
 
 namespace narrowgauge::device {
 
-/// The grid is rows x splits; a row that is filtered has one block.
+/// The grid is rows x splits; `SampleTop` takes no splits.
 struct SamplingParams {
   static constexpr int kThreads = 1024;
 
