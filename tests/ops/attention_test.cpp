@@ -55,13 +55,14 @@ class AttentionTrial : public Trial {
     // The fp32 error of a score is a relative error of its probability.
     const double scores =
         0x1p-16 * case_.problem.scale * std::sqrt(static_cast<double>(heads_.size));
-    EXPECT_TRUE(all_near(outputs[0], expected_[0], [&](const Element& element) {
+    const auto tolerance = [&](const Element& element) {
       const double magnitude =
           magnitudes_[element.row * heads_.query * heads_.size + element.column];
       // Probabilities may be rounded to the type, in the sum and in its divisor; so is the result.
       return (unit_roundoff(dtype) + scores) * magnitude +
              2 * rounding_error(dtype, element.value) + 0x1p-22 * Random::kBellLimit;
-    }));
+    };
+    EXPECT_TRUE(all_near(outputs[0], expected_[0], tolerance));
   }
 
  private:

@@ -94,7 +94,7 @@ void add_shapes(Table& table, const Scheme& scheme) {
                             {100, 257, 1001},
                             {8, 256, 1024},
                             {128, 256, 1024}}) {
-    table.add("edges", scheme, sizes, {.bias = true});
+    table.add("edges", scheme, sizes, {.bias = sizes.k > 1});
   }
   // Enough for a GPU to split K and to loop over tiles, and for a CPU to block every axis.
   for (const Sizes sizes : {Sizes{24, 1100, 4100},

@@ -22,6 +22,11 @@ std::vector<float> input_values(const MatmulCase& entry) {
   std::vector<float> values = is_float(problem.input)
                                   ? random.activations(rows, k, problem.norm ? 0.25F : 0)
                                   : values_of(random.codes(problem.input, {rows, k}));
+  // The last column is the one most easily lost, so it gets the row's largest value.
+  for (std::int64_t row = 0; row < rows; ++row) {
+    const std::span<float> columns = std::span(values).subspan(row * k, k);
+    std::swap(columns.back(), *std::ranges::max_element(columns));
+  }
   if (entry.values == Values::huge_inputs) {
     std::ranges::transform(values, values.begin(), [](float value) { return value * 1e7F; });
   } else if (entry.values == Values::nan_row) {
@@ -107,11 +112,12 @@ class MatmulTrial : public Trial {
   [[nodiscard]] Outputs run(Rig& rig) const override { return {run_case(rig, case_)}; }
 
   void check(const Outputs& outputs, Device device) const override {
-    EXPECT_TRUE(all_near(outputs[0], expected_[0], [&](const Element& element) {
+    const auto tolerance = [&](const Element& element) {
       const double before_rounding = epilogue_tolerance(element, device);
       return before_rounding +
              rounding_error(case_.problem.output, std::abs(element.value) + before_rounding);
-    }));
+    };
+    EXPECT_TRUE(all_near(outputs[0], expected_[0], tolerance));
   }
 
  private:

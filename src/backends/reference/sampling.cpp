@@ -61,7 +61,7 @@ std::int32_t pick(const Sampling::Problem& problem, const std::vector<float>& lo
   }
 
   const float smallest_kept = cutoff(problem, logits);
-  double best = kMinusInfinity;
+  double best = std::numeric_limits<double>::lowest();
   for (std::int32_t token = 0; token < problem.vocabulary; ++token) {
     const double logit = logits[token];
     const double score = (logit - *largest) / problem.temperature + gumbel_noise(row_key, token);
