@@ -75,8 +75,9 @@ void KvCache::Impl::shrink(std::int64_t sequence, std::int64_t length) noexcept 
 }
 
 CacheTransaction::~CacheTransaction() {
-  for (auto undo = undo_.rbegin(); undo != undo_.rend(); ++undo) {
-    cache_.shrink(undo->sequence, undo->length);
+  while (!undo_.empty()) {
+    cache_.shrink(undo_.back().sequence, undo_.back().length);
+    undo_.pop_back();
   }
 }
 
