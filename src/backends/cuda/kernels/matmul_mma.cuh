@@ -62,7 +62,7 @@ class MmaMatmul {
  public:
   using Params = MmaMatmulParams;
   static constexpr int kThreads = kWarps * kWarpSize;
-  /// Half the registers are left for the next launch, so that it can start reading its weights.
+  /// Half the registers are left for the small kernels that run before and after it.
   static constexpr int kBlocksPerSm = 2;
 
   static __device__ void run(const Params& params) {

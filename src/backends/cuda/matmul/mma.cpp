@@ -14,6 +14,11 @@ constexpr std::int64_t kMaxTokens = 8;
 /// Each block copies all the rows before it starts. Past this size, streaming them is faster.
 constexpr std::int64_t kMaxStagedBytes = 96 << 10;
 
+constexpr int kWarps = 16;
+
+/// On each multiprocessor: what memory delivers to it during its latency, with some to spare.
+constexpr int kBytesInFlight = 64 << 10;
+
 int round_strips(const MmaPlan& plan) {
   return 16 / plan.tokens;
 }
@@ -25,10 +30,9 @@ device::MmaSharedLayout shared_layout(const Matmul::Problem& problem, const MmaP
   const int stagger = 16;
 
   device::MmaSharedLayout layout = {};
-  layout.operand_offset =
-      round_strips(plan) * plan.warps * plan.tokens * device::kStripChannels * 4;
+  layout.operand_offset = round_strips(plan) * kWarps * plan.tokens * device::kStripChannels * 4;
   const int slot_bytes = geometry.tile.bytes() / device::kPanelStrips;
-  layout.operand_offset += plan.warps * plan.depth * slot_bytes;
+  layout.operand_offset += kWarps * plan.depth * slot_bytes;
   layout.operand_row_bytes = bytes_of(problem.operand(), columns) + stagger;
   layout.input_offset = layout.operand_offset;
   layout.input_row_bytes = layout.operand_row_bytes;
@@ -92,8 +96,9 @@ class MmaKernel final : public Kernel<Matmul> {
 
 MmaPlan plan_mma(const Matmul::Problem& problem, const Hardware& hardware) {
   const auto rows = static_cast<unsigned>(std::min(problem.rows.count, kMaxTokens));
-  MmaPlan plan = {.tokens = static_cast<int>(std::bit_ceil(rows))};
-  plan.depth = PackedGeometry(problem.weight).tile.decoded ? 3 : 2;
+  const int strip_bytes = PackedGeometry(problem.weight).tile.strip_bytes();
+  MmaPlan plan = {.tokens = static_cast<int>(std::bit_ceil(rows)),
+                  .depth = kBytesInFlight / kWarps / strip_bytes};
   while (plan.tokens > 1 && shared_bytes(problem, plan) > shared_budget(hardware)) {
     plan.tokens /= 2;
   }
@@ -108,7 +113,7 @@ std::int64_t shared_bytes(const Matmul::Problem& problem, const MmaPlan& plan) {
 Program program_of(const Matmul::Problem& problem, const MmaPlan& plan) {
   return {"matmul_mma.cuh", "MmaMatmul",
           matmul_constants(problem, {{"kTokens", plan.tokens},
-                                     {"kWarps", plan.warps},
+                                     {"kWarps", kWarps},
                                      {"kDepth", plan.depth},
                                      {"kRoundStrips", round_strips(plan)}})};
 }
@@ -118,13 +123,17 @@ void run_plan(const Matmul::Problem& problem, const MmaPlan& plan, const Matmul:
   const std::int64_t passes = ceil_div(problem.rows.count, plan.tokens);
   const std::int64_t strips = ceil_div(problem.weight.n, device::kStripChannels);
   // With several passes, many short waves of blocks even out the last one.
-  const std::int64_t waves = passes == 1 ? 1 : 16;
+  const std::int64_t waves = passes == 1 ? 1 : 8;
   const std::int64_t workers = ceil_div(waves * execution.hardware.processors, passes);
+
+  // Blocks start wherever the previous launch leaves room. Two on one multiprocessor and none on
+  // another would take almost twice as long, so each claims over half of the shared memory.
+  const std::int64_t over_half = execution.hardware.shared_memory_bytes / 2;
+  const LaunchShape shape = {.grid = {passes, std::min(strips, workers)},
+                             .shared_bytes = std::max(shared_bytes(problem, plan), over_half)};
 
   const device::MmaMatmulParams params = {matmul_params(problem, operands),
                                           shared_layout(problem, plan)};
-  const LaunchShape shape = {.grid = {passes, std::min(strips, workers)},
-                             .shared_bytes = shared_bytes(problem, plan)};
   launch(program_of(problem, plan), shape, &params, execution);
 }
 

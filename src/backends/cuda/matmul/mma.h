@@ -7,7 +7,6 @@ namespace narrowgauge::cuda {
 /// A configuration of `MmaMatmul`, which explains the terms.
 struct MmaPlan {
   int tokens = 1;
-  int warps = 16;
   int depth = 4;
 };
 
