@@ -7,7 +7,7 @@ Driver open_driver() {
   void* const library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
   require<DeviceError>(library != nullptr,
                        "cuda: no NVIDIA driver is installed (libcuda.so.1 cannot be loaded), so "
-                       "there is no GPU to use; choose the device \"cpu\"");
+                       "there is no GPU to use");
   return {.library = library};
 }
 

@@ -14,8 +14,7 @@ namespace {
 int usable_device(int index) {
   const int count = device_count();
   require<DeviceError>(count > 0,
-                       "cuda: the NVIDIA driver sees no GPU (is CUDA_VISIBLE_DEVICES hiding it?); "
-                       "choose the device \"cpu\"");
+                       "cuda: the NVIDIA driver sees no GPU (is CUDA_VISIBLE_DEVICES hiding it?)");
   require<DeviceError>(index >= 0 && index < count, "cuda: there is no device cuda:", index,
                        "; the last one is cuda:", count - 1);
   const Version version = driver_version();
