@@ -40,7 +40,7 @@ if(NARROWGAUGE_TESTS)
     cmake_path(GET source STEM name)
     add_executable(benchmark_${name} "${source}")
     target_include_directories(benchmark_${name} PRIVATE src)
-    target_link_libraries(benchmark_${name} PRIVATE narrowgauge OpenMP::OpenMP_CXX)
+    target_link_libraries(benchmark_${name} PRIVATE narrowgauge)
   endforeach()
 endif()
 

@@ -7,22 +7,21 @@
 #include <cmath>
 #include <functional>
 #include <iostream>
-#include <random>
 #include <sstream>
 #include <string>
 #include <vector>
 
+#include "backends/cuda/kernel_lists.h"
 #include "backends/cuda/matmul/mma.h"
 #include "backends/cuda/matmul/wgmma.h"
+#include "bench/timing.h"
 #include "core/check.h"
 #include "formats/numbers.h"
 #include "layers/dispatch.h"
+#include "model/random_model.h"
 
 namespace narrowgauge::cuda {
 namespace {
-
-/// Four times an H100's L2, so that every call reads its weights from memory.
-constexpr std::int64_t kColdBytes = std::int64_t{200} << 20;
 
 struct Candidate {
   std::string label;
@@ -40,7 +39,7 @@ std::vector<std::string> split(const std::string& text) {
 }
 
 std::string label_of(const MmaPlan& plan) {
-  return concat("mma t", plan.tokens, " w", plan.warps, " d", plan.depth);
+  return concat("mma t", plan.tokens, " d", plan.depth);
 }
 
 std::string label_of(const WgmmaPlan& plan) {
@@ -77,42 +76,18 @@ std::vector<Candidate> candidates_of(const Matmul::Problem& problem, const Hardw
   return candidates;
 }
 
-Tensor random_matrix(DType type, std::int64_t rows, std::int64_t columns, float deviation) {
-  Tensor matrix = Tensor::allocate(type, {rows, columns});
-  const Matrix view = as_matrix(matrix, "matrix");
-#pragma omp parallel for
-  for (std::int64_t row = 0; row < rows; ++row) {
-    std::minstd_rand random(row * 7919 + 1);
-    std::normal_distribution<float> normal(0, deviation);
-    std::vector<float> values(columns);
-    std::ranges::generate(values, [&] { return normal(random); });
-    store_numbers(view.row(row), type, values);
-  }
-  return matrix;
-}
-
 /// One weight, in enough copies to defeat the cache, and activations for it.
 class Workload {
  public:
   Workload(Context& context, const WeightSpec& spec, std::int64_t max_rows)
       : context_(context),
         input_(upload(random_input(spec, max_rows), context.device())),
-        scales_(upload(random_matrix(DType::f32, 1, max_rows, 1), context.device())),
-        output_(context.allocate(DType::bf16, {max_rows, spec.n})) {
-    const Tensor packed = Tensor::allocate(DType::u8, {layout().packed_bytes(spec)});
-    layout().pack(quantize(random_matrix(DType::bf16, spec.n, spec.k, 0.02F), spec.scheme),
-                  {static_cast<std::byte*>(packed.data()), std::size_t(packed.elements())});
-    const std::int64_t copies =
-        std::clamp<std::int64_t>(ceil_div(kColdBytes, packed.elements()), 2, 48);
-    weights_.push_back(upload(packed, context.device()));
-    while (std::ssize(weights_) < copies) {
-      weights_.push_back(context.allocate(DType::u8, packed.shape()));
-      context.copy(weights_.front(), weights_.back());
-    }
-  }
+        scales_(upload(convert(random_matrix(1, max_rows, 1), DType::f32), context.device())),
+        output_(context.allocate(DType::bf16, {max_rows, spec.n})),
+        weights_(random_weights(context, spec)) {}
 
   void report(const Matmul::Problem& problem, const std::vector<Candidate>& candidates) {
-    run<Matmul>(context_, problem, operands(0), "cuda.fma");
+    run<Matmul>(context_, problem, next_operands(), "cuda.fma");
     const std::vector<float> expected = sample_output(problem.rows.count);
     for (const Candidate& candidate : candidates) {
       const double seconds = time(candidate, problem.rows.count);
@@ -125,32 +100,30 @@ class Workload {
 
  private:
   static Tensor random_input(const WeightSpec& spec, std::int64_t rows) {
-    const auto& quantization = spec.scheme.activations;
-    return quantization ? random_matrix(quantization->element, rows, spec.k, 32)
-                        : random_matrix(DType::bf16, rows, spec.k, 1);
+    const Tensor values = random_matrix(rows, spec.k, 2);
+    return spec.scheme.activations ? quantize(values, spec.scheme).codes() : values;
   }
 
-  [[nodiscard]] const WeightLayout& layout() const { return context_.impl().backend().layout; }
+  static bench::Ring<Tensor> random_weights(Context& context, const WeightSpec& spec) {
+    const Tensor packed = Tensor::allocate(DType::u8, {weight_layout().packed_bytes(spec)});
+    weight_layout().pack(quantize(random_matrix(spec.n, spec.k, 3), spec.scheme), bytes_in(packed));
+    const auto copy = [&](const Tensor& /*first*/) { return upload(packed, context.device()); };
+    return {copy(packed), packed.elements(), copy};
+  }
 
-  [[nodiscard]] Matmul::Operands operands(std::size_t copy) const {
+  [[nodiscard]] Matmul::Operands next_operands() {
     return {.input = {as_matrix(input_, "input")},
             .input_scales = static_cast<const float*>(scales_.data()),
-            .weight = static_cast<const std::byte*>(weights_[copy % weights_.size()].data()),
+            .weight = static_cast<const std::byte*>(weights_.next().data()),
             .output = as_matrix(output_, "output")};
   }
 
   double time(const Candidate& candidate, std::int64_t rows) {
     Context::Impl& impl = context_.impl();
     const Execution execution = impl.execution(0);
-    const Matrix output = as_matrix(output_, "output");
-    impl.runtime().fill({output.data, output.row(rows)}, std::byte{0xFF}, impl.stream());
-    const std::size_t calls = std::max<std::size_t>(weights_.size(), rows > 1024 ? 4 : 12);
-    const auto work = [&] {
-      for (std::size_t call = 0; call < calls; ++call) {
-        candidate.run(operands(call), execution);
-      }
-    };
-    return impl.runtime().time(work, impl.stream(), 5) / static_cast<double>(calls);
+    impl.runtime().fill(bytes_in(output_.slice(0, 0, rows)), std::byte{0xFF}, impl.stream());
+    return bench::seconds_per_call(context_, weights_.size(),
+                                   [&] { candidate.run(next_operands(), execution); });
   }
 
   /// Up to nine rows, from the first to the last.
@@ -181,7 +154,7 @@ class Workload {
   Tensor input_;
   Tensor scales_;
   Tensor output_;
-  std::vector<Tensor> weights_;
+  bench::Ring<Tensor> weights_;
 };
 
 /// The problems on one weight, with their input already quantized where the scheme asks for it.
@@ -193,6 +166,7 @@ std::vector<Matmul::Problem> problems_of(const Scheme& scheme, const std::string
                            .k = std::stoll(shape.substr(shape.find('x') + 1))};
   const DType input = scheme.activations ? scheme.activations->element : DType::bf16;
   std::vector<Matmul::Problem> problems;
+  problems.reserve(row_counts.size());
   for (const std::string& rows : row_counts) {
     problems.push_back(
         {.rows = {std::stoll(rows)}, .weight = spec, .input = input, .output = DType::bf16});

@@ -1,7 +1,9 @@
 #include "bench/timing.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <thread>
 
 #include "core/check.h"
 #include "core/matrix.h"
@@ -16,6 +18,8 @@ constexpr std::int64_t kMaxCopies = 1024;
 constexpr int kSamples = 9;
 /// Enough for the launch of the graph itself not to show.
 constexpr std::int64_t kMinGraphCalls = 12;
+/// A GPU at its power limit slows down, so each measurement would otherwise pay for the one before.
+constexpr double kRestFactor = 4;
 constexpr double kHostSampleSeconds = 0.02;
 
 /// A graph replays the same operands, so it has to go round them all. The host carries on round
@@ -46,6 +50,9 @@ double seconds_per_call(Context& context, std::int64_t copies, const std::functi
     }
   };
   const double seconds = context.impl().runtime().time(sample, context.impl().stream(), kSamples);
+  if (!context.device().is_host()) {
+    std::this_thread::sleep_for(std::chrono::duration<double>(kRestFactor * kSamples * seconds));
+  }
   return seconds / static_cast<double>(calls);
 }
 

@@ -12,6 +12,7 @@ Call = Callable[[], object]
 
 _SAMPLES = 9
 _MIN_GRAPH_CALLS = 12
+_REST_FACTOR = 4
 _HOST_SAMPLE_SECONDS = 0.02
 
 
@@ -49,7 +50,9 @@ def _graph_seconds(calls: Sequence[Call]) -> float:
         graph.replay()
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1000 / (rounds * len(calls))
+        return float(start.elapsed_time(end)) / 1000
 
     sample()
-    return statistics.median(sample() for _ in range(_SAMPLES))
+    seconds = statistics.median(sample() for _ in range(_SAMPLES))
+    time.sleep(_REST_FACTOR * _SAMPLES * seconds)
+    return seconds / (rounds * len(calls))
