@@ -7,6 +7,8 @@
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
+inline constexpr std::int64_t kPanelStrips = kPanelChannels / kStripLanes;
+
 /// Floats and e4m3.
 template <DType kType>
 struct FloatDecoder {

@@ -56,11 +56,13 @@ void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_
     widen(floats(operands_.bias + first_channel, channels), bias.data(), kPanelChannels);
   }
 
+  const float unit = weight.element == DType::e4m3 ? kE4m3Unit * kE4m3Unit : 1;
+
   std::int64_t row = first_row;
   for (const PanelSums<Word>& row_sums : sums) {
     const Floats row_scale = splat(weight.scheme.activations ? operands_.input_scales[row] : 1.0F);
     const auto scaled = [&](std::int64_t lane) {
-      const Floats sum = as_floats(load(&row_sums.channels[lane]));
+      const Floats sum = as_floats(load(&row_sums.channels[lane])) * splat(unit);
       return sum * row_scale * load(&scales[lane]) + load(&bias[lane]);
     };
     for (std::int64_t lane = 0; lane < channels; lane += kStripLanes) {

@@ -47,11 +47,15 @@ struct alignas(128) LimbBlock {
     return 0;
   }
 
-  /// The dot products of the block with a strip of a weight's block.
-  [[nodiscard]] HWY_INLINE Strip<float> times(const std::byte* cells) const {
+  /// The dot products with a strip of a weight's block, in `unit`s. `each_step(step)` is for
+  /// prefetches, which cost least when they are spread out.
+  template <class EachStep>
+  [[nodiscard]] HWY_INLINE Strip<float> times(const std::byte* cells,
+                                              const EachStep& each_step) const {
     std::array<std::array<NibbleSum, kLimbs>, 2> sums;
     NARROWGAUGE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
+      each_step(step);
       const Strip<std::int32_t> words = load_cells(cells + step * kStepBytes<Int4Decoder>);
       NARROWGAUGE_UNROLL
       for (int parity = 0; parity < 2; ++parity) {
@@ -100,7 +104,7 @@ struct alignas(128) LimbBlock {
   [[nodiscard]] HWY_INLINE Floats join(const std::array<NibbleSum, kLimbs>& sums) const {
     const Ints sum =
         splat(start) + sums[0].shifted<0>() + sums[1].shifted<8>() + sums[2].shifted<16>();
-    return hn::ConvertTo(kF32, sum) * splat(unit);
+    return hn::ConvertTo(kF32, sum);
   }
 };
 

@@ -11,29 +11,55 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
 constexpr int kFewRows = 4;
+
+/// A core reads faster from two places at once than from one, so a task takes a panel from each
+/// half of the weight.
 constexpr std::int64_t kStreams = 2;
 
-/// Adds one strip of one block to the sums of every row.
+/// One strip of one block of the weight.
+template <class Decoder>
+struct BlockStrip {
+  static constexpr std::int64_t kBlockBytes =
+      Decoder::Block::kWords / Decoder::kParts * kStepBytes<Decoder>;
+
+  const std::byte* block;
+  std::int64_t strip;
+
+  [[nodiscard]] const std::byte* cells() const {
+    return block + strip * kStripLanes * Decoder::kCellBytes;
+  }
+
+  /// Prefetches one of `parts` equal parts of this strip's share of the stream.
+  HWY_INLINE void prefetch_part(std::int64_t part, std::int64_t parts) const {
+    const std::int64_t bytes = kBlockBytes / kPanelStrips / parts;
+    prefetch(block, kPrefetchDistance + (strip * parts + part) * bytes, bytes);
+  }
+};
+
+/// Adds the products of a `BlockStrip` to the sums of every row.
 template <class Decoder>
 struct BlockProduct {
   using Block = typename Decoder::Block;
   using Word = typename Block::Word;
 
   template <int kRows>
-  static HWY_INLINE void add(const Block* blocks, const std::byte* cells, Word* sums) {
+  static HWY_INLINE void add(const Block* blocks, BlockStrip<Decoder> weights, Word* sums) {
     // A single row has too few sums to hide the latency of an addition, so it keeps two sets.
     constexpr int kSets = kRows == 1 ? 2 : 1;
-    constexpr int kBatch = std::max(kSets, Decoder::kParts);
+    constexpr int kBatchWords = 4;
+    constexpr std::int64_t kBatches = Block::kWords / kBatchWords;
     std::array<Tile<Word, kRows>, kSets> tiles;
-#pragma GCC unroll 2
-    for (int first = 0; first < Block::kWords; first += kBatch) {
+    const std::byte* cells = weights.cells();
+    for (std::int64_t batch = 0; batch < kBatches; ++batch) {
+      weights.prefetch_part(batch, kBatches);
       NARROWGAUGE_UNROLL
-      for (int word = 0; word < kBatch; ++word) {
+      for (int word = 0; word < kBatchWords; ++word) {
         const std::byte* step = cells + word / Decoder::kParts * kStepBytes<Decoder>;
-        tiles[word % kSets].add(&blocks->words[first + word], Activations<Block>::kChunkWords,
+        tiles[word % kSets].add(&blocks->words[batch * kBatchWords + word],
+                                Activations<Block>::kChunkWords,
                                 Decoder::decode(step, word % Decoder::kParts));
       }
-      cells += kBatch / Decoder::kParts * kStepBytes<Decoder>;
+      cells += kBatchWords / Decoder::kParts * kStepBytes<Decoder>;
     }
     NARROWGAUGE_UNROLL
     for (int index = 0; index < kSets * kRows; ++index) {
@@ -49,11 +75,16 @@ struct BlockProduct<Int4Decoder> {
   using Word = float;
 
   template <int kRows>
-  static HWY_INLINE void add(const Block* blocks, const std::byte* cells, Word* sums) {
-#pragma GCC unroll 1
-    for (int row = 0; row < kRows; ++row) {
+  static HWY_INLINE void add(const Block* blocks, BlockStrip<Int4Decoder> weights, Word* sums) {
+    for (std::int64_t row = 0; row < kRows; ++row) {
       const Block& block = blocks[row * Activations<Block>::kChunkBlocks];
-      add_to(sums + row * kPanelChannels, block.times(cells));
+      const Strip<float> units = block.times(weights.cells(), [&](int step) {
+        if (row == 0) {
+          weights.prefetch_part(step, Block::kSteps);
+        }
+      });
+      float* row_sums = sums + row * kPanelChannels;
+      store_strip(multiply_add(units, splat_strip(block.unit), load_strip(row_sums)), row_sums);
     }
   }
 };
@@ -94,9 +125,10 @@ class StreamedProduct {
         for (std::int64_t stream = 0; stream < streams; ++stream) {
           add_block<kRows>(blocks, cells + stream * stream_bytes, sums[stream][0].channels.data());
         }
-        cells += kBlockBytes;
+        cells += BlockStrip<Decoder>::kBlockBytes;
       }
       for (std::int64_t stream = 0; stream < streams; ++stream) {
+        prefetch(cells + stream * stream_bytes, kPrefetchDistance, panels_.scales_bytes);
         for (int row = 0; row < kRows; ++row) {
           close_group(sums[stream][row], scales + stream * stream_bytes, totals[stream][row]);
         }
@@ -111,22 +143,18 @@ class StreamedProduct {
   template <int kRows>
   using Sums = std::array<std::array<PanelSums<Word>, kRows>, kStreams>;
 
-  static constexpr std::int64_t kBlockBytes =
-      Decoder::Block::kWords / Decoder::kParts * kStepBytes<Decoder>;
-  static constexpr std::int64_t kStrips = kPanelChannels / kStripLanes;
-
   template <int kRows>
   static HWY_INLINE void add_block(const Block* blocks, const std::byte* cells, Word* sums) {
-    for (std::int64_t strip = 0; strip < kStrips; ++strip) {
-      // Broadcasting an activation again is cheaper than the stack slot it would be kept in.
+    for (std::int64_t strip = 0; strip < kPanelStrips; ++strip) {
+      // Keeps the compiler from saving broadcast activations on the stack for the next strip, which
+      // costs more than broadcasting them again.
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      prefetch(cells, kPrefetchDistance + strip * kBlockBytes / kStrips, kBlockBytes / kStrips);
-      const std::int64_t lane = strip * kStripLanes;
-      BlockProduct<Decoder>::template add<kRows>(blocks, cells + lane * Decoder::kCellBytes,
-                                                 sums + lane);
+      BlockProduct<Decoder>::template add<kRows>(blocks, {cells, strip},
+                                                 sums + strip * kStripLanes);
     }
   }
 
+  /// Moves a group's sums into the totals, and leaves zeros.
   HWY_INLINE void close_group(PanelSums<Word>& sums, const std::byte* scales,
                               PanelSums<Word>& totals) const {
     for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {

@@ -16,6 +16,8 @@ static_assert(kMaxBandRows % kTileRows == 0);
 struct Range {
   std::int64_t first = 0;
   std::int64_t count = 0;
+
+  [[nodiscard]] std::int64_t end() const { return first + count; }
 };
 
 /// One thread's scratch.
@@ -27,31 +29,38 @@ struct Workspace {
   std::array<std::array<PanelSums<Word>, kMaxBandRows>, kMaxTaskPanels> sums;
 };
 
-/// The part of a packed weight that a chunk of a panel covers.
-struct Chunk {
-  std::int64_t panel = 0;
-  Range blocks;
+struct PackedWeight {
+  const std::byte* data = nullptr;
+  Panels panels;
+  bool has_group_scales = false;
 };
 
-/// Writes the operands of the strip that starts at `lane`, with their group scales applied.
+/// One strip of one chunk of a panel.
+struct ChunkStrip {
+  std::int64_t panel = 0;
+  Range blocks;
+  std::int64_t lane = 0;
+};
+
+/// Writes a strip's operands, with their group scales applied.
 template <class Decoder>
-void decode_strip(const WeightSpec& spec, const Panels& panels, const std::byte* weight,
-                  const Chunk& chunk, std::int64_t lane, typename Decoder::Block::Word* operands) {
+void decode_strip(const PackedWeight& weight, ChunkStrip where,
+                  typename Decoder::Block::Word* operands) {
   constexpr std::int64_t kSteps = Decoder::Block::kWords / Decoder::kParts;
-  const std::int64_t end = chunk.blocks.first + chunk.blocks.count;
-  for (std::int64_t block = chunk.blocks.first; block < end; ++block) {
+  const Panels& panels = weight.panels;
+  for (std::int64_t block = where.blocks.first; block < where.blocks.end(); ++block) {
     [[maybe_unused]] Strip<float> scales = splat_strip(1.0F);
-    if (spec.has_group_scales()) {
-      const std::byte* stored = weight + panels.scales_at(chunk.panel, block / panels.group_blocks);
-      scales = load_strip_as(panels.scale_type, stored + lane * element_bytes(panels.scale_type));
+    if (weight.has_group_scales) {
+      const std::int64_t offset = panels.scales_at(where.panel, block / panels.group_blocks) +
+                                  where.lane * element_bytes(panels.scale_type);
+      scales = load_strip_as(panels.scale_type, weight.data + offset);
     }
-    const std::byte* cells = weight + panels.block_at(chunk.panel, block);
+    const std::byte* cells =
+        weight.data + panels.block_at(where.panel, block) + where.lane * Decoder::kCellBytes;
     for (std::int64_t step = 0; step < kSteps; ++step) {
-      const std::byte* strip_cells =
-          cells + step * kStepBytes<Decoder> + lane * Decoder::kCellBytes;
       NARROWGAUGE_UNROLL
       for (int part = 0; part < Decoder::kParts; ++part) {
-        auto strip = Decoder::decode(strip_cells, part);
+        auto strip = Decoder::decode(cells + step * kStepBytes<Decoder>, part);
         if constexpr (std::is_same_v<typename Decoder::Block, FloatBlock>) {
           strip = {strip[0] * scales[0], strip[1] * scales[1]};
         }
@@ -62,12 +71,12 @@ void decode_strip(const WeightSpec& spec, const Panels& panels, const std::byte*
   }
 }
 
+/// Only decoding depends on the format, so formats with the same kind of block share this code.
 template <class Block>
 class BlockedProduct {
  public:
   using Word = typename Block::Word;
-  using Decode = void (*)(const WeightSpec&, const Panels&, const std::byte*, const Chunk&,
-                          std::int64_t, Word*);
+  using Decode = void (*)(const PackedWeight&, ChunkStrip, Word*);
 
   [[nodiscard]] static std::int64_t scratch_bytes(const Matmul::Problem& problem, int threads) {
     return Activations<Block>::bytes(problem) + threads * std::int64_t{sizeof(Workspace<Block>)};
@@ -75,9 +84,8 @@ class BlockedProduct {
 
   BlockedProduct(const Matmul::Problem& problem, const Matmul::Operands& operands,
                  const Execution& execution, Decode decode)
-      : problem_(problem),
-        panels_(problem.weight),
-        weight_(operands.weight),
+      : rows_(problem.rows.count),
+        weight_{operands.weight, Panels(problem.weight), problem.weight.has_group_scales()},
         decode_(decode),
         activations_(problem, operands.input.values, execution),
         finisher_(problem, operands),
@@ -85,21 +93,21 @@ class BlockedProduct {
                                                         Activations<Block>::bytes(problem))) {}
 
   void run(int threads) const {
-    const std::int64_t rows = problem_.rows.count;
     const std::int64_t band_rows =
-        round_up(ceil_div(rows, ceil_div(rows, kMaxBandRows)), kTileRows);
-    const std::int64_t bands = ceil_div(rows, band_rows);
+        round_up(ceil_div(rows_, ceil_div(rows_, kMaxBandRows)), kTileRows);
+    const std::int64_t bands = ceil_div(rows_, band_rows);
     // Narrower tasks if there would be too few to keep the threads evenly busy.
     constexpr std::int64_t kTasksPerThread = 8;
-    const std::int64_t task_panels = std::clamp<std::int64_t>(
-        bands * panels_.count / (kTasksPerThread * threads), 1, kMaxTaskPanels);
-    const std::int64_t band_tasks = ceil_div(panels_.count, task_panels);
+    const std::int64_t panels = weight_.panels.count;
+    const std::int64_t task_panels =
+        std::clamp<std::int64_t>(bands * panels / (kTasksPerThread * threads), 1, kMaxTaskPanels);
+    const std::int64_t band_tasks = ceil_div(panels, task_panels);
 
     parallel_for(threads, bands * band_tasks, [&](std::int64_t task, int thread) {
       const std::int64_t row = task / band_tasks * band_rows;
       const std::int64_t panel = task % band_tasks * task_panels;
-      run_task({row, std::min(band_rows, rows - row)},
-               {panel, std::min(task_panels, panels_.count - panel)}, workspaces_[thread]);
+      run_task({row, std::min(band_rows, rows_ - row)},
+               {panel, std::min(task_panels, panels - panel)}, workspaces_[thread]);
     });
   }
 
@@ -112,14 +120,18 @@ class BlockedProduct {
         workspace.sums[panel][row].channels.fill(activations_.start(rows.first + row));
       }
     }
-    for (std::int64_t block = 0; block < panels_.blocks; block += kChunkBlocks) {
-      const Range blocks = {block, std::min(kChunkBlocks, panels_.blocks - block)};
-      for (std::int64_t panel = 0; panel < panels.count; ++panel) {
-        const Chunk chunk = {panels.first + panel, blocks};
+    const Panels& layout = weight_.panels;
+    for (std::int64_t block = 0; block < layout.blocks; block += kChunkBlocks) {
+      const Range blocks = {block, std::min(kChunkBlocks, layout.blocks - block)};
+      for (std::int64_t panel = panels.first; panel < panels.end(); ++panel) {
+        const std::int64_t next_chunk = panel + 1 < panels.end()
+                                            ? layout.block_at(panel + 1, block)
+                                            : layout.block_at(panels.first, blocks.end());
+        PanelSums<Word>& sums = workspace.sums[panel - panels.first].front();
         for (std::int64_t lane = 0; lane < kPanelChannels; lane += kStripLanes) {
-          decode_(problem_.weight, panels_, weight_, chunk, lane, workspace.weights.data());
-          add_strip(rows, blocks, workspace.weights.data(),
-                    &workspace.sums[panel][0].channels[lane]);
+          const ChunkStrip strip = {.panel = panel, .blocks = blocks, .lane = lane};
+          decode_(weight_, strip, workspace.weights.data());
+          add_strip(rows, strip, workspace.weights.data(), next_chunk, &sums.channels[lane]);
         }
       }
     }
@@ -129,21 +141,32 @@ class BlockedProduct {
     }
   }
 
-  HWY_NOINLINE void add_strip(Range rows, Range blocks, const Word* weights, Word* sums) const {
+  /// Meanwhile, it prefetches this strip's share of the weights at offset `next_chunk`.
+  HWY_NOINLINE void add_strip(Range rows, const ChunkStrip& strip, const Word* weights,
+                              std::int64_t next_chunk, Word* sums) const {
     const StripProduct<Word> product = {
         .rows = rows.count,
-        .steps = blocks.count * Block::kWords,
-        .left = activations_.block(rows.first, blocks.first).words.data(),
+        .steps = strip.blocks.count * Block::kWords,
+        .left = activations_.block(rows.first, strip.blocks.first).words.data(),
         .left_row_stride = Activations<Block>::kChunkWords,
         .right = weights};
-    multiply(product, [&](std::int64_t row, const Strip<Word>& strip) {
-      add_to(sums + row * kPanelChannels, strip);
-    });
+    const std::int64_t share = strip.blocks.count * weight_.panels.block_bytes / kPanelStrips;
+    const std::int64_t pace = ceil_div(share, product.steps * ceil_div(rows.count, kTileRows));
+    const std::byte* weight = weight_.data;
+    std::int64_t ahead = next_chunk + strip.lane / kStripLanes * share;
+    multiply(
+        product,
+        [&](std::int64_t row, const Strip<Word>& values) {
+          add_to(sums + row * kPanelChannels, values);
+        },
+        [&] {
+          prefetch(weight, ahead, 1);
+          ahead += pace;
+        });
   }
 
-  const Matmul::Problem& problem_;
-  Panels panels_;
-  const std::byte* weight_;
+  std::int64_t rows_;
+  PackedWeight weight_;
   Decode decode_;
   Activations<Block> activations_;
   Finisher finisher_;

@@ -98,7 +98,10 @@ HWY_INLINE auto to_i8(Floats values) {
   return truncate<std::uint8_t>(unless_nan(values, code, 0));
 }
 
-/// A code's bits, moved into an fp16, stand for 1/256 of its value, subnormal or not.
+/// e4m3 is loaded in these units: its bits, moved into an fp16, stand for 1/256 of its value,
+/// subnormal or not. A product puts the factor back once, rather than for every element.
+inline constexpr float kE4m3Unit = 256;
+
 HWY_INLINE Strip<float> load_e4m3_strip(const std::byte* source) {
   const hn::Rebind<std::int8_t, decltype(kI16)> bytes;
   const auto codes = hn::LoadU(bytes, reinterpret_cast<const std::int8_t*>(source));
@@ -106,8 +109,8 @@ HWY_INLINE Strip<float> load_e4m3_strip(const std::byte* source) {
   // Bit 14 now repeats the sign, and should be set for NaN alone: the one code that carries into
   // it.
   const auto halves = moved ^ ((moved + hn::Set(kU16, 0x80)) & hn::Set(kU16, 0x4000));
-  return {from_f16(hn::LowerHalf(kNarrow<std::uint16_t>, halves)) * splat(256.0F),
-          from_f16(hn::UpperHalf(kNarrow<std::uint16_t>, halves)) * splat(256.0F)};
+  return {from_f16(hn::LowerHalf(kNarrow<std::uint16_t>, halves)),
+          from_f16(hn::UpperHalf(kNarrow<std::uint16_t>, halves))};
 }
 
 /// `bit_width(type) / 8` for the types here, in a form that folds into constants.
@@ -128,7 +131,7 @@ HWY_INLINE Floats load_as(DType type, const std::byte* source) {
   return type == DType::f16 ? from_f16(bits) : from_bf16(bits);
 }
 
-/// A strip of any float type or of e4m3.
+/// A strip of any float type, or of e4m3 in `kE4m3Unit`s.
 HWY_INLINE Strip<float> load_strip_as(DType type, const std::byte* source) {
   if (type == DType::e4m3) {
     return load_e4m3_strip(source);

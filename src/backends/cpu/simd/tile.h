@@ -61,10 +61,14 @@ HWY_INLINE void add_to(Word* sums, const Strip<Word>& strip) {
   store_strip({load(sums) + strip[0], load(sums + kLanes) + strip[1]}, sums);
 }
 
+HWY_INLINE Strip<float> multiply_add(const Strip<float>& left, const Strip<float>& right,
+                                     const Strip<float>& sums) {
+  return {hn::MulAdd(left[0], right[0], sums[0]), hn::MulAdd(left[1], right[1], sums[1])};
+}
+
 /// sums = sums x factors + strip
 HWY_INLINE void scale_and_add(float* sums, const Strip<float>& factors, const Strip<float>& strip) {
-  store(hn::MulAdd(load(sums), factors[0], strip[0]), sums);
-  store(hn::MulAdd(load(sums + kLanes), factors[1], strip[1]), sums + kLanes);
+  store_strip(multiply_add(load_strip(sums), factors, strip), sums);
 }
 
 /// Calls `body` with `count`, from 1 to `kMax`, as a compile-time constant.
@@ -89,18 +93,19 @@ struct StripProduct {
   std::int64_t right_step_stride = kStripLanes;
 };
 
-template <int kMaxRows, class Word, class Take>
+template <int kMaxRows, class Word, class Take, class EachStep>
 HWY_INLINE void multiply_tile(const StripProduct<Word>& product, std::int64_t first_row,
-                              const Take& take) {
+                              const Take& take, const EachStep& each_step) {
   if constexpr (kMaxRows > 1) {
     if (product.rows - first_row < kMaxRows) {
-      multiply_tile<kMaxRows - 1>(product, first_row, take);
+      multiply_tile<kMaxRows - 1>(product, first_row, take, each_step);
       return;
     }
   }
   Tile<Word, kMaxRows> tile;
   const Word* left = product.left + first_row * product.left_row_stride;
   for (std::int64_t step = 0; step < product.steps; ++step) {
+    each_step();
     tile.add(left + step * product.left_step_stride, product.left_row_stride,
              load_strip(product.right + step * product.right_step_stride));
   }
@@ -110,12 +115,19 @@ HWY_INLINE void multiply_tile(const StripProduct<Word>& product, std::int64_t fi
   }
 }
 
-/// Calls `take(row, strip of sums)` for each row. It is inlined so that strides become constants.
+/// Calls `take(row, strip of sums)` for each row, and `each_step()` in the innermost loop. It is
+/// inlined so that strides become constants.
+template <class Word, class Take, class EachStep>
+HWY_INLINE void multiply(const StripProduct<Word>& product, const Take& take,
+                         const EachStep& each_step) {
+  for (std::int64_t row = 0; row < product.rows; row += kTileRows) {
+    multiply_tile<kTileRows>(product, row, take, each_step);
+  }
+}
+
 template <class Word, class Take>
 HWY_INLINE void multiply(const StripProduct<Word>& product, const Take& take) {
-  for (std::int64_t row = 0; row < product.rows; row += kTileRows) {
-    multiply_tile<kTileRows>(product, row, take);
-  }
+  multiply(product, take, [] {});
 }
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
