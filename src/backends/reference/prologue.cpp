@@ -4,6 +4,7 @@
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "ops/row_scaling.h"
 
 namespace narrowgauge::reference {
 namespace {
@@ -26,7 +27,7 @@ void normalise(std::span<float> values, const Norm& norm, const Input& input, DT
 }
 
 float largest_magnitude(std::span<const float> values, DType type) {
-  float largest = round_to(type, 1e-6F);
+  float largest = RowScaling::floor(type);
   for (const float value : values) {
     if (std::isnan(value)) {
       return value;
@@ -34,21 +35,6 @@ float largest_magnitude(std::span<const float> values, DType type) {
     largest = std::max(largest, std::abs(value));
   }
   return largest;
-}
-
-struct Scaling {
-  float scale = 1;
-  float multiplier = 1;
-};
-
-/// In fp32, exactly as the operation states it. `max` and `min` pass on a NaN that comes first.
-Scaling scaling_for(float largest, DType element) {
-  if (element == DType::i8) {
-    return {.scale = largest / 127, .multiplier = 127 / largest};
-  }
-  constexpr float kLargestMultiplier = 229376;
-  return {.scale = std::max(largest / 448, 1 / kLargestMultiplier),
-          .multiplier = std::min(448 / largest, kLargestMultiplier)};
 }
 
 }  // namespace
@@ -64,8 +50,8 @@ void compute(const Prologue::Problem& problem, const Prologue::Operands& operand
       normalise(values, *problem.norm, input, problem.input);
     }
     if (problem.quantization) {
-      const Scaling scaling =
-          scaling_for(largest_magnitude(values, problem.input), problem.output());
+      const auto scaling =
+          RowScaling::of(largest_magnitude(values, problem.input), problem.output());
       operands.scales[row] = scaling.scale;
       for (float& value : values) {
         value *= scaling.multiplier;

@@ -6,24 +6,12 @@
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "ops/sampling_noise.h"
 
 namespace narrowgauge::reference {
 namespace {
 
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
-/// One step of SplitMix64.
-std::uint64_t mix(std::uint64_t state) {
-  state += 0x9E3779B97F4A7C15;
-  state = (state ^ (state >> 30)) * 0xBF58476D1CE4E5B9;
-  state = (state ^ (state >> 27)) * 0x94D049BB133111EB;
-  return state ^ (state >> 31);
-}
-
-double gumbel_noise(std::uint64_t row_key, std::uint64_t token) {
-  const double uniform = (static_cast<double>(mix(row_key + token) >> 41) + 0.5) / 0x1p23;
-  return -std::log(-std::log(uniform));
-}
 
 /// The smallest logit that top-k and top-p keep. The largest logit must be finite.
 float cutoff(const Sampling::Problem& problem, std::vector<float> logits) {
@@ -53,7 +41,7 @@ float cutoff(const Sampling::Problem& problem, std::vector<float> logits) {
 }
 
 std::int32_t pick(const Sampling::Problem& problem, const std::vector<float>& logits,
-                  std::uint64_t row_key) {
+                  const SamplingNoise& noise) {
   const auto largest = std::ranges::max_element(logits);
   auto winner = static_cast<std::int32_t>(largest - logits.begin());
   if (problem.temperature == 0 || std::isinf(*largest)) {
@@ -64,7 +52,7 @@ std::int32_t pick(const Sampling::Problem& problem, const std::vector<float>& lo
   double best = std::numeric_limits<double>::lowest();
   for (std::int32_t token = 0; token < problem.vocabulary; ++token) {
     const double logit = logits[token];
-    const double score = (logit - *largest) / problem.temperature + gumbel_noise(row_key, token);
+    const double score = (logit - *largest) / problem.temperature + noise.gumbel(token);
     if (logit >= smallest_kept && score > best) {
       best = score;
       winner = token;
@@ -82,7 +70,7 @@ void compute(const Sampling::Problem& problem, const Sampling::Operands& operand
     std::vector<float> logits = read(operands.logits.row(row), DType::f32, problem.vocabulary);
     std::ranges::replace_if(
         logits, [](float logit) { return std::isnan(logit); }, kMinusInfinity);
-    operands.tokens[row] = pick(problem, logits, mix(mix(operands.seed) + operands.draw + row));
+    operands.tokens[row] = pick(problem, logits, SamplingNoise(operands, row));
   });
 }
 
