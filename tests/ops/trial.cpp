@@ -40,14 +40,18 @@ void compile_selected(const Table& table) {
   preparation.finish(context);
 }
 
-void run_twice(const Trial& trial, Rig& rig) {
-  const Outputs first = trial.run(rig);
-  trial.check(first, rig.device());
-  const Outputs second = trial.run(rig);
+void expect_same_bits(const Outputs& first, const Outputs& second, std::string_view difference) {
   for (std::size_t i = 0; i < first.size(); ++i) {
     EXPECT_TRUE(std::ranges::equal(bytes_in(first[i]), bytes_in(second[i])))
-        << "a second run changed the bits of output " << i;
+        << difference << " changed the bits of output " << i;
   }
+}
+
+Outputs run_twice(const Trial& trial, Rig& rig) {
+  Outputs first = trial.run(rig);
+  trial.check(first, rig.device());
+  expect_same_bits(first, trial.run(rig), "a second run");
+  return first;
 }
 
 class TableTest : public testing::Test {
@@ -69,11 +73,13 @@ class TableTest : public testing::Test {
     const std::vector<int> thread_counts =
         table_.device.is_host() ? std::vector{1, 5} : std::vector{0};
     for (const std::string_view kernel : kernels) {
+      std::vector<Outputs> runs;
       for (const int threads : thread_counts) {
         SCOPED_TRACE(threads == 0 ? concat("kernel ", kernel)
                                   : concat("kernel ", kernel, ", threads ", threads));
         Rig rig(table_.device, kernel, threads);
-        run_twice(*trial, rig);
+        runs.push_back(run_twice(*trial, rig));
+        expect_same_bits(runs.front(), runs.back(), "the number of threads");
       }
     }
   }
