@@ -17,7 +17,8 @@ struct FloatDecoder {
   static constexpr int kParts = 1;
 
   static HWY_INLINE Strip<float> decode(const std::byte* cells, int /*part*/) {
-    return load_strip_as(kType, cells);
+    // The codes of a weight are never NaN.
+    return kType == DType::e4m3 ? load_e4m3_strip<false>(cells) : load_strip_as(kType, cells);
   }
 };
 

@@ -102,13 +102,14 @@ HWY_INLINE auto to_i8(Floats values) {
 /// subnormal or not. A product puts the factor back once, rather than for every element.
 inline constexpr float kE4m3Unit = 256;
 
+template <bool kMayBeNan>
 HWY_INLINE Strip<float> load_e4m3_strip(const std::byte* source) {
   const hn::Rebind<std::int8_t, decltype(kI16)> bytes;
   const auto codes = hn::LoadU(bytes, reinterpret_cast<const std::int8_t*>(source));
   const auto moved = hn::BitCast(kU16, hn::ShiftLeft<7>(hn::PromoteTo(kI16, codes)));
-  // Bit 14 now repeats the sign, and should be set for NaN alone: the one code that carries into
-  // it.
-  const auto halves = moved ^ ((moved + hn::Set(kU16, 0x80)) & hn::Set(kU16, 0x4000));
+  // Bit 14 now repeats the sign. It belongs to NaN alone, the one code that can carry into it.
+  const auto carried = kMayBeNan ? moved + hn::Set(kU16, 0x80) : moved;
+  const auto halves = moved ^ (carried & hn::Set(kU16, 0x4000));
   return {from_f16(hn::LowerHalf(kNarrow<std::uint16_t>, halves)),
           from_f16(hn::UpperHalf(kNarrow<std::uint16_t>, halves))};
 }
@@ -134,7 +135,7 @@ HWY_INLINE Floats load_as(DType type, const std::byte* source) {
 /// A strip of any float type, or of e4m3 in `kE4m3Unit`s.
 HWY_INLINE Strip<float> load_strip_as(DType type, const std::byte* source) {
   if (type == DType::e4m3) {
-    return load_e4m3_strip(source);
+    return load_e4m3_strip<true>(source);
   }
   return {load_as(type, source), load_as(type, source + kLanes * element_bytes(type))};
 }

@@ -1,0 +1,247 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numbers>
+#include <numeric>
+
+#include "formats/numbers.h"
+#include "ops/rig.h"
+#include "support/data.h"
+#include "support/expect.h"
+
+// The back end's own number conversions, functions and 4-bit arithmetic, over their whole ranges.
+// The tests are named like the shared cases, so that they too run on every instruction set.
+namespace narrowgauge::test {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+/// One row that holds every bit pattern of an 8- or 16-bit type.
+Tensor every_code(DType type) {
+  const std::int64_t count = std::int64_t{1} << bit_width(type);
+  Tensor codes = Tensor::allocate(type, {1, count});
+  if (bit_width(type) == 8) {
+    std::iota(static_cast<std::uint8_t*>(codes.data()),
+              static_cast<std::uint8_t*>(codes.data()) + count, 0);
+  } else {
+    std::iota(static_cast<std::uint16_t*>(codes.data()),
+              static_cast<std::uint16_t*>(codes.data()) + count, 0);
+  }
+  return codes;
+}
+
+/// Every finite value of a type, the ties between neighbours, and the floats next to those ties.
+std::vector<float> rounding_edges(DType type) {
+  std::vector<float> values = values_of(every_code(type));
+  std::erase_if(values, [](float value) { return !std::isfinite(value); });
+  std::ranges::sort(values);
+  std::vector<float> edges = values;
+  for (std::size_t i = 1; i < values.size(); ++i) {
+    const float tie = std::midpoint(values[i - 1], values[i]);
+    edges.insert(edges.end(),
+                 {std::nextafter(tie, -kInfinity), tie, std::nextafter(tie, kInfinity)});
+  }
+  return edges;
+}
+
+Tensor row_of(const std::vector<float>& values) {
+  return tensor_of(DType::f32, {1, std::ssize(values)}, values);
+}
+
+/// The embedding of token 0 is a conversion of the table's one row.
+Tensor convert_on_cpu(const Tensor& row, DType type) {
+  Rig rig(Device::cpu());
+  const Placed output = rig.output(type, row.shape());
+  rig.run<Embedding>({.tokens = 1, .columns = row.elements(), .table = row.dtype(), .output = type},
+                     {.tokens = rig.input(std::vector<std::int32_t>{0}),
+                      .token_table = rig.input(row),
+                      .output = output.matrix});
+  return Rig::read(output);
+}
+
+/// Input that is already quantized has scales of 1.
+Tensor multiply_on_cpu(const Tensor& input, const QuantizedWeight& weight, Epilogue epilogue = {}) {
+  const std::int64_t rows = input.shape()[0];
+  Rig rig(Device::cpu());
+  const Placed output = rig.output(DType::f32, {rows, weight.out_features()});
+  rig.run<Matmul>({.rows = {.count = rows},
+                   .weight = spec_of(weight),
+                   .input = input.dtype(),
+                   .epilogue = epilogue},
+                  {.input = {.values = rig.input(input)},
+                   .input_scales = rig.input(std::vector(rows, 1.0F)),
+                   .weight = rig.input(weight),
+                   .output = output.matrix});
+  return Rig::read(output);
+}
+
+/// One scale of 1 for each row of `codes`.
+QuantizedWeight unscaled(std::string_view scheme_name, const Tensor& codes) {
+  const Scheme scheme = Scheme::named(scheme_name).with_group_size(Block::kWhole);
+  const std::int64_t channels = codes.shape()[0];
+  const Tensor scales =
+      tensor_of(scheme.weights->scale_type, {channels, 1}, std::vector(channels, 1.0F));
+  return {scheme, {.codes = codes, .scales = scales}};
+}
+
+TEST(PrecisionCases, cpu_widens_every_16_bit_value) {
+  for (const DType type : {DType::f16, DType::bf16}) {
+    const Tensor codes = every_code(type);
+    EXPECT_TRUE(all_equal(convert_on_cpu(codes, DType::f32), codes)) << name_of(type);
+  }
+}
+
+TEST(PrecisionCases, cpu_rounds_to_16_bits_as_the_scalar_code_does) {
+  for (const DType type : {DType::f16, DType::bf16}) {
+    std::vector<float> values = rounding_edges(type);
+    values.insert(values.end(), {65519.0F, 65520.0F, -1e10F, std::numeric_limits<float>::max(),
+                                 kInfinity, -kInfinity, std::bit_cast<float>(0x7FFFFFFF)});
+    const Tensor row = row_of(values);
+    EXPECT_TRUE(all_equal(convert_on_cpu(row, type), convert(row, type))) << name_of(type);
+  }
+}
+
+TEST(PrecisionCases, cpu_rounds_to_8_bits_as_the_scalar_code_does) {
+  for (const DType type : {DType::e4m3, DType::i8}) {
+    // The largest magnitude is then the type's own, which makes the scale 1.
+    std::vector<float> values = rounding_edges(type);
+    std::erase_if(values, [&](float value) { return type == DType::i8 && value < -127; });
+    const Tensor row = row_of(values);
+    Rig rig(Device::cpu());
+    const Placed codes = rig.output(type, row.shape());
+    const Placed scale = rig.output(DType::f32, {1, 1});
+    rig.run<Prologue>({.rows = {.count = 1},
+                       .columns = row.elements(),
+                       .quantization = Quantization{.element = type}},
+                      {.input = {.values = rig.input(row)},
+                       .output = codes.matrix,
+                       .scales = scale.matrix.row<float>(0)});
+    EXPECT_TRUE(all_equal(Rig::read(codes), convert(row, type))) << name_of(type);
+  }
+}
+
+TEST(PrecisionCases, cpu_multiplies_every_pair_of_8_bit_codes_exactly) {
+  for (const std::string_view scheme : {"w8a8-fp8", "w8a8-int8"}) {
+    const DType type = Scheme::named(scheme).weights->element;
+    const std::vector<float> inputs = values_of(every_code(type));
+    std::vector<float> weights = inputs;
+    std::erase_if(weights, [](float value) { return std::isnan(value); });
+    std::vector<float> products;
+    for (const float x : inputs) {
+      for (const float w : weights) {
+        products.push_back(x * w);
+      }
+    }
+    const std::int64_t channels = std::ssize(weights);
+    const QuantizedWeight weight = unscaled(scheme, tensor_of(type, {channels, 1}, weights));
+    EXPECT_TRUE(all_equal(multiply_on_cpu(tensor_of(type, {256, 1}, inputs), weight),
+                          tensor_of(DType::f32, {256, channels}, products)))
+        << scheme;
+  }
+}
+
+TEST(PrecisionCases, cpu_activations_are_accurate_to_fp32) {
+  struct Function {
+    Activation activation;
+    /// The activation is x / (1 + e^-z), or x times a tail of about e^-|z|.
+    double (*exponent)(double x);
+    double (*exact)(double x);
+  };
+  static constexpr auto tanh_exponent = [](double x) {
+    return std::sqrt(8 / std::numbers::pi) * (x + 0.044715 * x * x * x);
+  };
+  const std::array<Function, 3> functions = {{
+      {Activation::silu, [](double x) { return x; },
+       [](double x) { return x / (1 + std::exp(-x)); }},
+      {Activation::gelu, [](double x) { return x * x / 2; },
+       [](double x) { return x / 2 * std::erfc(-x / std::numbers::sqrt2); }},
+      {Activation::gelu_tanh, tanh_exponent,
+       [](double x) { return x / (1 + std::exp(-tanh_exponent(x))); }},
+  }};
+
+  std::vector<float> points = {0, 1e-30F, -1e-30F, 1e30F, -1e30F};
+  for (int step = -20000; step <= 20000; ++step) {
+    points.push_back(static_cast<float>(step) / 199);
+  }
+  const Tensor column = tensor_of(DType::f32, {std::ssize(points), 1}, points);
+  const QuantizedWeight weight(Scheme::named("none"), {.codes = column});
+
+  for (const Function& function : functions) {
+    std::vector<float> expected(points.size());
+    std::ranges::transform(points, expected.begin(), function.exact);
+    const Tensor actual = multiply_on_cpu(row_of({1}), weight, {.activation = function.activation});
+    EXPECT_TRUE(all_near(actual, row_of(expected), [&](const Element& element) {
+      // Far below zero, the rounding of the exponent is a relative error of the result.
+      const double x = points[element.column];
+      const double magnification = x < 0 ? std::abs(function.exponent(x)) : 0;
+      return (8 + 4 * magnification) * 0x1p-24 * std::abs(element.value) + 1e-35;
+    }));
+  }
+}
+
+/// With few rows, each activation may move by 2^-23 of the largest in its block of 32, and 1% more.
+void expect_4_bit_product_within_bound(const std::vector<float>& x, const Tensor& codes) {
+  const std::vector<float> weights = values_of(codes);
+  const std::int64_t k = std::ssize(x);
+  std::vector<float> expected;
+  std::vector<double> bounds;
+  for (std::int64_t channel = 0; channel < codes.shape()[0]; ++channel) {
+    double sum = 0;
+    double bound = 0;
+    for (std::int64_t column = 0; column < k; ++column) {
+      const auto block = std::span(x).subspan(column / 32 * 32, 32);
+      const auto [lowest, highest] = std::ranges::minmax(block);
+      const double weight = weights[channel * k + column];
+      sum += weight * x[column];
+      bound += std::abs(weight) * 1.01 * 0x1p-23 * std::max(-lowest, highest);
+    }
+    expected.push_back(static_cast<float>(sum));
+    // Both this sum and the kernel's are then rounded to fp32.
+    bounds.push_back(bound + 2 * rounding_error(DType::f32, sum));
+  }
+  const Tensor actual = multiply_on_cpu(row_of(x), unscaled("w4a16", codes));
+  EXPECT_TRUE(all_near(actual, row_of(expected),
+                       [&](const Element& element) { return bounds[element.column]; }));
+}
+
+TEST(PrecisionCases, cpu_4_bit_product_keeps_each_activation_to_24_bits) {
+  // With the identity as the weight, each output is one activation as the kernel sees it.
+  constexpr std::int64_t kColumns = 512;
+  std::vector<float> identity(kColumns * kColumns);
+  for (std::int64_t column = 0; column < kColumns; ++column) {
+    identity[column * (kColumns + 1)] = 1;
+  }
+  const Tensor codes = tensor_of(DType::i4, {kColumns, kColumns}, identity);
+  for (const float deviation : {1e-25F, 1.0F, 1e30F}) {
+    std::vector<float> x = Random(1).bells(kColumns, deviation);
+    // Outliers, which must not harm the blocks beside theirs.
+    x[40] *= 1e3F;
+    x[127] *= 1e7F;
+    expect_4_bit_product_within_bound(x, codes);
+  }
+}
+
+TEST(PrecisionCases, cpu_4_bit_product_does_not_overflow_at_the_extremes) {
+  std::vector<float> extremes(32, -8);
+  extremes.resize(64, 7);
+  const Tensor codes = tensor_of(DType::i4, {2, 32}, extremes);
+  // As integers, these have limbs at both ends of their range, or only just fit or do not.
+  for (const float value : {0x7DFFFF, 0x7E0000, 0x7F7F7F, 0x7F7F80, 0x7FFFFF, 0x7C7F7F, 0x7C7F80}) {
+    expect_4_bit_product_within_bound(std::vector(32, value), codes);
+    expect_4_bit_product_within_bound(std::vector(32, -value), codes);
+  }
+}
+
+TEST(PrecisionCases, cpu_4_bit_product_does_not_hide_an_infinity) {
+  std::vector<float> x(64, 1);
+  x[33] = kInfinity;
+  const Tensor codes = tensor_of(DType::i4, {1, 64}, std::vector(64, 1.0F));
+  EXPECT_FALSE(std::isfinite(values_of(multiply_on_cpu(row_of(x), unscaled("w4a16", codes)))[0]));
+}
+
+}  // namespace
+}  // namespace narrowgauge::test
