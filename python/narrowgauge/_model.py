@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 import numpy as np
 import numpy.typing as npt
 
-from narrowgauge import _arrays, _core, _hub, _options
+from narrowgauge import _arrays, _core, _locate, _options
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
 
@@ -180,7 +180,7 @@ def load(
         max_context=max_context,
     ).native()
     require_device(options)
-    folder = _hub.find_model(model, revision)
+    folder = _locate.find_model(model, revision)
     loaded = _core.load_model(folder, options)
     for warning in loaded.description.warnings:
         warnings.warn(warning, stacklevel=2)

@@ -25,6 +25,10 @@ def download(tmp_path, monkeypatch):
                     shutil.copy(path, snapshot)
             return str(snapshot)
 
+        def hf_hub_download(name, file, **_):
+            return shutil.copy(repository / file, snapshot)
+
+        monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
         monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
         return snapshot
 

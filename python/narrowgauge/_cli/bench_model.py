@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from pathlib import Path
 
-from narrowgauge import _bench, _core, _hub
+from narrowgauge import _bench, _core, _locate
 from narrowgauge._bench import model as bench
 from narrowgauge._cli import loading, output
 from narrowgauge._cli.output import Report
@@ -45,7 +45,7 @@ def _bench_model(arguments: argparse.Namespace) -> None:
         name = arguments.random or _bench.default_model(_bench.choose_device(arguments.device))
         load = functools.partial(_core.make_random_model, name)
     else:
-        folder = _hub.find_model(arguments.model, arguments.revision)
+        folder = _locate.find_model(arguments.model, arguments.revision)
         name = arguments.model
         load = functools.partial(_core.load_model, folder)
 

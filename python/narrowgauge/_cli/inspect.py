@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 from collections.abc import Iterator
 
-from narrowgauge import _core, _hub
+from narrowgauge import _core, _locate
 from narrowgauge._cli import loading, output
 from narrowgauge._cli.output import Report
 from narrowgauge._errors import InvalidArgument
@@ -48,7 +48,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
         hardware = _core.Hardware.named(arguments.card)
         options.device = _core.Device.named("cuda")
 
-    model = _core.describe_model(_hub.find_model(arguments.model, arguments.revision), options)
+    model = _core.describe_model(_locate.find_model(arguments.model, arguments.revision), options)
     hardware = hardware or _core.Context(model.device, options.threads).hardware
     report = {
         **{fact: getattr(model, fact) for fact in _FACTS},

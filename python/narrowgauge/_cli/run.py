@@ -3,7 +3,7 @@
 import argparse
 import functools
 
-from narrowgauge import _core, _hub, _options
+from narrowgauge import _core, _locate, _options
 from narrowgauge._cli import loading, output
 from narrowgauge._generation import Generation
 from narrowgauge._model import Model, require_device
@@ -56,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def _run(arguments: argparse.Namespace) -> None:
     options = loading.load_options(arguments)
     require_device(options)
-    folder = _hub.find_model(arguments.model, arguments.revision)
+    folder = _locate.find_model(arguments.model, arguments.revision)
     loaded = loading.load_with_progress(functools.partial(_core.load_model, folder), options)
     prompt: str = arguments.prompt
     generation = Model(loaded, folder, options.threads).stream(

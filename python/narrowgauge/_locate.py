@@ -1,0 +1,31 @@
+"""From what a user calls a model to a folder on this machine."""
+
+import os
+import re
+from pathlib import Path
+
+from narrowgauge._errors import CheckpointError, InvalidArgument
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def find_model(model: str | os.PathLike[str], revision: str | None) -> Path:
+    """A folder is used as it is. Any other string is looked up on the Hugging Face Hub."""
+    path = Path(os.path.expanduser(model))
+    if model == "":
+        raise InvalidArgument("a model must be a folder or a name on the hub, but is empty")
+    if os.path.isdir(path):
+        if revision is not None:
+            raise InvalidArgument(
+                f"a revision applies to a name on the hub, but {path} is a folder"
+            )
+        return path
+    if os.path.exists(path):
+        raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
+        raise CheckpointError(f"{path}: there is no such folder")
+
+    # The hub's client takes longer to import than a small model takes to load.
+    from narrowgauge._download import download
+
+    return download(model, revision)
