@@ -36,6 +36,7 @@ void bind_bench(nb::module_& module) {
       .def_ro("read_seconds", &LinearResult::read_seconds)
       .def_ro("timings", &LinearResult::timings);
 
+  module.def("prepare_linear", &bench::prepare_linear, WithoutGil());
   module.def("time_linear", &bench::time_linear, WithoutGil());
   module.def("read_seconds", &bench::read_seconds, WithoutGil());
   module.def("cold_copies", &bench::cold_copies);

@@ -18,6 +18,39 @@ constexpr std::uint64_t kInputSeed = 2;
 /// In elements, so that rows of every type start on a 16-byte boundary.
 constexpr std::int64_t kRowAlignment = 16;
 
+void check_size(std::string_view what, std::int64_t rows, std::int64_t columns) {
+  require(rows > 0 && columns > 0 && rows <= kMaxElements / columns, "bench: ", what,
+          " must have 1 to 2^31 elements, but is ", rows, " x ", columns);
+}
+
+Matmul::Problem problem_of(const LinearCase& linear, std::int64_t rows) {
+  check_size("the weight", linear.out_features, linear.in_features);
+  check_size("the input", rows, linear.in_features);
+  check_size("the output", rows, linear.out_features);
+  const Scheme& scheme = linear.scheme;
+  const WeightSpec weight = {.scheme = scheme,
+                             .element = scheme.weights ? scheme.weights->element : linear.dtype,
+                             .n = linear.out_features,
+                             .k = linear.in_features};
+  validate(weight);
+  return {.rows = {.count = rows}, .weight = weight, .input = linear.dtype, .output = linear.dtype};
+}
+
+/// For each row count, its kernel or the refusal, and no times yet.
+std::vector<LinearTiming> choose_kernels(const LinearCase& linear, const Hardware& hardware) {
+  std::vector<LinearTiming> timings;
+  for (const std::int64_t rows : linear.rows) {
+    const Matmul::Problem problem = problem_of(linear, rows);
+    try {
+      timings.push_back(
+          {.rows = rows, .kernel = choose<Matmul>(problem, hardware, linear.kernel).kernel});
+    } catch (const InvalidArgument& refusal) {
+      timings.push_back({.rows = rows, .refusal = refusal.what()});
+    }
+  }
+  return timings;
+}
+
 /// Activations on the device, and their scales if they are quantized.
 struct Activations {
   Tensor values;
@@ -53,47 +86,16 @@ class LinearBench {
         linear_(linear),
         weights_(projection, projection.packed_bytes(), &Projection::clone) {}
 
-  /// Names the kernel of each row count, and compiles them all at once.
-  std::vector<LinearTiming> prepare() {
-    Preparation preparation(context_.impl().hardware());
-    std::vector<LinearTiming> timings;
-    for (const std::int64_t rows : linear_.rows) {
-      LinearTiming& timing = timings.emplace_back(LinearTiming{.rows = rows});
-      const Matmul::Problem call = problem(rows);
-      try {
-        timing.kernel = choose<Matmul>(call, context_.impl().hardware(), linear_.kernel).kernel;
-      } catch (const InvalidArgument& refusal) {
-        timing.refusal = refusal.what();
-        continue;
-      }
-      preparation.add<Matmul>(call, linear_.kernel);
-      if (call.quantizes()) {
-        preparation.add<Prologue>(call.prologue());
-        preparation.add<Matmul>(call.after_prologue(), linear_.kernel);
-      }
-    }
-    preparation.finish(context_);
-    return timings;
-  }
-
   void measure(LinearTiming& timing) {
     const Activations input = random_input(context_, linear_, timing.rows);
     timing.seconds = seconds(input);
-    if (const Matmul::Problem call = problem(timing.rows); call.quantizes()) {
+    if (const Matmul::Problem call = problem_of(linear_, timing.rows); call.quantizes()) {
       timing.prequantized_seconds =
           seconds(quantize_input(context_, call.prologue(), input.values));
     }
   }
 
  private:
-  [[nodiscard]] CallShape call_shape(std::int64_t rows, DType input) const {
-    return {.rows = {.count = rows}, .input = input, .output = linear_.dtype};
-  }
-
-  [[nodiscard]] Matmul::Problem problem(std::int64_t rows) const {
-    return weights_.front().problem(call_shape(rows, linear_.dtype));
-  }
-
   double seconds(const Activations& input) {
     const Tensor& values = input.values;
     const auto copy = [&](const Tensor& first) {
@@ -105,7 +107,8 @@ class LinearBench {
     const std::int64_t bytes = std::ssize(bytes_in(values));
     Ring<Tensor> inputs(values, std::max(bytes, weights_.front().packed_bytes()), copy);
 
-    const CallShape shape = call_shape(values.shape()[0], values.dtype());
+    const CallShape shape = {
+        .rows = {.count = values.shape()[0]}, .input = values.dtype(), .output = linear_.dtype};
     const Tensor output =
         context_.allocate(linear_.dtype, {shape.rows.count, linear_.out_features});
     const Matrix output_rows = as_matrix(output, "bench: the output");
@@ -122,11 +125,6 @@ class LinearBench {
   Ring<Projection> weights_;
 };
 
-void check_size(std::string_view what, std::int64_t rows, std::int64_t columns) {
-  require(rows > 0 && columns > 0 && rows <= kMaxElements / columns, "bench: ", what,
-          " must have 1 to 2^31 elements, but is ", rows, " x ", columns);
-}
-
 Projection random_projection(const LinearCase& linear, Device device) {
   Tensor weight = random_matrix(linear.out_features, linear.in_features, kWeightSeed);
   if (!linear.scheme.weights && weight.dtype() != linear.dtype) {
@@ -137,18 +135,30 @@ Projection random_projection(const LinearCase& linear, Device device) {
 
 }  // namespace
 
-LinearResult time_linear(Context& context, const LinearCase& linear) {
-  check_size("the weight", linear.out_features, linear.in_features);
-  for (const std::int64_t rows : linear.rows) {
-    check_size("the input", rows, linear.in_features);
-    check_size("the output", rows, linear.out_features);
+void prepare_linear(Context& context, const std::vector<LinearCase>& cases) {
+  const Hardware& hardware = context.impl().hardware();
+  Preparation preparation(hardware);
+  for (const LinearCase& linear : cases) {
+    for (const LinearTiming& timing : choose_kernels(linear, hardware)) {
+      if (!timing.refusal.empty()) {
+        continue;
+      }
+      const Matmul::Problem problem = problem_of(linear, timing.rows);
+      preparation.add<Matmul>(problem, linear.kernel);
+      if (problem.quantizes()) {
+        preparation.add<Matmul>(problem.after_prologue(), linear.kernel);
+      }
+    }
   }
+  preparation.finish(context);
+}
 
+LinearResult time_linear(Context& context, const LinearCase& linear) {
+  LinearResult result = {.timings = choose_kernels(linear, context.impl().hardware())};
   const Projection projection = random_projection(linear, context.device());
-  LinearResult result = {.packed_bytes = projection.packed_bytes(),
-                         .read_seconds = read_seconds(context, projection.packed_bytes())};
+  result.packed_bytes = projection.packed_bytes();
+  result.read_seconds = read_seconds(context, result.packed_bytes);
   LinearBench bench(context, linear, projection);
-  result.timings = bench.prepare();
   for (LinearTiming& timing : result.timings) {
     if (timing.refusal.empty()) {
       bench.measure(timing);

@@ -40,6 +40,9 @@ struct LinearResult {
   std::vector<LinearTiming> timings = {};
 };
 
+/// Compiles the kernels of all the cases in parallel, which `time_linear` would do one by one.
+void prepare_linear(Context& context, const std::vector<LinearCase>& cases);
+
 /// Times a random weight on random input.
 [[nodiscard]] LinearResult time_linear(Context& context, const LinearCase& linear);
 

@@ -36,7 +36,7 @@ class Ring {
   std::size_t turn_ = 0;
 };
 
-/// The median time of a prepared `call`, which takes the next of `copies` operands each time.
+/// The median time of a warmed-up `call`, which takes the next of `copies` operands each time.
 [[nodiscard]] double seconds_per_call(Context& context, std::int64_t copies,
                                       const std::function<void()>& call);
 

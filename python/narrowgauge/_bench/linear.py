@@ -1,7 +1,8 @@
 """Times single products: ours, the floor and the peers."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 
 from narrowgauge import _core
 from narrowgauge._bench import why_absent
@@ -43,38 +44,40 @@ def block_shapes(model: str) -> list[Shape]:
     return [(each.out_features, each.in_features) for each in projections if each.name != "head"]
 
 
-def measure_scheme(
-    context: _core.Context, workload: Workload, scheme: _core.Scheme, kernel: str | None
-) -> Iterator[Measurement]:
-    for shape in workload.shapes:
+def make_cases(
+    workload: Workload, schemes: Iterable[_core.Scheme], kernel: str | None
+) -> Iterator[_core.LinearCase]:
+    for scheme, shape in itertools.product(schemes, workload.shapes):
         case = _core.LinearCase()
         case.scheme = scheme
         case.out_features, case.in_features = shape
         case.rows = list(workload.rows)
         case.dtype = workload.dtype
         case.kernel = kernel or ""
-        result = _core.time_linear(context, case)
+        yield case
 
-        for timing in result.timings:
-            floor = Measurement(
-                scheme=scheme.name,
-                subject=FLOOR,
-                shape=shape,
-                rows=timing.rows,
-                seconds=result.read_seconds,
-            )
-            ours = dataclasses.replace(
-                floor,
-                subject=OURS,
-                seconds=timing.seconds,
-                kernel=timing.kernel or None,
-                refusal=timing.refusal or None,
-            )
-            yield floor
-            yield ours
-            if timing.prequantized_seconds is not None:
-                seconds = timing.prequantized_seconds
-                yield dataclasses.replace(ours, subject=PREQUANTIZED, seconds=seconds)
+
+def measure_case(context: _core.Context, case: _core.LinearCase) -> Iterator[Measurement]:
+    result = _core.time_linear(context, case)
+    for timing in result.timings:
+        floor = Measurement(
+            scheme=case.scheme.name,
+            subject=FLOOR,
+            shape=(case.out_features, case.in_features),
+            rows=timing.rows,
+            seconds=result.read_seconds,
+        )
+        ours = dataclasses.replace(
+            floor,
+            subject=OURS,
+            seconds=timing.seconds,
+            kernel=timing.kernel or None,
+            refusal=timing.refusal or None,
+        )
+        yield floor
+        yield ours
+        if (seconds := timing.prequantized_seconds) is not None:
+            yield dataclasses.replace(ours, subject=PREQUANTIZED, seconds=seconds)
 
 
 def measure_peers(

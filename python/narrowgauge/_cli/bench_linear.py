@@ -5,6 +5,8 @@ import dataclasses
 import functools
 from collections.abc import Iterator
 
+from tqdm import tqdm
+
 from narrowgauge import _bench, _core, _options
 from narrowgauge._bench import linear
 from narrowgauge._cli import loading, output
@@ -80,10 +82,12 @@ def _bench_linear(arguments: argparse.Namespace) -> None:
         dtype=arguments.dtype or ("float32" if device.is_host else "bfloat16"),
     )
 
+    distinct_schemes = {scheme.name: scheme for scheme in schemes}.values()
+    cases = list(linear.make_cases(workload, distinct_schemes, arguments.kernel))
+    _core.prepare_linear(context, cases)
     measurements: list[linear.Measurement] = []
-    for scheme in {scheme.name: scheme for scheme in schemes}.values():
-        output.note(f"timing {scheme.name}")
-        measurements += linear.measure_scheme(context, workload, scheme, arguments.kernel)
+    for case in tqdm(cases, desc="timing", unit="weight", leave=False, disable=None):
+        measurements += linear.measure_case(context, case)
     ours = [each for each in measurements if each.subject == linear.OURS]
     if all(each.refusal for each in ours):
         raise InvalidArgument(ours[0].refusal)
