@@ -5,7 +5,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from narrowgauge import _core
 from narrowgauge._errors import CheckpointError, Error, first_line

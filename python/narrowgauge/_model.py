@@ -99,7 +99,8 @@ class Model:
             return Generation(*self._start(_options.token_ids(prompt), native), iter)
 
         tokenizer = self._tokenizer
-        native.stop_tokens += tokenizer.stop_tokens
+        vocabulary = self._model.description.vocabulary
+        native.stop_tokens += [token for token in tokenizer.stop_tokens if token < vocabulary]
         if isinstance(prompt, str) and chat and tokenizer.chat_template is not None:
             prompt = [{"role": "user", "content": prompt}]
         if isinstance(prompt, str):
