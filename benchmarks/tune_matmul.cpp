@@ -113,7 +113,7 @@ class Workload {
 
   [[nodiscard]] Matmul::Operands next_operands() {
     return {.input = {as_matrix(input_, "input")},
-            .input_scales = static_cast<const float*>(scales_.data()),
+            .input_scales = {static_cast<const float*>(scales_.data())},
             .weight = static_cast<const std::byte*>(weights_.next().data()),
             .output = as_matrix(output_, "output")};
   }

@@ -14,6 +14,19 @@ struct WeightTensors {
   Tensor codes;
   /// `[blocks along N, blocks along K]`, of the scheme's scale type.
   std::optional<Tensor> scales = {};
+  /// Shaped like the scales: `i8` in the codes' own signed range, or offsets of the scale type.
+  std::optional<Tensor> zeros = {};
+  /// fp32 `[N, 1]` or `[1, 1]`, if the scheme has an outer block.
+  std::optional<Tensor> outer_scales = {};
+  /// `i32 [K]`: the group of each input, where that is not k / group size (GPTQ's act-order).
+  std::optional<Tensor> groups = {};
+  /// `[K]`, of a float type: multiplies the input before it is quantized (AWQ's pre-quant scale).
+  std::optional<Tensor> input_multipliers = {};
+  /// A calibrated scale for all activations, in place of their outermost computed one. It is the
+  /// scale that dequantizes, not its reciprocal.
+  std::optional<float> input_scale = {};
+  /// Goes with `input_scale`, if the activations have zero points.
+  std::int32_t input_zero_point = 0;
 };
 
 /// A weight in the one form that every checkpoint is read into and every back end packs from.
@@ -24,6 +37,7 @@ class QuantizedWeight {
   QuantizedWeight(const Scheme& scheme, WeightTensors tensors);
 
   [[nodiscard]] const Scheme& scheme() const { return scheme_; }
+  [[nodiscard]] const WeightTensors& tensors() const { return tensors_; }
   [[nodiscard]] const Tensor& codes() const { return tensors_.codes; }
   [[nodiscard]] const std::optional<Tensor>& scales() const { return tensors_.scales; }
   [[nodiscard]] std::int64_t out_features() const { return codes().shape()[0]; }

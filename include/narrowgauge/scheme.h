@@ -21,19 +21,42 @@ struct Block {
   bool operator==(const Block&) const = default;
 };
 
-/// How one operand is quantized: value = code x the scale of its block.
+enum class ZeroPoints : std::uint8_t {
+  none,
+  integer,  ///< value = (code - zero) x scale, with a signed integer zero for each block
+  offset,   ///< value = code x scale + zero, with a zero of the scale's type for each block
+};
+
+/// How a block's largest magnitude, amax, becomes an `e8m0` scale 2^e. `max` is the element type's
+/// largest value and `emax` its exponent. Decoding does not depend on it.
+enum class ScaleRule : std::uint8_t {
+  ratio_ceil,  ///< ceil(log2(amax / max)), which never saturates
+  floor,       ///< floor(log2(amax)) - emax, as in OCP MX 1.0
+  rounded,     ///< floor, plus 1 if amax's significand is 1.75 or more
+  ceil,        ///< ceil(log2(amax)) - emax
+};
+
+/// How one operand is quantized: value = code x the scale of its block [x its outer scale].
 struct Quantization {
   DType element = DType::i8;
   Block block = {};
   DType scale_type = DType::f32;
+  ZeroPoints zero_points = ZeroPoints::none;
+  /// A second, fp32 scale for each row or for the whole matrix: NVFP4's global scale, AWQ's alpha,
+  /// QServe's first level.
+  std::optional<Block> outer_block = {};
+  ScaleRule scale_rule = ScaleRule::ratio_ceil;
 
   bool operator==(const Quantization&) const = default;
 };
 
+/// `fast` permits the shortcuts that docs/formats.md lists, each with its measured error.
+enum class Math : std::uint8_t { exact, fast };
+
 /// The number format of a matrix product. An absent side is left in floating point.
 struct Scheme {
   std::optional<Quantization> weights = {};
-  /// Scales are computed from each call's input.
+  /// Scales are computed from each call's input, unless the weight brings a calibrated one.
   std::optional<Quantization> activations = {};
 
   /// One of `names()`.

@@ -25,6 +25,9 @@ constexpr auto kTypes = std::to_array<Description>({
     {DType::u8, "uint8", 8},
     {DType::i32, "int32", 32},
     {DType::i64, "int64", 64},
+    {DType::e5m2, "float8_e5m2", 8},
+    {DType::e2m1, "float4_e2m1fn", 4},
+    {DType::e8m0, "float8_e8m0fnu", 8},
 });
 
 }  // namespace

@@ -24,6 +24,13 @@ struct WeightSpec {
     return has_group_scales() ? scheme.weights->block.columns : k;
   }
 
+  /// The type of the activations' codes, if those enter the product as they are: i8 or e4m3 under
+  /// fp32 scales.
+  [[nodiscard]] std::optional<DType> code_operand() const {
+    const bool as_codes = scheme.activations && scheme.activations->scale_type == DType::f32;
+    return as_codes ? std::optional(scheme.activations->element) : std::nullopt;
+  }
+
   bool operator==(const WeightSpec&) const = default;
 };
 

@@ -26,7 +26,7 @@ Offer<Op> ask(const Kernel<Op>* kernel, const typename Op::Problem& problem,
               const Hardware& hardware) {
   const Refusal refusal = kernel->refusal(problem, hardware);
   if constexpr (kCanStage<Op>) {
-    if (refusal && is_float(problem.input) && problem.after_prologue() != problem) {
+    if (refusal && !problem.input_quantized() && problem.after_prologue() != problem) {
       return {.kernel = kernel,
               .refusal = kernel->refusal(problem.after_prologue(), hardware),
               .staged = true};
@@ -93,7 +93,7 @@ Matmul::Operands stage(Context& context, const Prologue::Problem& prologue,
       prologue.quantization ? reinterpret_cast<float*>(scratch + staging.scales_offset) : nullptr;
   run<Prologue>(context, prologue, {.input = operands.input, .output = rows, .scales = scales});
   operands.input = {.values = rows};
-  operands.input_scales = scales;
+  operands.input_scales = {scales};
   return operands;
 }
 

@@ -87,7 +87,7 @@ void Projection::forward(Context& context, const CallShape& shape,
                        .norm_bias = floats_of(norm_bias_)};
   run<Matmul>(context, call,
               {.input = input,
-               .input_scales = operands.input_scales,
+               .input_scales = {operands.input_scales},
                .weight = static_cast<const std::byte*>(packed_.data()),
                .bias = floats_of(bias_),
                .residual = operands.residual,

@@ -14,9 +14,11 @@ Matmul::Problem Matmul::Problem::after_prologue() const {
   return {.rows = {.count = rows.count},
           .weight = weight,
           .input = operand(),
+          .input_expanded = has_token_scales() && is_float(operand()),
           .input_aligned = true,
           .epilogue = epilogue,
-          .output = output};
+          .output = output,
+          .math = math};
 }
 
 }  // namespace narrowgauge

@@ -23,7 +23,32 @@ struct Epilogue {
   bool operator==(const Epilogue&) const = default;
 };
 
+/// The scale of a token and a group of columns is at `token * token_stride + group * group_stride`.
+struct TokenScales {
+  const float* scales = nullptr;
+  /// Laid out like the scales, if the scheme has them.
+  const std::int32_t* zeros = nullptr;
+  std::int64_t token_stride = 1;
+  std::int64_t group_stride = 0;
+};
+
 /// The one matrix product: output = epilogue(prologue(rows of the input) x weightᵀ).
+///
+/// Back ends see only canonical weights, which `Projection` makes of all others:
+///  - Every channel has scales of its own. Without groups that is one fp32 scale and no outer one.
+///    With groups, outer scales, if any, are `[n, 1]`.
+///  - Offset zero points come only with groups.
+///  - Columns are in group order, and nothing about the input is left in the weight's tensors.
+///
+/// Activations enter in one of these forms:
+///  - floats, against floats or against i4, i8, e4m3 or e2m1 with any scales and zero points;
+///  - bf16 with a scale per token, against the same. Activations with e8m0 or e4m3 block scales
+///    are expanded to this by the prologue, exactly;
+///  - i8 with a scale and perhaps a zero point per token, against i8 per channel, or against i4
+///  with
+///    integer zero points and perhaps u8 group scales, for which (code - zero) x scale fits i8;
+///  - e4m3 with a scale per token or per 128 columns, against e4m3, e2m1, or i4 with or without
+///    integer zero points, with a scale per channel or per group of a multiple of 32.
 ///
 /// Sums are fp32, or int32 for integer activations. A weight with group scales, or of another float
 /// type than the input, may be rounded once to the input's type.
@@ -33,21 +58,37 @@ struct Matmul {
   struct Problem {
     Rows rows;
     WeightSpec weight;
-    /// A float type, or the scheme's activation element if the input arrives quantized.
+    /// A float type, or `operand()` if the input arrives quantized.
     DType input = DType::f32;
+    /// Whether a bf16 input is block-scaled activations that have been expanded.
+    bool input_expanded = false;
     /// Whether `Matrix::is_aligned` holds for the input.
     bool input_aligned = true;
     std::optional<Norm> norm = {};
     Epilogue epilogue = {};
-    /// A float type, also that of the residual.
+    /// A float type, also that of the residual. Or, for i8 activations and no epilogue, i32: the
+    /// sums themselves, corrected for the tokens' zero points and not scaled.
     DType output = DType::f32;
+    Math math = Math::exact;
 
-    [[nodiscard]] bool quantizes() const { return weight.scheme.activations && is_float(input); }
+    [[nodiscard]] bool input_quantized() const { return !is_float(input) || input_expanded; }
+    [[nodiscard]] bool quantizes() const { return weight.scheme.activations && !input_quantized(); }
     [[nodiscard]] bool has_prologue() const { return rows.gathered || norm || quantizes(); }
 
     /// The type in which activations enter the product.
     [[nodiscard]] DType operand() const {
-      return weight.scheme.activations ? weight.scheme.activations->element : input;
+      return weight.code_operand().value_or(has_token_scales() ? DType::bf16 : input);
+    }
+
+    [[nodiscard]] bool has_token_scales() const { return weight.scheme.activations.has_value(); }
+
+    /// The columns that share a token's scale; 0 for all.
+    [[nodiscard]] std::int64_t token_group_columns() const {
+      return weight.code_operand() ? weight.scheme.activations->block.columns : 0;
+    }
+
+    [[nodiscard]] bool has_token_zeros() const {
+      return has_token_scales() && weight.scheme.activations->zero_points != ZeroPoints::none;
     }
 
     [[nodiscard]] std::int64_t output_columns() const {
@@ -66,8 +107,10 @@ struct Matmul {
 
   struct Operands {
     Input input;
-    /// `[rows.count]`, if the input arrives quantized.
-    const float* input_scales = nullptr;
+    /// If the input arrives quantized.
+    TokenScales input_scales = {};
+    /// `[n]`, if the tokens have zero points: the sum over K of each channel's integer weights.
+    const std::int32_t* weight_sums = nullptr;
     /// As packed by the back end's `WeightLayout`, aligned to 256 bytes.
     const std::byte* weight = nullptr;
     /// `[n]`, or null.

@@ -130,7 +130,7 @@ class MatmulTrial : public Trial {
             : rig.output(problem.output, {problem.rows.count, problem.output_columns()},
                          entry.output);
     Matmul::Operands operands = {.input = input_.place(rig, entry.input),
-                                 .input_scales = rig.input(input_scales_),
+                                 .input_scales = {rig.input(input_scales_)},
                                  .weight = rig.input(weight_),
                                  .bias = rig.input(bias_),
                                  .output = output.matrix};

@@ -18,7 +18,8 @@ std::string declaration(std::string_view name, std::string_view type) {
 
 std::string declaration(std::string_view name, DType type) {
   // In the order of `DType`.
-  constexpr std::array kNames = {"f32", "f16", "bf16", "e4m3", "i8", "i4", "u8", "i32", "i64"};
+  constexpr std::array kNames = {"f32", "f16", "bf16", "e4m3", "i8",   "i4",
+                                 "u8",  "i32", "i64",  "e5m2", "e2m1", "e8m0"};
   return declaration(name, kNames.at(static_cast<std::size_t>(type)));
 }
 

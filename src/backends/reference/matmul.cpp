@@ -49,7 +49,7 @@ std::vector<double> channel_sums(const Matmul::Problem& problem, const Matmul::O
                                        std::span(codes).subspan(begin, count));
     }
     if (spec.scheme.activations) {
-      sums[row] *= operands.input_scales[row];
+      sums[row] *= operands.input_scales.scales[row];
     }
     if (operands.bias != nullptr) {
       sums[row] += operands.bias[channel];

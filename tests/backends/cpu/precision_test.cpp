@@ -73,7 +73,7 @@ Tensor multiply_on_cpu(const Tensor& input, const QuantizedWeight& weight, Epilo
                    .input = input.dtype(),
                    .epilogue = epilogue},
                   {.input = {.values = rig.input(input)},
-                   .input_scales = rig.input(std::vector(rows, 1.0F)),
+                   .input_scales = {rig.input(std::vector(rows, 1.0F))},
                    .weight = rig.input(weight),
                    .output = output.matrix});
   return Rig::read(output);

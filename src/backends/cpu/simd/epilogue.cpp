@@ -60,7 +60,8 @@ void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_
 
   std::int64_t row = first_row;
   for (const PanelSums<Word>& row_sums : sums) {
-    const Floats row_scale = splat(weight.scheme.activations ? operands_.input_scales[row] : 1.0F);
+    const Floats row_scale =
+        splat(weight.scheme.activations ? operands_.input_scales.scales[row] : 1.0F);
     const auto scaled = [&](std::int64_t lane) {
       const Floats sum = as_floats(load(&row_sums.channels[lane])) * splat(unit);
       return sum * row_scale * load(&scales[lane]) + load(&bias[lane]);

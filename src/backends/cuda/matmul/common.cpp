@@ -52,7 +52,7 @@ device::MatmulParams matmul_params(const Matmul::Problem& problem,
   const device::EpilogueParams epilogue = {
       .channel_scales =
           reinterpret_cast<const float*>(operands.weight + geometry.channel_scales_offset()),
-      .token_scales = operands.input_scales,
+      .token_scales = operands.input_scales.scales,
       .bias = operands.bias,
       .residual = device_bytes(operands.residual.data),
       .residual_row_bytes = operands.residual.row_bytes,
