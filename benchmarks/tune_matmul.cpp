@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "backends/cuda/kernel_lists.h"
-#include "backends/cuda/matmul/mma.h"
-#include "backends/cuda/matmul/wgmma.h"
+#include "backends/cuda/matmul/few_rows.h"
+#include "backends/cuda/matmul/tiled.h"
 #include "bench/timing.h"
 #include "core/check.h"
 #include "formats/numbers.h"
@@ -38,13 +38,14 @@ std::vector<std::string> split(const std::string& text) {
   return parts;
 }
 
-std::string label_of(const MmaPlan& plan) {
-  return concat("mma t", plan.tokens, " d", plan.depth);
+std::string label_of(const FewRowsPlan& plan) {
+  return concat("few_rows t", plan.tokens, " d", plan.depth);
 }
 
-std::string label_of(const WgmmaPlan& plan) {
-  return concat("wgmma t", plan.tile.tokens, " g", plan.tile.groups, " p", plan.tile.panels, " s",
-                plan.tile.slices, " c", plan.cluster);
+std::string label_of(const TiledPlan& plan) {
+  return concat(plan.instructions == Instructions::hopper ? "wgmma t" : "mma t", plan.tile.tokens,
+                " g", plan.tile.groups, " p", plan.tile.panels, " s", plan.tile.slices, " c",
+                plan.cluster);
 }
 
 template <class Plan>
@@ -54,25 +55,27 @@ Candidate candidate_of(const Matmul::Problem& problem, const Plan& plan) {
           .run = [=](const auto&... arguments) { run_plan(problem, plan, arguments...); }};
 }
 
+/// The plan that a kernel would pick is marked with a star.
 std::vector<Candidate> candidates_of(const Matmul::Problem& problem, const Hardware& hardware) {
   std::vector<Candidate> candidates;
-  const bool has_few_rows = !few_rows_kernel().refusal(problem, hardware);
-  if (has_few_rows) {
+  const auto add = [&](const auto& plan, const auto& picked) {
+    candidates.push_back(candidate_of(problem, plan));
+    candidates.back().label += label_of(plan) == label_of(picked) ? " *" : "";
+  };
+  if (!few_rows_kernel().refusal(problem, hardware)) {
+    const FewRowsPlan picked = plan_few_rows(problem, hardware);
     for (const int depth : {2, 3, 4}) {
-      MmaPlan plan = plan_mma(problem, hardware);
-      plan.depth = depth;
+      const FewRowsPlan plan = {.tokens = picked.tokens, .depth = depth};
       if (shared_bytes(problem, plan) <= shared_budget(hardware)) {
-        candidates.push_back(candidate_of(problem, plan));
+        add(plan, picked);
       }
     }
   }
-  for (const WgmmaPlan& plan : wgmma_plans(problem, hardware)) {
-    candidates.push_back(candidate_of(problem, plan));
+  for (const Instructions instructions : {Instructions::hopper, Instructions::portable}) {
+    for (const TiledPlan& plan : tiled_plans(problem, hardware, instructions)) {
+      add(plan, plan_tiled(problem, hardware, instructions));
+    }
   }
-
-  const std::string planned = has_few_rows ? label_of(plan_mma(problem, hardware))
-                                           : label_of(plan_wgmma(problem, hardware));
-  std::ranges::find(candidates, planned, &Candidate::label)->label += " *";
   return candidates;
 }
 

@@ -79,6 +79,11 @@ std::vector<Program::Constant> prologue_constants(const Prologue::Problem& probl
       {"Input", problem.input}, {"Operand", problem.output()}, {"Norm", norm_tag(problem.norm)}};
 }
 
+bool can_fuse(const Prologue::Problem& problem) {
+  return !problem.quantization ||
+         *problem.quantization == Quantization{.element = problem.quantization->element};
+}
+
 device::InputParams input_params(const Prologue::Problem& problem, const Input& input) {
   return {
       .values = device_bytes(input.values.data),

@@ -13,6 +13,10 @@ namespace narrowgauge::cuda {
 /// `Input`, `Operand` and `Norm`.
 [[nodiscard]] std::vector<Program::Constant> prologue_constants(const Prologue::Problem& problem);
 
+/// Whether `RowPrologue` inside another kernel can do all of it: it yields only the operands and
+/// one scale for each row.
+[[nodiscard]] bool can_fuse(const Prologue::Problem& problem);
+
 [[nodiscard]] device::InputParams input_params(const Prologue::Problem& problem,
                                                const Input& input);
 

@@ -11,12 +11,25 @@ __device__ inline void copy_async(u32 destination, const void* source) {
                : "memory");
 }
 
-/// The same, or, unless `wanted`, writes zeros and reads nothing.
-__device__ inline void copy_or_zero_async(u32 destination, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               :
-               : "r"(destination), "l"(source), "r"(wanted ? 16 : 0)
+/// Copies the first `bytes` of 16 aligned ones, and writes zeros for the rest.
+__device__ inline void copy_padded_async(u32 destination, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(bytes)
                : "memory");
+}
+
+/// Copies 16 aligned bytes or, unless `wanted`, writes zeros and reads nothing.
+__device__ inline void copy_or_zero_async(u32 destination, const void* source, bool wanted) {
+  copy_padded_async(destination, source, wanted ? 16 : 0);
+}
+
+__device__ inline void copy_word_async(u32 destination, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(destination), "l"(source)
+               : "memory");
+}
+
+__device__ inline void wait_for_all_copies() {
+  asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
 /// Makes a group of this thread's copies since the last group, even if there are none.

@@ -33,16 +33,32 @@ struct GeluTanh {
   }
 };
 
-template <class T>
-__device__ inline Vector<f32, 2> to_floats(Vector<T, 2> sums) {
-  return {static_cast<f32>(sums[0]), static_cast<f32>(sums[1])};
+/// What quantized activations bring for a whole token.
+struct TokenTerms {
+  float scale = 1.0F;
+  i32 zero = 0;
+};
+
+template <class Config>
+__device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int token) {
+  const i64 index = min(token, params.tokens - 1) * params.token_stride;
+  TokenTerms terms;
+  if constexpr (Config::kTokenScales) {
+    terms.scale = params.token_scales[index];
+  }
+  if constexpr (Config::kTokenZeros) {
+    terms.zero = params.token_zeros[index];
+  }
+  return terms;
 }
 
 /// Turns the sums of an even channel and the next into outputs, token by token. Channels and tokens
 /// past the end are ignored. Loading is a step of its own so that kernels can hide its latency.
 template <class Config>
 class Epilogue {
-  using Output = typename Config::Output;
+  /// Raw sums travel through the same steps as the bits of an fp32 output.
+  static constexpr bool kRaw = kSame<typename Config::Output, i32>;
+  using Output = Select<kRaw, f32, typename Config::Output>;
   using Activation = typename Config::Activation;
   using Word = Bits<Vector<Output, 2>>;
 
@@ -54,7 +70,8 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool exists = channel + i < params.channels;
-      scales_[i] = exists ? params.channel_scales[channel + i] : 0.0F;
+      scales_[i] = exists ? params.channel_scales[channel + i] * params.sum_factor : 0.0F;
+      weight_sums_[i] = Config::kTokenZeros && exists ? params.weight_sums[channel + i] : 0;
       biases_[i] = exists && params.bias != nullptr ? params.bias[channel + i] : 0.0F;
       tokens_[i] = exists && !(Config::kGated && i == 1) ? params.tokens : 0;
     }
@@ -66,7 +83,7 @@ class Epilogue {
   }
 
   __device__ bool has_residual() const {
-    return params_.residual != nullptr;
+    return !kRaw && params_.residual != nullptr;
   }
 
   template <bool kJoined = false>
@@ -83,9 +100,10 @@ class Epilogue {
   }
 
   /// Everything up to the residual.
-  __device__ Pair activate(Pair sums, float token_scale) const {
-    const float even = sums[0] * scales_[0] * token_scale + biases_[0];
-    const float odd = sums[1] * scales_[1] * token_scale + biases_[1];
+  template <class Total>
+  __device__ Pair activate(Vector<Total, 2> sums, TokenTerms token) const {
+    const float even = dequantize(sums[0], token, 0);
+    const float odd = dequantize(sums[1], token, 1);
     if constexpr (Config::kGated) {
       return {Activation::of(even) * odd, 0.0F};
     } else {
@@ -112,12 +130,26 @@ class Epilogue {
   }
 
   /// All the remaining steps for one token.
-  __device__ void finish(int token, Pair sums, float token_scale, Pair addend) const {
-    const Pair values = activate(sums, token_scale);
-    store(token, {values[0] + addend[0], values[1] + addend[1]});
+  template <class Total>
+  __device__ void finish(int token, Vector<Total, 2> sums, TokenTerms terms, Pair addend) const {
+    const Pair values = activate(sums, terms);
+    store(token, kRaw ? values : Pair{values[0] + addend[0], values[1] + addend[1]});
   }
 
  private:
+  template <class Total>
+  __device__ float dequantize(Total sum, TokenTerms token, int i) const {
+    Select<Config::kTokenZeros != 0, i64, Total> centred = sum;
+    if constexpr (Config::kTokenZeros) {
+      centred -= i64{token.zero} * weight_sums_[i];
+    }
+    if constexpr (kRaw) {
+      return __int_as_float(static_cast<i32>(centred));
+    } else {
+      return static_cast<f32>(centred) * scales_[i] * token.scale + biases_[i];
+    }
+  }
+
   static __device__ Word join(Pair values) {
     if constexpr (kSame<Output, f32>) {
       return bit_cast<Word>(values);
@@ -135,18 +167,9 @@ class Epilogue {
   int column_;
   float scales_[2];
   float biases_[2];
+  i32 weight_sums_[2];
   /// How many tokens each of the two outputs has: all or none.
   int tokens_[2];
 };
-
-/// The scale of a token whose activations arrived quantized, and otherwise 1.
-template <class Config>
-__device__ inline float load_token_scale(const EpilogueParams& params, int token) {
-  if constexpr (sizeof(typename Config::Input) == 1) {
-    return params.token_scales[min(token, params.tokens - 1)];
-  } else {
-    return 1.0F;
-  }
-}
 
 }  // namespace narrowgauge::device

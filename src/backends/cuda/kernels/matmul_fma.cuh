@@ -1,6 +1,7 @@
 #pragma once
 
 #include "epilogue.cuh"
+#include "mma.cuh"
 #include "weight_format.cuh"
 
 namespace narrowgauge::device {
@@ -21,7 +22,8 @@ struct FmaMatmul {
   static constexpr int kBlocksPerSm = 3;
   static_assert(kChannels / 2 * kTokens <= kWarpSize, "each pair of outputs needs a lane");
 
-  using Sums = float[kTokens][kChannels];
+  using Total = Accumulator<Input>;
+  using Sums = Total[kTokens][kChannels];
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();
@@ -34,50 +36,66 @@ struct FmaMatmul {
     Sums sums = {};
     accumulate(params, first_token, first_channel, sums);
 
-    const Vector<f32, 2> pair = deal_pairs_to_lanes(sums);
+    const Vector<Total, 2> pair = deal_pairs_to_lanes(sums);
     if (lane_index() < kChannels / 2 * kTokens) {
       const int token = first_token + lane_index() / (kChannels / 2);
       const int channel = first_channel + lane_index() % (kChannels / 2) * 2;
       const Epilogue<Config> epilogue(params.epilogue, channel);
-      const float token_scale = load_token_scale<Config>(params.epilogue, token);
-      epilogue.finish(token, pair, token_scale, epilogue.addend(token));
+      const TokenTerms terms = load_token_terms<Config>(params.epilogue, token);
+      epilogue.finish(token, pair, terms, epilogue.addend(token));
     }
   }
 
  private:
   static __device__ void accumulate(const Params& params, int first_token, int first_channel,
                                     Sums& sums) {
-    const Input* rows[kTokens];
-#pragma unroll
-    for (int t = 0; t < kTokens; ++t) {
-      const int token = min(first_token + t, params.epilogue.tokens - 1);
-      rows[t] =
-          reinterpret_cast<const Input*>(params.input.values + token * params.input.row_bytes);
-    }
     const i64 first_tile = i64{first_channel / kPanelChannels} * params.weight.blocks;
-
 #pragma unroll 2
     for (int k = lane_index(); k < params.input.columns; k += kWarpSize) {
+      Total inputs[kTokens];
+#pragma unroll
+      for (int t = 0; t < kTokens; ++t) {
+        inputs[t] = input_at(params, min(first_token + t, params.epilogue.tokens - 1), k);
+      }
       const u8* tile =
           params.weight.tiles + (first_tile + k / Format::kColumns) * Format::kTileBytes;
 #pragma unroll
       for (int c = 0; c < kChannels; ++c) {
         const int channel = first_channel % kPanelChannels + c;
-        const float weight = Format::value_at(tile, channel, k % Format::kColumns);
+        const auto weight =
+            static_cast<Total>(Format::value_at(tile, channel, k % Format::kColumns));
 #pragma unroll
         for (int t = 0; t < kTokens; ++t) {
-          sums[t][c] = fmaf(weight, to_float(rows[t][k]), sums[t][c]);
+          sums[t][c] += weight * inputs[t];
         }
       }
     }
   }
 
+  static __device__ Total input_at(const Params& params, int token, int k) {
+    const u8* row = params.input.values + token * params.input.row_bytes;
+    float value = to_float(reinterpret_cast<const Input*>(row)[k]);
+    if constexpr (Format::kTokenGroups) {
+      const EpilogueParams& scales = params.epilogue;
+      value *= scales.token_scales[token * scales.token_stride +
+                                   k / Format::kColumns * scales.group_stride];
+    }
+    return static_cast<Total>(value);
+  }
+
+  static __device__ f32 sum_lanes(f32 value) {
+    return reduce_lanes(value, Sum());
+  }
+  static __device__ i32 sum_lanes(i32 value) {
+    return __reduce_add_sync(kWholeWarp, value);
+  }
+
   /// Sums over the lanes, and gives lane i the i-th pair of neighbouring channels.
-  static __device__ Vector<f32, 2> deal_pairs_to_lanes(const Sums& sums) {
-    Vector<f32, 2> pair = {};
+  static __device__ Vector<Total, 2> deal_pairs_to_lanes(const Sums& sums) {
+    Vector<Total, 2> pair = {};
 #pragma unroll
     for (int i = 0; i < kTokens * kChannels; ++i) {
-      const float total = reduce_lanes(sums[i / kChannels][i % kChannels], Sum());
+      const Total total = sum_lanes(sums[i / kChannels][i % kChannels]);
       if (lane_index() == i / 2) {
         pair[i % 2] = total;
       }

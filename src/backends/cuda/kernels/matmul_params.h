@@ -28,7 +28,13 @@ struct WeightParams {
 
 struct EpilogueParams {
   const float* channel_scales;
+  /// Multiplies every channel's scale.
+  float sum_factor;
   const float* token_scales;
+  const i32* token_zeros;
+  i64 token_stride;
+  i64 group_stride;
+  const i32* weight_sums;
   const float* bias;
   const u8* residual;
   i64 residual_row_bytes;
@@ -56,9 +62,9 @@ struct MatmulParams {
   EpilogueParams epilogue;
 };
 
-/// The shared memory of the `mma.sync` kernel, in bytes. The partial sums and the warps'
+/// The shared memory of the few-rows kernel, in bytes. The partial sums and the warps'
 /// queues come first.
-struct MmaSharedLayout {
+struct FewRowsLayout {
   /// The rows as the tensor cores read them.
   i64 operand_offset;
   i64 operand_row_bytes;
@@ -67,9 +73,9 @@ struct MmaSharedLayout {
   i64 input_row_bytes;
 };
 
-struct MmaMatmulParams {
+struct FewRowsMatmulParams {
   MatmulParams matmul;
-  MmaSharedLayout shared;
+  FewRowsLayout shared;
 };
 
 struct TileGrid {
@@ -83,10 +89,10 @@ struct alignas(64) TensorMap {
   u64 opaque[16];
 };
 
-struct WgmmaMatmulParams {
+struct TiledMatmulParams {
+  /// Unused by the portable kernel.
   TensorMap activations;
-  WeightParams weight;
-  EpilogueParams epilogue;
+  MatmulParams matmul;
   TileGrid grid;
 };
 

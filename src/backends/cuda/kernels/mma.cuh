@@ -1,6 +1,7 @@
 #pragma once
 
 #include "memory.cuh"
+#include "threads.cuh"
 
 // The warp-wide tensor-core product: sums[16 x 8] += a[16 x 32 bytes] * b[8 x 32 bytes]ᵀ.
 //
@@ -21,7 +22,7 @@ using Accumulator = Select<kSame<T, i8>, i32, f32>;
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 template <class T>
-__device__ inline void mma(Accumulator<T> (&sums)[4], const Words& a, u32 b0, u32 b1) {
+__device__ inline void mma(Accumulator<T>* sums, const Words& a, u32 b0, u32 b1) {
   if constexpr (kSame<T, f16>) {
     NARROWGAUGE_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
   } else if constexpr (kSame<T, bf16>) {
@@ -41,5 +42,17 @@ __device__ inline void mma(Accumulator<T> (&sums)[4], const Words& a, u32 b0, u3
 }
 
 #undef NARROWGAUGE_MMA
+
+/// A thread holds two of every eight tokens. This is the `own`-th of them.
+__device__ inline int own_token(int own) {
+  return own / 2 * 8 + own % 2 + lane_index() % 4 * 2;
+}
+
+/// That token's sums, in rows g and g + 8.
+template <class T, int kCount>
+__device__ inline Vector<T, 2> own_sums(const T (&sums)[kCount], int own) {
+  const int first = own / 2 * 4 + own % 2;
+  return {sums[first], sums[first + 2]};
+}
 
 }  // namespace narrowgauge::device

@@ -19,8 +19,16 @@ struct e4m3 {
   u8 bits;
 };
 
-/// Only a tag: two of them share a byte.
+/// Only tags: two of them share a byte.
 struct i4;
+struct e2m1;
+
+struct e8m0 {
+  u8 bits;
+};
+
+/// In place of the type of something that a configuration does without.
+struct Absent {};
 
 template <class A, class B>
 constexpr bool kSame = false;
@@ -97,6 +105,10 @@ __device__ inline float to_float(e4m3 value) {
 }
 
 __device__ inline float to_float(i8 value) {
+  return value;
+}
+
+__device__ inline float to_float(u8 value) {
   return value;
 }
 

@@ -4,7 +4,7 @@
 #include "memory.cuh"
 #include "threads.cuh"
 
-// Hopper's bulk copies into shared memory, and the barriers that pace them.
+// Barriers that pace copies into shared memory, and Hopper's bulk copies.
 namespace narrowgauge::device {
 
 /// A barrier across the first `kThreads` threads of the block.
@@ -42,12 +42,22 @@ struct Barrier {
                  : "memory");
   }
 
+  /// Arrives once this thread's `cp.async` copies so far have landed.
+  __device__ void arrive_after_copies() const {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+  }
+
   __device__ void wait(u32 parity) const {
-    asm volatile(
-        "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-        "@!done bra again; }" ::"r"(address),
-        "r"(parity)
-        : "memory");
+#if __CUDA_ARCH__ >= 900
+#define NARROWGAUGE_POLL "try_wait"  // which may sleep
+#else
+#define NARROWGAUGE_POLL "test_wait"
+#endif
+    asm volatile("{ .reg .pred done; again: mbarrier." NARROWGAUGE_POLL
+                 ".parity.shared::cta.b64 done, [%0], %1; @!done bra again; }" ::"r"(address),
+                 "r"(parity)
+                 : "memory");
+#undef NARROWGAUGE_POLL
   }
 };
 
@@ -91,12 +101,16 @@ class Ring {
     if (threadIdx.x < kStages) {
       filled(threadIdx.x).initialize(producers);
       drained(threadIdx.x).initialize(consumer_warps);
+#if __CUDA_ARCH__ >= 900
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
     }
     __syncthreads();
   }
 
-  __device__ int stage() const { return stage_; }
+  __device__ int stage() const {
+    return stage_;
+  }
 
   __device__ void advance() {
     previous_ = stage_;
@@ -107,22 +121,31 @@ class Ring {
     }
   }
 
-  /// For a producer: waits until the stage is free, and returns the barrier for its copies.
-  __device__ Barrier begin_filling(u32 bytes) const {
+  /// For a producer: returns the barrier for its copies.
+  __device__ Barrier wait_until_free() const {
     drained(stage_).wait(parity_ ^ 1);
-    filled(stage_).arrive_expecting(bytes);
     return filled(stage_);
   }
 
-  __device__ void wait_until_filled() const { filled(stage_).wait(parity_); }
+  __device__ void wait_until_filled() const {
+    filled(stage_).wait(parity_);
+  }
 
   /// For a whole consumer warp, once its products on the stage have ended.
-  __device__ void release() const { release(stage_); }
-  __device__ void release_previous() const { release(previous_); }
+  __device__ void release() const {
+    release(stage_);
+  }
+  __device__ void release_previous() const {
+    release(previous_);
+  }
 
  private:
-  __device__ Barrier filled(int stage) const { return {barriers_ + stage * Barrier::kBytes}; }
-  __device__ Barrier drained(int stage) const { return filled(kStages + stage); }
+  __device__ Barrier filled(int stage) const {
+    return {barriers_ + stage * Barrier::kBytes};
+  }
+  __device__ Barrier drained(int stage) const {
+    return filled(kStages + stage);
+  }
 
   __device__ void release(int stage) const {
     if (lane_index() == 0) {

@@ -1,8 +1,7 @@
 #pragma once
 
-#include "cluster.cuh"
 #include "epilogue.cuh"
-#include "wgmma_loops.cuh"
+#include "stages.cuh"
 
 namespace narrowgauge::device {
 
@@ -12,6 +11,7 @@ namespace narrowgauge::device {
 template <class Config>
 class SplitEpilogue {
   using Team = Consumers<Config>;
+  using Peers = typename Team::Peers;
   using Total = Accumulator<typename Config::Operand>;
   using Pair = Vector<Total, 2>;
 
@@ -27,27 +27,27 @@ class SplitEpilogue {
   __device__ SplitEpilogue(const EpilogueParams& params, TileCorner corner)
       : params_(params), corner_(corner), epilogue_(params, corner.channel + 2 * own_pair()) {}
 
-  __device__ void store(const typename WgmmaLoop<Config>::Sums& sums, Team team) const {
+  __device__ void store(const typename Team::Sums& sums, Team team) const {
     static_assert(sizeof(Parts) <= Stages<Config>::kBytes);
     synchronize_first<Team::kThreads>();
     deposit(sums, team);
-    synchronize_cluster();
+    Peers::synchronize();
 
     const int tokens = min(kTokens, params_.tokens - corner_.token);
-    const int stride = kTokensAtOnce * cluster_size();
-    const int start = rank_in_cluster() * kTokensAtOnce + threadIdx.x / kPairs;
+    const int stride = kTokensAtOnce * Peers::size();
+    const int start = Peers::rank() * kTokensAtOnce + threadIdx.x / kPairs;
     for (int first = start; first < tokens; first += kBatch * stride) {
       finish_batch(first, stride, tokens);
     }
     // The other blocks may still be reading this one's parts.
-    outlast_cluster();
+    Peers::outlast();
   }
 
  private:
   static __device__ int own_pair() { return threadIdx.x % kPairs; }
   static __device__ Parts& parts() { return *reinterpret_cast<Parts*>(dynamic_shared_memory()); }
 
-  static __device__ void deposit(const typename WgmmaLoop<Config>::Sums& sums, Team team) {
+  static __device__ void deposit(const typename Team::Sums& sums, Team team) {
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
 #pragma unroll
@@ -61,18 +61,18 @@ class SplitEpilogue {
   __device__ void finish_batch(int first, int stride, int tokens) const {
     const auto row_of = [&](int i) { return min(first + i * stride, tokens - 1); };
     Vector<f32, 2> addends[kBatch];
-    float token_scales[kBatch];
+    TokenTerms terms[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       const bool exists = first + i * stride < tokens;
       addends[i] = epilogue_.addend(exists ? corner_.token + row_of(i) : params_.tokens);
-      token_scales[i] = load_token_scale<Config>(params_, corner_.token + row_of(i));
+      terms[i] = load_token_terms<Config>(params_, corner_.token + row_of(i));
     }
 
     Pair totals[kBatch] = {};
 #pragma unroll 2
-    for (int rank = 0; rank < cluster_size(); ++rank) {
-      const Parts& theirs = in_block(rank, parts());
+    for (int rank = 0; rank < Peers::size(); ++rank) {
+      const Parts& theirs = Peers::in_block(rank, parts());
 #pragma unroll
       for (int i = 0; i < kBatch * Config::kSlices; ++i) {
         if (first + i % kBatch * stride < tokens) {
@@ -85,8 +85,7 @@ class SplitEpilogue {
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * stride < tokens) {
-        epilogue_.finish(corner_.token + row_of(i), to_floats(totals[i]), token_scales[i],
-                         addends[i]);
+        epilogue_.finish(corner_.token + row_of(i), totals[i], terms[i], addends[i]);
       }
     }
   }

@@ -1,21 +1,71 @@
 #pragma once
 
+#include "mma.cuh"
 #include "threads.cuh"
 #include "weight_format.cuh"
 
 namespace narrowgauge::device {
 
-/// One strip of a tile in a warp's registers, as a source of tensor-core A fragments.
+/// A `T` for each of a thread's two channels and each group of a block. They are kept as bits, or
+/// the compiler would spend instructions on splitting them up.
+template <class T, int kGroups>
+struct GroupValues {
+  static constexpr int kStripBytes = kStripChannels * kGroups * sizeof(T);
+
+  Vector<Bits<Vector<T, 2>>, kGroups> bits;
+
+  __device__ void load(const u8* strip_values) {
+    bits = reinterpret_cast<const decltype(bits)*>(strip_values)[lane_index() / 4];
+  }
+
+  __device__ T raw(int group, int channel) const {
+    return bit_cast<Vector<T, 2>>(bits[group])[channel];
+  }
+
+  __device__ float value(int group, int channel) const {
+    if constexpr (kSame<T, bf16>) {
+      return pair_element<bf16>(bits[group], channel);
+    } else if constexpr (kSame<T, e4m3>) {
+      return pair_element<f16>(widen_e4m3_pair(bits[group]), channel);
+    } else {
+      return to_float(raw(group, channel));
+    }
+  }
+
+  /// The value, rounded to `Half` and twice.
+  template <class Half>
+  __device__ u32 splat(int group, int channel) const {
+    if constexpr (kSame<T, Half>) {
+      return pair_splat(bits[group], channel);
+    } else {
+      return pack_pair<Half>(value(group, channel), value(group, channel));
+    }
+  }
+};
+
+template <int kGroups>
+struct GroupValues<Absent, kGroups> {
+  static constexpr int kStripBytes = 0;
+
+  __device__ void load(const u8* /*strip_values*/) {}
+  __device__ int raw(int /*group*/, int /*channel*/) const { return 0; }
+};
+
+/// A thread's share of one strip of a tile, in registers, as a source of A fragments. Fragment
+/// register i belongs to the thread's channel i % 2.
 template <class Format>
 class Strip {
+  using Code = typename Format::Code;
   using Operand = typename Format::Operand;
-  using Scales = ScalePair<typename Format::Scale>;
+  using Scale = typename Format::Scale;
+  using Scales = GroupValues<Scale, Format::kGroups>;
 
-  static constexpr int kPieces = Format::kStripBytes / (kWarpSize * sizeof(Words));
+  static constexpr int kPieces = Format::kCodeBytes / (kWarpSize * sizeof(Words));
+  static constexpr int kCodeBits = Format::tile().code_bits;
 
  public:
-  /// Loads from shared memory. The scales of successive groups lie `group_bytes` apart.
-  __device__ Strip(const u8* codes, const u8* scales, int group_bytes) {
+  /// Both load from shared memory.
+  __device__ void load_codes(const u8* codes) {
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       if constexpr (Format::kDecoded) {
@@ -26,46 +76,165 @@ class Strip {
         pieces_[piece] = load_matrices(shared_address(codes) + row * kLineBytes + swizzled * 16);
       }
     }
-#pragma unroll
-    for (int group = 0; group < Format::kGroups; ++group) {
-      scales_[group] =
-          reinterpret_cast<const Scales*>(scales + group * group_bytes)[lane_index() / 4];
-    }
   }
 
-  static __device__ Strip in_tile(const u8* tile, int strip) {
-    return Strip(tile + strip * Format::kStripBytes,
-                 tile + Format::tile().scale_offset(strip * kStripChannels, 0),
-                 kPanelChannels * sizeof(typename Format::Scale));
+  __device__ void load_side(const u8* side) {
+    scales_.load(side);
+    zeros_.load(side + Scales::kStripBytes);
   }
 
-  __device__ Scales scales(int group) const {
-    return scales_[group];
+  __device__ void load_from_tile(const u8* tile, int strip) {
+    load_codes(tile + strip * Format::kCodeBytes);
+    load_side(tile + Format::tile().side_offset(strip));
   }
 
-  /// Without its group's scales.
-  __device__ Words fragment(int step) const {
-    if constexpr (Format::kDecoded) {
-      return Format::decode(pieces_[step / Format::kHalfSteps], step % Format::kHalfSteps);
+  /// The group scale of a step, for a kernel that applies it to the sums.
+  __device__ float scale(int step, int channel) const {
+    if constexpr (Format::kHasScales) {
+      return scales_.value(step / Format::kGroupSteps, channel);
     } else {
-      return pieces_[step];
+      return 1.0F;
     }
   }
 
-  __device__ Words scaled_fragment(int step) const {
-    Words words = fragment(step);
-    if constexpr (Format::kGroups > 0) {
+  /// With `kGain` 0, float operands leave out their group scales. Otherwise they take them in,
+  /// times the gain, and are rounded once. Integer operands always include them, exactly.
+  template <int kGain>
+  __device__ Words fragment(int step) const {
+    Words words;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        words[i] = scales_[step / Format::kGroupSteps].template times<Operand>(words[i], i % 2);
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (Format::kOrder == CodeOrder::lines) {
+        words[i] = pieces_[step][i];
+      } else if constexpr (Format::kOrder == CodeOrder::pairs) {
+        words[i] = scaled<Operand, kGain>(pair<Operand>(step * 4 + i, step, i % 2), step, i % 2);
+      } else if constexpr (Format::kOrder == CodeOrder::double_pairs) {
+        words[i] = narrow_to_e4m3(scaled<f16, kGain>(wide_pair(step, i, 0), step, i % 2),
+                                  scaled<f16, kGain>(wide_pair(step, i, 1), step, i % 2));
+      } else {
+        words[i] = quad(step, i);
       }
     }
     return words;
   }
 
+  /// Adds one step's product with a B fragment, on `mma.sync`.
+  template <int kGain>
+  __device__ void multiply(Accumulator<Operand>* sums, int step, u32 b0, u32 b1) const {
+    if constexpr (Format::kOrder == CodeOrder::double_pairs) {
+      // `mma` would only widen the codes again.
+      static_assert(kGain == 0 || !Format::kHasScales);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const Words a = {wide_pair(step, 0, half), wide_pair(step, 1, half),
+                         wide_pair(step, 2, half), wide_pair(step, 3, half)};
+        mma<f16>(sums, a, widen_e4m3_pair(b0 >> (16 * half)), widen_e4m3_pair(b1 >> (16 * half)));
+      }
+    } else {
+      mma<Operand>(sums, fragment<kGain>(step), b0, b1);
+    }
+  }
+
  private:
+  __device__ u32 word(int index) const {
+    return pieces_[index / 4][index % 4];
+  }
+
+  /// The thread's `index`-th pair of codes, less their zero point.
+  template <class T>
+  __device__ u32 pair(int index, int step, int channel) const {
+    constexpr int kWordPairs = 16 / kCodeBits;
+    const u32 codes = word(index / kWordPairs) >> (index % kWordPairs * kCodeBits);
+    if constexpr (Format::kHasZeros) {
+      const u32 zeros = __byte_perm(zeros_.bits[step / Format::kGroupSteps], 0, channel * 0x1111);
+      return Decoder<Code>::template pair<T>(codes, zeros);
+    } else {
+      return Decoder<Code>::template pair<T>(codes);
+    }
+  }
+
+  __device__ u32 wide_pair(int step, int i, int half) const {
+    return pair<f16>((step * 4 + i) * 2 + half, step, i % 2);
+  }
+
+  __device__ u32 quad(int step, int i) const {
+    const int group = step / Format::kGroupSteps;
+    const i32 scale = Format::kHasScales ? scales_.raw(group, i % 2) : 1;
+    return decode_i4_quad(word(step * 2 + i / 2) >> (i % 2 * 4), zeros_.raw(group, i % 2), scale);
+  }
+
+  template <class T, int kGain>
+  __device__ u32 scaled(u32 codes, int step, int channel) const {
+    const int group = step / Format::kGroupSteps;
+    if constexpr (kGain == 0 || !Format::kHasScales) {
+      return codes;
+    } else if constexpr (Format::kHasOffsets) {
+      return with_offset<T>(codes, group, channel);
+    } else if constexpr (kGain > 1) {
+      const float gained = scales_.value(group, channel) * kGain;
+      return pair_multiply<T>(codes, pack_pair<T>(gained, gained));
+    } else if constexpr (sizeof(Scale) == 1 || kSame<Scale, bf16> || kSame<Scale, T>) {
+      return pair_multiply<T>(codes, scales_.template splat<T>(group, channel));
+    } else {
+      // The scale has more bits than `T`, so it goes in as two terms.
+      const u32 high = scales_.template splat<T>(group, channel);
+      const float rest = scales_.value(group, channel) - pair_element<T>(high, 0);
+      return pair_fma<T>(codes, high, pair_multiply<T>(codes, pack_pair<T>(rest, rest)));
+    }
+  }
+
+  template <class T>
+  __device__ u32 with_offset(u32 codes, int group, int channel) const {
+    if constexpr (kSame<Scale, T>) {
+      return pair_fma<T>(codes, scales_.template splat<T>(group, channel),
+                         zeros_.template splat<T>(group, channel));
+    } else {
+      const float scale = scales_.value(group, channel);
+      const float offset = zeros_.value(group, channel);
+      return pack_pair<T>(fmaf(pair_element<T>(codes, 0), scale, offset),
+                          fmaf(pair_element<T>(codes, 1), scale, offset));
+    }
+  }
+
   Words pieces_[kPieces];
-  Scales scales_[Format::kGroups > 0 ? Format::kGroups : 1];
+  Scales scales_;
+  GroupValues<typename Format::Zero, Format::kGroups> zeros_;
 };
+
+/// Adds the products of a block's strips with its activations, on `mma.sync`. Sums come in fours,
+/// one for each eight tokens. `activations.load(eight, step)` gives the B fragments of two steps,
+/// and `activations.scale(eight, i)` the block's scale for the thread's i-th token of the eight.
+///
+/// With `kScalesSums`, group scales multiply the fp32 sums, so no weight is rounded.
+template <bool kScalesSums, class Format, int kStrips, class Activations, class Total, int kCount>
+__device__ inline void multiply_strips(const Strip<Format> (&strips)[kStrips],
+                                       const Activations& activations,
+                                       Total (&sums)[kStrips][kCount]) {
+  Total unscaled[kStrips][kCount] = {};
+  const auto add_step = [&](int strip, int eight, int step, u32 b0, u32 b1) {
+    Total* target = &(kScalesSums ? unscaled : sums)[strip][eight * 4];
+    strips[strip].template multiply<kScalesSums ? 0 : 1>(target, step, b0, b1);
+    if (kScalesSums && (step + 1) % Format::kGroupSteps == 0) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const float scale = strips[strip].scale(step, i / 2) * activations.scale(eight, i % 2);
+        sums[strip][eight * 4 + i] += target[i] * scale;
+        target[i] = 0;
+      }
+    }
+  };
+#pragma unroll
+  for (int step = 0; step < Format::kSteps; step += 2) {
+#pragma unroll
+    for (int eight = 0; eight < kCount / 4; ++eight) {
+      const Words b = activations.load(eight, step);
+#pragma unroll
+      for (int i = 0; i < 2 * kStrips; ++i) {
+        const int second = i / kStrips;
+        add_step(i % kStrips, eight, step + second, b[2 * second], b[2 * second + 1]);
+      }
+    }
+  }
+}
 
 }  // namespace narrowgauge::device

@@ -7,13 +7,12 @@
 namespace narrowgauge::device {
 
 /// A warp's private queue of strips, `kDepth` ahead of their use. The block takes every
-/// `gridDim.y`-th strip. On each, all its warps take the same number of turns, and in turn t warp w
+/// `gridDim.x`-th strip. On each, all its warps take the same number of turns, and in turn t warp w
 /// has block `t * kWarps + w` along K, or idles if there is none.
 template <class Format, int kWarps, int kDepth>
 class StripQueue {
-  static constexpr int kGroupBytes = kStripChannels * sizeof(typename Format::Scale);
-  /// A strip's codes, then its scales.
-  static constexpr int kSlotBytes = Format::kStripBytes + Format::kGroups * kGroupBytes;
+  static constexpr int kSlotBytes = Format::kCodeBytes + Format::kSideBytes;
+  static_assert(Format::kSideBytes <= kWarpSize * sizeof(Words));
 
  public:
   __device__ StripQueue(const WeightParams& weight, int strips, u8* slots)
@@ -21,7 +20,7 @@ class StripQueue {
         strips_(strips),
         warp_(warp_index()),
         slots_(slots + warp_ * kDepth * kSlotBytes),
-        next_strip_(blockIdx.y) {
+        next_strip_(blockIdx.x) {
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       refill_head();
@@ -31,8 +30,9 @@ class StripQueue {
   __device__ Strip<Format> pop() {
     wait_for_copy_groups<kDepth - 1>();
     __syncwarp();
-    const u8* slot = slots_ + head_;
-    const Strip<Format> strip(slot, slot + Format::kStripBytes, kGroupBytes);
+    Strip<Format> strip;
+    strip.load_codes(slots_ + head_);
+    strip.load_side(slots_ + head_ + Format::kCodeBytes);
     __syncwarp();
     refill_head();
     return strip;
@@ -41,15 +41,14 @@ class StripQueue {
  private:
   static __device__ void start_copy(u32 slot, const u8* tile, int strip) {
     const int lane_offset = lane_index() * sizeof(Words);
-    const u8* codes = tile + strip * Format::kStripBytes + lane_offset;
+    const u8* codes = tile + strip * Format::kCodeBytes + lane_offset;
 #pragma unroll
-    for (int offset = 0; offset < Format::kStripBytes; offset += kWarpSize * sizeof(Words)) {
+    for (int offset = 0; offset < Format::kCodeBytes; offset += kWarpSize * sizeof(Words)) {
       copy_async(slot + lane_offset + offset, codes + offset);
     }
-    if (lane_offset < Format::kGroups * kGroupBytes) {
-      const int group = lane_offset / kGroupBytes;
-      const u8* scales = tile + Format::tile().scale_offset(strip * kStripChannels, group);
-      copy_async(slot + lane_offset + Format::kStripBytes, scales + lane_offset % kGroupBytes);
+    if (lane_offset < Format::kSideBytes) {
+      const u8* side = tile + Format::tile().side_offset(strip) + lane_offset;
+      copy_async(slot + lane_offset + Format::kCodeBytes, side);
     }
   }
 
@@ -66,7 +65,7 @@ class StripQueue {
     next_turn_start_ += kWarps;
     if (next_turn_start_ >= weight_.blocks) {
       next_turn_start_ = 0;
-      next_strip_ += gridDim.y;
+      next_strip_ += gridDim.x;
     }
   }
 

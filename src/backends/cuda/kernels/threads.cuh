@@ -6,6 +6,7 @@
 namespace narrowgauge::device {
 
 constexpr int kWarpSize = 32;
+constexpr int kGroupWarps = 4;
 constexpr u32 kWholeWarp = 0xFFFFFFFF;
 
 __device__ inline int lane_index() {

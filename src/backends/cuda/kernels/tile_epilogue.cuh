@@ -1,7 +1,7 @@
 #pragma once
 
 #include "epilogue.cuh"
-#include "wgmma_loops.cuh"
+#include "stages.cuh"
 
 namespace narrowgauge::device {
 
@@ -14,7 +14,7 @@ class TileEpilogue {
   static constexpr int kTokens = Config::kTokens;
   static constexpr int kOwnTokens = kTokens / 4;
   static constexpr int kBatch = kOwnTokens % 16 == 0 ? 16 : kOwnTokens % 8 == 0 ? 8 : kOwnTokens;
-  static constexpr int kLaneScales = ceil_div(kTokens, kWarpSize);
+  static constexpr int kLaneTokens = ceil_div(kTokens, kWarpSize);
 
  public:
   /// The sums leave no registers for the channels' scales, so those only come as far as L2 now.
@@ -25,12 +25,12 @@ class TileEpilogue {
       prefetch_to_l2(params.channel_scales + corner.channel + threadIdx.x);
     }
 #pragma unroll
-    for (int i = 0; i < kLaneScales; ++i) {
-      scales_[i] = load_token_scale<Config>(params, corner.token + i * kWarpSize + lane_index());
+    for (int i = 0; i < kLaneTokens; ++i) {
+      terms_[i] = load_token_terms<Config>(params, corner.token + i * kWarpSize + lane_index());
     }
   }
 
-  __device__ void store(const typename WgmmaLoop<Config>::Sums& sums, Team team) const {
+  __device__ void store(const typename Team::Sums& sums, Team team) const {
 #pragma unroll
     for (int panel = 0; panel < Config::kPanels; ++panel) {
       store_panel(sums[panel], Epilogue<Config>(params_, corner_.channel + team.channel(panel)));
@@ -38,7 +38,7 @@ class TileEpilogue {
   }
 
  private:
-  __device__ void store_panel(const typename WgmmaLoop<Config>::PanelSums& sums,
+  __device__ void store_panel(const typename Team::PanelSums& sums,
                               const Epilogue<Config>& epilogue) const {
     const bool is_joined = !Config::kGated && __all_sync(kWholeWarp, epilogue.is_joined());
 #pragma unroll
@@ -46,7 +46,7 @@ class TileEpilogue {
       Pair batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        batch[i] = epilogue.activate(to_floats(own_sums(sums, first + i)), token_scale(first + i));
+        batch[i] = epilogue.activate(own_sums(sums, first + i), token_terms(first + i));
       }
       if (is_joined) {
         store_batch<true>(epilogue, batch, first);
@@ -74,17 +74,20 @@ class TileEpilogue {
     }
   }
 
-  __device__ float token_scale(int own) const {
-    if constexpr (sizeof(typename Config::Input) == 1) {
-      return __shfl_sync(kWholeWarp, scales_[own / 8], own_token(own));
-    } else {
-      return 1.0F;
+  __device__ TokenTerms token_terms(int own) const {
+    TokenTerms terms;
+    if constexpr (Config::kTokenScales) {
+      terms.scale = __shfl_sync(kWholeWarp, terms_[own / 8].scale, own_token(own));
     }
+    if constexpr (Config::kTokenZeros) {
+      terms.zero = __shfl_sync(kWholeWarp, terms_[own / 8].zero, own_token(own));
+    }
+    return terms;
   }
 
   const EpilogueParams& params_;
   TileCorner corner_;
-  float scales_[kLaneScales];
+  TokenTerms terms_[kLaneTokens];
 };
 
 }  // namespace narrowgauge::device

@@ -1,14 +1,11 @@
 #pragma once
 
 #include "mma.cuh"
-#include "threads.cuh"
 
 // Hopper's asynchronous product, by a group of four warps:
 //   sums[64 x kTokens] (+)= a[64 x 32 bytes] * b[kTokens x 32 bytes]ᵀ
 // Warp w holds rows 16w to 16w + 15. Its `a` fragment, and each four of its sums, are as in `mma`.
 namespace narrowgauge::device {
-
-constexpr int kGroupWarps = 4;
 
 /// An operand in shared memory: 128-byte lines with the 128-byte swizzle, aligned to 1024 bytes.
 struct SharedOperand {
@@ -57,18 +54,6 @@ __device__ inline void pin(T (&sums)[kCount]) {
   }
 }
 
-/// A thread holds two of every eight tokens. This is the `own`-th of them.
-__device__ inline int own_token(int own) {
-  return own / 2 * 8 + own % 2 + lane_index() % 4 * 2;
-}
-
-/// That token's sums, in rows g and g + 8.
-template <class T, int kCount>
-__device__ inline Vector<T, 2> own_sums(const T (&sums)[kCount], int own) {
-  const int first = own / 2 * 4 + own % 2;
-  return {sums[first], sums[first + 2]};
-}
-
 /// `multiply<T>(sums, a, b, accumulate)`, with `a` in registers or in shared memory.
 template <int kTokens>
 struct Wgmma;
@@ -111,37 +96,31 @@ struct Wgmma;
                "wgmma.mma_async.sync.aligned.m64n" #n types " {" NG_NAMES_##n "}, " operands "; }" \
                : NG_SUMS_##n(constraint) : "r"(i32{accumulate}), "l"(b.descriptor()), __VA_ARGS__)
 
+/// `a_text` is the text of the A operand; `transposes` the trailing flags of a 16-bit product.
+#define NG_ISSUE_FOR_TYPE(n, flag, a_text, b_text, transposes, ...)                                         \
+  if constexpr (kSame<T, f16>) {                                                                  \
+    NG_ISSUE(n, "k16.f32.f16.f16", "+f", flag, a_text "," b_text ", p, 1, 1," transposes, __VA_ARGS__);     \
+  } else if constexpr (kSame<T, bf16>) {                                                          \
+    NG_ISSUE(n, "k16.f32.bf16.bf16", "+f", flag, a_text "," b_text ", p, 1, 1," transposes, __VA_ARGS__);   \
+  } else if constexpr (kSame<T, e4m3>) {                                                          \
+    NG_ISSUE(n, "k32.f32.e4m3.e4m3", "+f", flag, a_text "," b_text ", p, 1, 1", __VA_ARGS__);               \
+  } else {                                                                                        \
+    NG_ISSUE(n, "k32.s32.s8.s8", "+r", flag, a_text "," b_text ", p", __VA_ARGS__);                         \
+  }
+
 #define NG_WGMMA(n, flag, b_name, a0, a1, a2, a3)                                                 \
   template <>                                                                                     \
   struct Wgmma<n> {                                                                               \
     template <class T>                                                                            \
-    static __device__ void multiply(f32 (&sums)[(n) / 2], const Words& a, SharedOperand b,        \
-                                    bool accumulate) {                                            \
-      if constexpr (kSame<T, f16>) {                                                              \
-        NG_ISSUE(n, "k16.f32.f16.f16", "+f", flag,                                                \
-                 "{" a0 "," a1 "," a2 "," a3 "}," b_name ", p, 1, 1, 0",                          \
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                     \
-      } else {                                                                                    \
-        NG_ISSUE(n, "k16.f32.bf16.bf16", "+f", flag,                                              \
-                 "{" a0 "," a1 "," a2 "," a3 "}," b_name ", p, 1, 1, 0",                          \
-                 "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                     \
-      }                                                                                           \
+    static __device__ void multiply(Accumulator<T> (&sums)[(n) / 2], const Words& a,              \
+                                    SharedOperand b, bool accumulate) {                           \
+      NG_ISSUE_FOR_TYPE(n, flag, "{" a0 "," a1 "," a2 "," a3 "}", b_name, "0",                    \
+                        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                               \
     }                                                                                             \
     template <class T>                                                                            \
     static __device__ void multiply(Accumulator<T> (&sums)[(n) / 2], SharedOperand a,             \
                                     SharedOperand b, bool accumulate) {                           \
-      if constexpr (kSame<T, f16>) {                                                              \
-        NG_ISSUE(n, "k16.f32.f16.f16", "+f", flag, a0 "," b_name ", p, 1, 1, 0, 0",               \
-                 "l"(a.descriptor()));                                                              \
-      } else if constexpr (kSame<T, bf16>) {                                                      \
-        NG_ISSUE(n, "k16.f32.bf16.bf16", "+f", flag, a0 "," b_name ", p, 1, 1, 0, 0",             \
-                 "l"(a.descriptor()));                                                              \
-      } else if constexpr (kSame<T, e4m3>) {                                                      \
-        NG_ISSUE(n, "k32.f32.e4m3.e4m3", "+f", flag, a0 "," b_name ", p, 1, 1",                   \
-                 "l"(a.descriptor()));                                                              \
-      } else {                                                                                    \
-        NG_ISSUE(n, "k32.s32.s8.s8", "+r", flag, a0 "," b_name ", p", "l"(a.descriptor()));         \
-      }                                                                                           \
+      NG_ISSUE_FOR_TYPE(n, flag, a0, b_name, "0, 0", "l"(a.descriptor()))                         \
     }                                                                                             \
   };
 

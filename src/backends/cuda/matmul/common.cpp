@@ -13,6 +13,18 @@ std::string_view activation_tag(Activation activation) {
   return kTags.at(static_cast<std::size_t>(activation));
 }
 
+/// Input that arrives quantized is only copied.
+Prologue::Problem prologue_of(const Matmul::Problem& problem) {
+  if (problem.input_quantized()) {
+    return {.rows = problem.rows, .columns = problem.weight.k, .input = problem.input};
+  }
+  return problem.prologue();
+}
+
+Program::Constant type_or_absent(std::string_view name, std::optional<DType> type) {
+  return type ? Program::Constant{name, *type} : Program::Constant{name, "Absent"};
+}
+
 bool has_aligned_pairs(const Matrix& matrix, DType type) {
   const std::int64_t pair_bytes = bytes_of(type, 2);
   return reinterpret_cast<std::intptr_t>(matrix.data) % pair_bytes == 0 &&
@@ -24,17 +36,23 @@ bool has_aligned_pairs(const Matrix& matrix, DType type) {
 std::vector<Program::Constant> matmul_constants(const Matmul::Problem& problem,
                                                 std::initializer_list<Program::Constant> own) {
   const PackedGeometry geometry(problem.weight);
+  const bool loads_token_terms = problem.input_quantized();
+  const bool has_token_groups = problem.token_group_columns() != 0;
   const std::initializer_list<Program::Constant> common = {
       {"Code", problem.weight.element},
       {"kCodeBits", geometry.tile.code_bits},
-      {"kDecoded", geometry.tile.decoded ? 1 : 0},
+      {"kCodeOrder", static_cast<int>(geometry.tile.order)},
       {"kGroupColumns", geometry.tile.group_columns},
-      {"Scale", geometry.group_scale_type},
+      type_or_absent("Scale", geometry.scale_type),
+      type_or_absent("Zero", geometry.zero_type),
+      {"kTokenScales", loads_token_terms && !has_token_groups ? 1 : 0},
+      {"kTokenZeros", loads_token_terms && problem.has_token_zeros() ? 1 : 0},
+      {"kTokenGroups", has_token_groups ? 1 : 0},
       {"Activation", activation_tag(problem.epilogue.activation)},
       {"kGated", problem.epilogue.gated ? 1 : 0},
       {"Output", problem.output},
   };
-  std::vector<Program::Constant> constants = prologue_constants(problem.prologue());
+  std::vector<Program::Constant> constants = prologue_constants(prologue_of(problem));
   constants.reserve(constants.size() + common.size() + own.size());
   constants.insert(constants.end(), common);
   constants.insert(constants.end(), own);
@@ -52,7 +70,12 @@ device::MatmulParams matmul_params(const Matmul::Problem& problem,
   const device::EpilogueParams epilogue = {
       .channel_scales =
           reinterpret_cast<const float*>(operands.weight + geometry.channel_scales_offset()),
+      .sum_factor = 1,
       .token_scales = operands.input_scales.scales,
+      .token_zeros = operands.input_scales.zeros,
+      .token_stride = operands.input_scales.token_stride,
+      .group_stride = operands.input_scales.group_stride,
+      .weight_sums = operands.weight_sums,
       .bias = operands.bias,
       .residual = device_bytes(operands.residual.data),
       .residual_row_bytes = operands.residual.row_bytes,
@@ -63,7 +86,7 @@ device::MatmulParams matmul_params(const Matmul::Problem& problem,
       .aligned_pairs = has_aligned_pairs(operands.output, problem.output) &&
                        has_aligned_pairs(operands.residual, problem.output),
   };
-  return {input_params(problem.prologue(), operands.input), weight, epilogue};
+  return {input_params(prologue_of(problem), operands.input), weight, epilogue};
 }
 
 Refusal size_refusal(const Matmul::Problem& problem) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -31,6 +32,18 @@ void copy_code(BitPlace from, BitPlace to) {
   }
 }
 
+Matrix matrix_or_null(const std::optional<Tensor>& tensor) {
+  return tensor ? as_matrix(*tensor, "a weight's tensor") : Matrix{};
+}
+
+/// The fp32 arrays `[n]` after the tiles. Kernels read the first. With outer scales it is a
+/// product, and its two factors follow so that they can be unpacked.
+enum class ChannelArray : std::uint8_t { scales, powers_of_two, outer_scales };
+
+bool has_outer_scales(const WeightSpec& spec) {
+  return spec.scheme.weights && spec.scheme.weights->outer_block;
+}
+
 /// Pairs up the places of a weight's values in its plain tensors and in its packed buffer, so that
 /// packing and unpacking are one walk in two directions.
 class Correspondence {
@@ -39,7 +52,9 @@ class Correspondence {
       : spec_(spec),
         geometry_(spec),
         codes_(as_matrix(plain.codes, "codes")),
-        scales_(plain.scales ? as_matrix(*plain.scales, "scales") : Matrix{}),
+        scales_(matrix_or_null(plain.scales)),
+        zeros_(matrix_or_null(plain.zeros)),
+        outer_scales_(matrix_or_null(plain.outer_scales)),
         packed_(const_cast<std::byte*>(packed)) {
     for (int channel = 0; channel < kPanelChannels; ++channel) {
       for (int column = 0; column < geometry_.tile.columns(); ++column) {
@@ -59,6 +74,7 @@ class Correspondence {
       for (std::int64_t channel = panel * kPanelChannels; channel < end; ++channel) {
         copy_codes<kPacking>(channel);
         kPacking ? pack_scales(channel) : unpack_scales(channel);
+        copy_zeros<kPacking>(channel);
       }
     }
   }
@@ -94,45 +110,99 @@ class Correspondence {
     }
   }
 
-  void pack_scales(std::int64_t channel) const {
-    float& channel_scale = channel_scales()[channel];
-    if (!spec_.has_group_scales()) {
-      channel_scale = spec_.scheme.weights ? plain_scale(channel, 0) : 1;
+  /// Calls `visit(group, tile, slot)` on each place where the tiles hold a group's side values.
+  template <class Visit>
+  void for_each_slot(std::int64_t channel, Visit visit) const {
+    const device::WeightTile& tile = geometry_.tile;
+    for (std::int64_t column = 0; column < spec_.k; column += tile.group_columns) {
+      visit(column / spec_.group_size(), tile_of(channel, column / tile.columns()),
+            static_cast<int>(column % tile.columns() / tile.group_columns));
+    }
+  }
+
+  template <bool kPacking>
+  void copy_zeros(std::int64_t channel) const {
+    if (!geometry_.zero_type) {
       return;
     }
-    channel_scale = common_power_of_two(channel);
-    for (std::int64_t column = 0; column < spec_.k; column += geometry_.tile.group_columns) {
-      const float scale = plain_scale(channel, column / group_size()) / channel_scale;
-      store_number(packed_scale(channel, column), scale_type(), 0, scale);
+    const int bytes = geometry_.tile.zero_bytes;
+    for_each_slot(channel, [&](std::int64_t group, std::byte* tile, int slot) {
+      std::byte* plain = zeros_.row(channel) + group * bytes;
+      std::byte* packed = tile + geometry_.tile.zero_offset(in_panel(channel), slot);
+      std::memcpy(kPacking ? packed : plain, kPacking ? plain : packed, bytes);
+    });
+  }
+
+  void pack_scales(std::int64_t channel) const {
+    if (!geometry_.scale_type) {
+      at(ChannelArray::scales, channel) = spec_.scheme.weights ? plain_scale(channel, 0) : 1;
+      return;
+    }
+    const int exponent = geometry_.has_unit_scales() ? common_exponent(channel) : 0;
+    for_each_slot(channel, [&](std::int64_t group, std::byte* tile, int slot) {
+      std::byte* packed = tile + geometry_.tile.scale_offset(in_panel(channel), slot);
+      const float scale = plain_scale(channel, group);
+      if (scale_type() == DType::e8m0) {
+        *packed = static_cast<std::byte>(exponent - std::ilogb(scale));
+      } else {
+        store_number(packed, scale_type(), 0, std::ldexp(scale, -exponent));
+      }
+    });
+
+    const float power_of_two = std::ldexp(1.0F, exponent);
+    at(ChannelArray::scales, channel) = power_of_two;
+    if (has_outer_scales(spec_)) {
+      const float outer = *outer_scales_.row<float>(channel);
+      at(ChannelArray::scales, channel) *= outer;
+      at(ChannelArray::powers_of_two, channel) = power_of_two;
+      at(ChannelArray::outer_scales, channel) = outer;
     }
   }
 
   void unpack_scales(std::int64_t channel) const {
-    const float channel_scale = channel_scales()[channel];
-    if (spec_.has_group_scales()) {
-      for (std::int64_t group = 0; group * group_size() < spec_.k; ++group) {
-        const float scale =
-            load_number(packed_scale(channel, group * group_size()), scale_type(), 0);
-        store_number(scales_.row(channel), scale_type(), group, scale * channel_scale);
+    if (!geometry_.scale_type) {
+      if (spec_.scheme.weights) {
+        store_number(scales_.row(channel), scale_type(), 0, at(ChannelArray::scales, channel));
       }
-    } else if (spec_.scheme.weights) {
-      store_number(scales_.row(channel), scale_type(), 0, channel_scale);
+      return;
     }
+    ChannelArray powers = ChannelArray::scales;
+    if (has_outer_scales(spec_)) {
+      powers = ChannelArray::powers_of_two;
+      *outer_scales_.row<float>(channel) = at(ChannelArray::outer_scales, channel);
+    }
+    const float power_of_two = at(powers, channel);
+    for_each_slot(channel, [&](std::int64_t group, const std::byte* tile, int slot) {
+      const std::byte* packed = tile + geometry_.tile.scale_offset(in_panel(channel), slot);
+      const float scale = scale_type() == DType::e8m0
+                              ? std::ldexp(power_of_two, -std::to_integer<int>(*packed))
+                              : load_number(packed, scale_type(), 0) * power_of_two;
+      store_number(scales_.row(channel), scale_type(), group, scale);
+    });
   }
 
-  /// Small group scales would lose bits in f16, so they are raised, exactly, until the largest is
-  /// about 1. The channel's scale takes the factor back.
-  [[nodiscard]] float common_power_of_two(std::int64_t channel) const {
+  /// The exponent that takes a channel's largest group scale to just 1 or below, or as near to that
+  /// as leaves the smallest all its bits.
+  [[nodiscard]] int common_exponent(std::int64_t channel) const {
     float largest = 0;
-    for (std::int64_t group = 0; group * group_size() < spec_.k; ++group) {
-      largest = std::max(largest, std::abs(plain_scale(channel, group)));
+    float smallest = std::numeric_limits<float>::max();
+    for (std::int64_t group = 0; group * spec_.group_size() < spec_.k; ++group) {
+      if (const float scale = std::abs(plain_scale(channel, group)); scale > 0) {
+        largest = std::max(largest, scale);
+        smallest = std::min(smallest, scale);
+      }
     }
-    return largest == 0 ? 1 : std::ldexp(1.0F, std::clamp(std::ilogb(largest), -64, 0));
+    if (largest == 0) {
+      return 0;
+    }
+    if (scale_type() == DType::e8m0) {
+      return std::ilogb(largest);
+    }
+    const int least_normal = scale_type() == DType::f16 ? -14 : -126;
+    const int exact_up_to = std::clamp(std::ilogb(smallest) - least_normal, 0, 127);
+    return std::clamp(std::ilogb(largest) + 1, -126, exact_up_to);
   }
 
-  [[nodiscard]] std::int64_t group_size() const {
-    return spec_.scheme.weights->block.columns;
-  }
   [[nodiscard]] DType scale_type() const {
     return spec_.scheme.weights->scale_type;
   }
@@ -141,25 +211,25 @@ class Correspondence {
     return load_number(scales_.row(channel), scale_type(), group);
   }
 
+  static int in_panel(std::int64_t channel) {
+    return static_cast<int>(channel % kPanelChannels);
+  }
+
   [[nodiscard]] std::byte* tile_of(std::int64_t channel, std::int64_t block) const {
     return packed_ + geometry_.tile_offset(channel / kPanelChannels, block);
   }
 
-  [[nodiscard]] std::byte* packed_scale(std::int64_t channel, std::int64_t column) const {
-    const device::WeightTile& tile = geometry_.tile;
-    const auto group = static_cast<int>(column % tile.columns() / tile.group_columns);
-    return tile_of(channel, column / tile.columns()) +
-           tile.scale_offset(static_cast<int>(channel % kPanelChannels), group);
-  }
-
-  [[nodiscard]] float* channel_scales() const {
-    return reinterpret_cast<float*>(packed_ + geometry_.channel_scales_offset());
+  [[nodiscard]] float& at(ChannelArray array, std::int64_t channel) const {
+    auto* arrays = reinterpret_cast<float*>(packed_ + geometry_.channel_scales_offset());
+    return arrays[static_cast<int>(array) * spec_.n + channel];
   }
 
   const WeightSpec& spec_;
   PackedGeometry geometry_;
   Matrix codes_;
   Matrix scales_;
+  Matrix zeros_;
+  Matrix outer_scales_;
   std::byte* packed_;
   std::vector<int> code_offsets_;
 };
@@ -167,12 +237,13 @@ class Correspondence {
 class TiledLayout final : public WeightLayout {
  public:
   [[nodiscard]] std::int64_t packed_bytes(const WeightSpec& spec) const override {
-    return PackedGeometry(spec).channel_scales_offset() + bytes_of(DType::f32, spec.n);
+    return PackedGeometry(spec).channel_scales_offset() +
+           bytes_of(DType::f32, spec.n * (has_outer_scales(spec) ? 3 : 1));
   }
 
   void pack(const QuantizedWeight& weight, std::span<std::byte> packed) const override {
     const WeightSpec spec = spec_of(weight);
-    Correspondence(spec, {weight.codes(), weight.scales()}, packed.data()).copy_all<true>();
+    Correspondence(spec, weight.tensors(), packed.data()).copy_all<true>();
   }
 
   [[nodiscard]] QuantizedWeight unpack(const WeightSpec& spec,
@@ -183,18 +254,40 @@ class TiledLayout final : public WeightLayout {
   }
 };
 
+device::CodeOrder order_of(const WeightSpec& spec) {
+  const std::optional<DType> operand = spec.code_operand();
+  if (!spec.scheme.weights) {
+    return device::CodeOrder::lines;
+  }
+  if (!operand) {
+    return device::CodeOrder::pairs;
+  }
+  // Only decoded codes can take their scales in with them.
+  if (spec.element == operand && spec.scheme.weights->scale_type != DType::e8m0) {
+    return device::CodeOrder::lines;
+  }
+  return operand == DType::i8 ? device::CodeOrder::quads : device::CodeOrder::double_pairs;
+}
+
 }  // namespace
 
 PackedGeometry::PackedGeometry(const WeightSpec& spec) {
   tile.code_bits = bit_width(spec.element);
-  tile.decoded = spec.scheme.weights && !spec.scheme.activations;
-  if (spec.has_group_scales()) {
-    // A group that spans blocks has its scale repeated in each.
-    const std::int64_t group_size = spec.scheme.weights->block.columns;
-    tile.group_columns = static_cast<int>(std::gcd(group_size, tile.columns()));
-    group_scale_type = spec.scheme.weights->scale_type;
+  tile.order = order_of(spec);
+  if (const std::optional<Quantization>& weights = spec.scheme.weights) {
+    if (spec.has_group_scales()) {
+      scale_type = weights->scale_type;
+      tile.scale_bytes = bit_width(weights->scale_type) / 8;
+    }
+    if (weights->zero_points != ZeroPoints::none) {
+      zero_type = weights->zero_points == ZeroPoints::integer ? DType::i8 : weights->scale_type;
+      tile.zero_bytes = bit_width(*zero_type) / 8;
+    }
+    if (scale_type || zero_type) {
+      // A group that spans blocks has its values repeated in each.
+      tile.group_columns = static_cast<int>(std::gcd(weights->block.columns, tile.columns()));
+    }
   }
-  tile.scale_bytes = bit_width(group_scale_type) / 8;
   panels = ceil_div(spec.n, kPanelChannels);
   blocks = ceil_div(spec.k, tile.columns());
 }

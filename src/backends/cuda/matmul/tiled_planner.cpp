@@ -2,14 +2,14 @@
 #include <array>
 #include <cmath>
 
-#include "backends/cuda/matmul/wgmma.h"
+#include "backends/cuda/matmul/tiled.h"
 
 // Which tile a problem gets. The constants, in clock cycles, are fitted to `tune_matmul` on an
 // H100.
 namespace narrowgauge::cuda {
 namespace {
 
-constexpr std::array<WgmmaTile, 21> kTiles = {{
+constexpr auto kHopperTiles = std::to_array<TileShape>({
     {.tokens = 16, .slices = 2},
     {.tokens = 16, .groups = 2},
     {.tokens = 16, .groups = 4},
@@ -31,7 +31,21 @@ constexpr std::array<WgmmaTile, 21> kTiles = {{
     {.tokens = 128, .groups = 2, .panels = 2},
     {.tokens = 192, .groups = 2},
     {.tokens = 256, .groups = 2},
-}};
+});
+
+constexpr auto kPortableTiles = std::to_array<TileShape>({
+    {.tokens = 16, .slices = 4},
+    {.tokens = 16, .slices = 2},
+    {.tokens = 16, .groups = 2},
+    {.tokens = 16, .groups = 4},
+    {.tokens = 32, .slices = 2},
+    {.tokens = 32, .groups = 2},
+    {.tokens = 32, .groups = 2, .panels = 2},
+    {.tokens = 64, .slices = 2},
+    {.tokens = 64, .groups = 2},
+    {.tokens = 64, .groups = 2, .panels = 2},
+    {.tokens = 128, .groups = 2},
+});
 
 constexpr int kMaxStages = 16;
 constexpr int kMaxCluster = 4;
@@ -47,21 +61,25 @@ double overlapped(std::initializer_list<double> costs) {
 
 class Planner {
  public:
-  Planner(const Matmul::Problem& problem, const Hardware& hardware)
-      : problem_(problem), hardware_(hardware), geometry_(problem.weight) {}
+  Planner(const Matmul::Problem& problem, const Hardware& hardware, Instructions instructions)
+      : problem_(problem),
+        hardware_(hardware),
+        instructions_(instructions),
+        geometry_(problem.weight) {}
 
-  [[nodiscard]] std::vector<WgmmaPlan> plans() const {
-    std::vector<WgmmaPlan> plans;
-    for (const WgmmaTile& tile : kTiles) {
+  [[nodiscard]] std::vector<TiledPlan> plans() const {
+    std::vector<TiledPlan> plans;
+    for (const TileShape& tile : tiles()) {
       if (!suits_rows(tile) || !fits_registers(tile)) {
         continue;
       }
       const std::int64_t bytes = stage_bytes(tile);
       const auto room = std::min<std::int64_t>(hardware_.shared_memory_bytes / bytes, kMaxStages);
       const int stages = static_cast<int>(room) / tile.slices * tile.slices;
-      for (int cluster = 1; cluster <= kMaxCluster; ++cluster) {
-        const WgmmaPlan plan = {tile, cluster, stages, bytes};
-        if (stages > 2 && (!plan.is_split() || can_split(plan))) {
+      for (int cluster = 1; cluster <= (is_portable() ? 1 : kMaxCluster); ++cluster) {
+        const TiledPlan plan = {instructions_, tile, cluster, stages, bytes};
+        if (stages >= 2 * tile.slices && (stages > 2 || is_portable()) &&
+            (!plan.is_split() || can_split(plan))) {
           plans.push_back(plan);
         }
       }
@@ -69,7 +87,7 @@ class Planner {
     return plans;
   }
 
-  [[nodiscard]] double cycles(const WgmmaPlan& plan) const {
+  [[nodiscard]] double cycles(const TiledPlan& plan) const {
     constexpr double kMemoryBytesPerCycle = 12.8;  // to each multiprocessor
     const double memory = static_cast<double>(geometry_.channel_scales_offset()) /
                           hardware_.processors / kMemoryBytesPerCycle;
@@ -80,21 +98,37 @@ class Planner {
   }
 
  private:
+  [[nodiscard]] bool is_portable() const { return instructions_ == Instructions::portable; }
+
+  [[nodiscard]] std::span<const TileShape> tiles() const {
+    return is_portable() ? std::span<const TileShape>(kPortableTiles) : kHopperTiles;
+  }
+
   /// A narrow tile is for a problem that it covers in one go.
-  [[nodiscard]] bool suits_rows(const WgmmaTile& tile) const {
+  [[nodiscard]] bool suits_rows(const TileShape& tile) const {
     const std::int64_t rows = round_up(problem_.rows.count, 16);
+    if (is_portable()) {
+      return tile.tokens >= std::min<std::int64_t>(rows, 32) && tile.tokens < 2 * rows;
+    }
     return rows <= 64 ? tile.tokens == rows : tile.tokens >= 64 && tile.tokens < 2 * rows;
   }
 
-  [[nodiscard]] bool fits_registers(const WgmmaTile& tile) const {
+  [[nodiscard]] bool fits_registers(const TileShape& tile) const {
+    const auto consumer_groups = static_cast<std::size_t>(tile.groups) * tile.slices;
+    const int panel_sums = tile.tokens / 2;
+    if (is_portable()) {
+      // FP8 operands are widened, and their sums may have scales.
+      const int sums = tile.panels * panel_sums * (problem_.operand() == DType::e4m3 ? 2 : 1);
+      return sums <= (consumer_groups <= 2 ? 64 : 16);
+    }
     // By the number of consumer groups, and after what the main loop needs.
     constexpr std::array kRoomForSums = {0, 192, 192, 96, 64};
-    const int promoted_panels = problem_.operand() == DType::e4m3 ? 1 : 0;
-    const int sums = (tile.panels + promoted_panels) * tile.tokens / 2;
-    return sums <= kRoomForSums.at(static_cast<std::size_t>(tile.groups) * tile.slices);
+    const int promotion =
+        promotes(problem_) ? panel_sums + (geometry_.tile.is_decoded() ? 16 : 0) : 0;
+    return tile.panels * panel_sums + promotion <= kRoomForSums.at(consumer_groups);
   }
 
-  [[nodiscard]] bool can_split(const WgmmaPlan& plan) const {
+  [[nodiscard]] bool can_split(const TiledPlan& plan) const {
     // A cluster lies within one group of multiprocessors, and those are not all of one size.
     const std::int64_t processors = hardware_.processors * (plan.cluster > 2 ? 85 : 100) / 100;
     const bool parts_fit_ring = plan.tile.tokens <= 128 && plan.tile.panels == 1;
@@ -102,7 +136,7 @@ class Planner {
            std::int64_t{plan.cluster} * plan.tile.slices <= geometry_.blocks;
   }
 
-  [[nodiscard]] std::int64_t tile_count(const WgmmaTile& tile) const {
+  [[nodiscard]] std::int64_t tile_count(const TileShape& tile) const {
     return ceil_div(problem_.rows.count, tile.tokens) *
            ceil_div(problem_.weight.n, tile.channels());
   }
@@ -111,28 +145,29 @@ class Planner {
     return bytes_of(problem_.operand(), geometry_.tile.columns());
   }
 
-  [[nodiscard]] std::int64_t stage_bytes(const WgmmaTile& tile) const {
+  [[nodiscard]] std::int64_t stage_bytes(const TileShape& tile) const {
     constexpr int kBarrierBytes = 16;
-    return tile.tokens * row_bytes() +
-           std::int64_t{tile.groups} * tile.panels * geometry_.tile.bytes() + kBarrierBytes;
+    const int scale_bytes = problem_.token_group_columns() == 0 ? 0 : 4;
+    return tile.tokens * (row_bytes() + scale_bytes) +
+           std::int64_t{tile.groups} * tile.panels * geometry_.tile.shared_bytes() + kBarrierBytes;
   }
 
   /// One block along K is bound by what the groups issue together, by the latency of one group's
   /// instructions, or by the copies from L2.
-  [[nodiscard]] double block_cycles(const WgmmaPlan& plan) const {
+  [[nodiscard]] double block_cycles(const TiledPlan& plan) const {
     constexpr double kStepLatency = 72;
     constexpr double kCopyBytesPerCycle = 83;
-    const WgmmaTile& tile = plan.tile;
+    const TileShape& tile = plan.tile;
     const double steps = static_cast<double>(row_bytes()) / 32 * tile.panels;
-    const double step_issue =
-        geometry_.tile.decoded ? 0.345 * tile.tokens + 23 : 0.43 * tile.tokens;
+    const double token_issue = is_portable() ? 1.0 : geometry_.tile.is_decoded() ? 0.345 : 0.43;
+    const double step_issue = token_issue * tile.tokens + (geometry_.tile.is_decoded() ? 23 : 0);
     return overlapped({steps * tile.groups * step_issue, steps * kStepLatency / tile.slices,
                        static_cast<double>(plan.stage_bytes) / kCopyBytesPerCycle});
   }
 
-  static double finish_cycles(const WgmmaPlan& plan) {
+  static double finish_cycles(const TiledPlan& plan) {
     constexpr double kClusterExchange = 2200;
-    const WgmmaTile& tile = plan.tile;
+    const TileShape& tile = plan.tile;
     const double panel_rows = static_cast<double>(tile.tokens) * tile.groups * tile.panels;
     if (!plan.is_split()) {
       return 4.5 * panel_rows;
@@ -142,18 +177,21 @@ class Planner {
 
   const Matmul::Problem& problem_;
   const Hardware& hardware_;
+  Instructions instructions_;
   PackedGeometry geometry_;
 };
 
 }  // namespace
 
-std::vector<WgmmaPlan> wgmma_plans(const Matmul::Problem& problem, const Hardware& hardware) {
-  return Planner(problem, hardware).plans();
+std::vector<TiledPlan> tiled_plans(const Matmul::Problem& problem, const Hardware& hardware,
+                                   Instructions instructions) {
+  return Planner(problem, hardware, instructions).plans();
 }
 
-WgmmaPlan plan_wgmma(const Matmul::Problem& problem, const Hardware& hardware) {
-  const Planner planner(problem, hardware);
-  const auto cycles = [&](const WgmmaPlan& plan) { return planner.cycles(plan); };
+TiledPlan plan_tiled(const Matmul::Problem& problem, const Hardware& hardware,
+                     Instructions instructions) {
+  const Planner planner(problem, hardware, instructions);
+  const auto cycles = [&](const TiledPlan& plan) { return planner.cycles(plan); };
   return std::ranges::min(planner.plans(), {}, cycles);
 }
 

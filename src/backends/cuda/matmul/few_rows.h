@@ -1,0 +1,20 @@
+#pragma once
+
+#include "backends/cuda/matmul/common.h"
+
+namespace narrowgauge::cuda {
+
+/// A configuration of `FewRowsMatmul`, which explains the terms.
+struct FewRowsPlan {
+  int tokens = 1;
+  int depth = 4;
+};
+
+[[nodiscard]] FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardware);
+[[nodiscard]] std::int64_t shared_bytes(const Matmul::Problem& problem, const FewRowsPlan& plan);
+[[nodiscard]] Program program_of(const Matmul::Problem& problem, const FewRowsPlan& plan);
+
+void run_plan(const Matmul::Problem& problem, const FewRowsPlan& plan,
+              const Matmul::Operands& operands, const Execution& execution);
+
+}  // namespace narrowgauge::cuda
