@@ -5,6 +5,7 @@
 #include "narrowgauge/dtype.h"
 #include "narrowgauge/error.h"
 #include "narrowgauge/generation.h"
+#include "narrowgauge/interchange.h"
 #include "narrowgauge/kv_cache.h"
 #include "narrowgauge/linear.h"
 #include "narrowgauge/model.h"
@@ -12,3 +13,4 @@
 #include "narrowgauge/quantized_weight.h"
 #include "narrowgauge/scheme.h"
 #include "narrowgauge/tensor.h"
+#include "narrowgauge/weight_preparation.h"

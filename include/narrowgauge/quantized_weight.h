@@ -12,13 +12,15 @@ namespace narrowgauge {
 struct WeightTensors {
   /// `[N, K]`, of the scheme's element type; plain floats if it leaves weights unquantized.
   Tensor codes;
-  /// `[blocks along N, blocks along K]`, of the scheme's scale type.
+  /// `[blocks along N, blocks along K]`, of the scheme's scale type. Here and below, one value may
+  /// come as `[]` or `[1]`, and one for each row as `[N]`.
   std::optional<Tensor> scales = {};
   /// Shaped like the scales: `i8` in the codes' own signed range, or offsets of the scale type.
   std::optional<Tensor> zeros = {};
   /// fp32 `[N, 1]` or `[1, 1]`, if the scheme has an outer block.
   std::optional<Tensor> outer_scales = {};
   /// `i32 [K]`: the group of each input, where that is not k / group size (GPTQ's act-order).
+  /// The scales may then have any number of columns.
   std::optional<Tensor> groups = {};
   /// `[K]`, of a float type: multiplies the input before it is quantized (AWQ's pre-quant scale).
   std::optional<Tensor> input_multipliers = {};
@@ -32,7 +34,7 @@ struct WeightTensors {
 /// A weight in the one form that every checkpoint is read into and every back end packs from.
 class QuantizedWeight {
  public:
-  /// Checks types, shapes and that scales are finite. Shares the tensors' memory, except that
+  /// Checks types, shapes, ranges and that all is finite. Shares the tensors' memory, except that
   /// tensors whose rows are not contiguous are copied.
   QuantizedWeight(const Scheme& scheme, WeightTensors tensors);
 
@@ -51,7 +53,7 @@ class QuantizedWeight {
 /// Rounds a finite fp32, fp16 or bf16 host matrix `[N, K]` to the nearest codes.
 [[nodiscard]] QuantizedWeight quantize(const Tensor& weight, const Scheme& scheme);
 
-/// The values that a weight stands for, as fp32 `[N, K]`.
+/// The values that a weight stands for, as fp32 `[N, K]`, without its input multipliers.
 [[nodiscard]] Tensor dequantize(const QuantizedWeight& weight);
 
 }  // namespace narrowgauge

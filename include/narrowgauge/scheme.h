@@ -50,6 +50,21 @@ struct Quantization {
   bool operator==(const Quantization&) const = default;
 };
 
+/// Where the scale of a row and a block lies in memory.
+enum class ScaleLayout : std::uint8_t {
+  row_major,
+  swizzled_128x4,  ///< in tiles of 128 rows and 4 blocks, as CUTLASS and cuBLAS read them
+  swizzled_8x4,    ///< in tiles of 8 rows and 4 blocks
+};
+
+/// Limits that values are held to before they are measured and quantized.
+struct Clamp {
+  float low = 0;
+  float high = 0;
+
+  bool operator==(const Clamp&) const = default;
+};
+
 /// `fast` permits the shortcuts that docs/formats.md lists, each with its measured error.
 enum class Math : std::uint8_t { exact, fast };
 
@@ -64,6 +79,7 @@ struct Scheme {
   [[nodiscard]] static std::vector<std::string_view> names();
 
   /// The same, with one weight scale per `columns` inputs: a multiple of 32, or `Block::kWhole`.
+  /// Under e4m3 scales it may also be 16.
   [[nodiscard]] Scheme with_group_size(std::int64_t columns) const;
 
   /// The preset's name, followed by whatever differs from it: "w4a16 (group 32)".

@@ -13,6 +13,7 @@ namespace narrowgauge::codecs {
 constexpr std::int32_t kSign = std::numeric_limits<std::int32_t>::min();
 constexpr std::int32_t kInfinity = 0x7F800000;
 constexpr int kMantissaBits = 23;
+constexpr std::int32_t kMantissaMask = (1 << kMantissaBits) - 1;
 constexpr int kBias = 127;
 
 constexpr std::int32_t bits_of(float value) {
@@ -57,6 +58,11 @@ struct SmallFloat {
     const std::int32_t subnormal = bits_of(float_of(kAnchor + code) - float_of(kAnchor));
     return select(code < (1 << mantissa_bits), subnormal, (code << kDropped) + kRebias);
   }
+
+  /// Anything above `limit`, NaN included, narrows as `limit` does.
+  static std::int32_t narrow(std::int32_t magnitude, float limit) {
+    return narrow(select(magnitude < bits_of(limit), magnitude, bits_of(limit)));
+  }
 };
 
 struct F32 {
@@ -91,8 +97,7 @@ struct F16 {
 
   static Bits encode(float value) {
     const std::int32_t magnitude = magnitude_of(value);
-    const std::int32_t overflow = bits_of(65536.0F);  // narrows to infinity
-    const std::int32_t rounded = Finite::narrow(select(magnitude < overflow, magnitude, overflow));
+    const std::int32_t rounded = Finite::narrow(magnitude, 65536);  // which narrows to infinity
     const std::int32_t sign = (bits_of(value) >> 16) & 0x8000;
     return static_cast<Bits>(sign | select(magnitude > kInfinity, 0x7E00, rounded));
   }
@@ -113,10 +118,64 @@ struct E4M3 {
 
   static Bits encode(float value) {
     const std::int32_t magnitude = magnitude_of(value);
-    const std::int32_t largest = bits_of(kLargest);
-    const std::int32_t rounded = Finite::narrow(select(magnitude < largest, magnitude, largest));
+    const std::int32_t rounded = Finite::narrow(magnitude, kLargest);
     const std::int32_t sign = (bits_of(value) >> 24) & 0x80;
     return static_cast<Bits>(sign | select(magnitude > kInfinity, kNan, rounded));
+  }
+};
+
+struct E5M2 {
+  using Bits = std::uint8_t;
+  using Finite = SmallFloat<2, 15>;
+
+  static constexpr float kLargest = 57344;
+  static constexpr std::int32_t kNan = 0x7F;
+
+  static float decode(Bits bits) { return F16::decode(static_cast<F16::Bits>(bits << 8)); }
+
+  static Bits encode(float value) {
+    const std::int32_t magnitude = magnitude_of(value);
+    const std::int32_t rounded = Finite::narrow(magnitude, kLargest);
+    const std::int32_t sign = (bits_of(value) >> 24) & 0x80;
+    return static_cast<Bits>(sign | select(magnitude > kInfinity, kNan, rounded));
+  }
+};
+
+/// One code, in the low nibble of a byte.
+struct E2M1 {
+  using Bits = std::uint8_t;
+  using Finite = SmallFloat<1, 1>;
+
+  static constexpr float kLargest = 6;
+
+  static float decode(Bits bits) { return float_of(((bits & 8) << 28) | Finite::widen(bits & 7)); }
+
+  static Bits encode(float value) {
+    const std::int32_t magnitude = magnitude_of(value);
+    const std::int32_t rounded = Finite::narrow(magnitude, kLargest);
+    const std::int32_t sign = (bits_of(value) >> 28) & 8;
+    return static_cast<Bits>(select(magnitude > kInfinity, 0, sign | rounded));
+  }
+};
+
+/// A power of two, with no sign and no zero.
+struct E8M0 {
+  using Bits = std::uint8_t;
+
+  static constexpr std::int32_t kNan = 0xFF;
+  /// The mantissa bit that makes byte 0 the subnormal 2^-127, and byte 255 NaN.
+  static constexpr std::int32_t kHalf = 1 << (kMantissaBits - 1);
+
+  static float decode(Bits bits) {
+    return float_of((bits << kMantissaBits) | select(bits == 0 || bits == kNan, kHalf, 0));
+  }
+
+  /// The power of two nearest to the magnitude. A tie goes up: 2 is the even significand.
+  static Bits encode(float value) {
+    const std::int32_t magnitude = magnitude_of(value);
+    const std::int32_t normal = (std::min(magnitude, bits_of(0x1p127F)) + kHalf) >> kMantissaBits;
+    const std::int32_t rounded = select(magnitude < bits_of(0x1.8p-127F), 0, normal);
+    return static_cast<Bits>(select(magnitude > kInfinity, kNan, rounded));
   }
 };
 

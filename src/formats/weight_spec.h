@@ -36,9 +36,7 @@ struct WeightSpec {
 
 [[nodiscard]] WeightSpec spec_of(const QuantizedWeight& weight);
 
-/// Throws unless every back end runs the scheme. Today that is: unquantized; i4 or i8 weights with
-/// a scale per row or per group of a multiple of 32 columns, in any float type; or i8 or e4m3 on
-/// both sides, with a scale per row.
+/// Throws unless every back end runs the scheme's canonical form; ops/matmul.h lists those.
 void validate(const Scheme& scheme);
 
 /// The same, and that the type and the extents suit the scheme.
@@ -47,7 +45,10 @@ void validate(const WeightSpec& spec);
 /// `[blocks along N, blocks along K]`.
 [[nodiscard]] Shape scale_shape(const WeightSpec& spec);
 
-/// Zero-filled host tensors of the right types and shapes, for a weight to be written into.
+/// How many blocks cover an `[n, k]` matrix, along each axis.
+[[nodiscard]] Shape blocks_of(const Block& block, std::int64_t n, std::int64_t k);
+
+/// Zero-filled codes, scales, zeros and outer scales on the host, as far as the scheme has them.
 [[nodiscard]] WeightTensors allocate_tensors(const WeightSpec& spec);
 
 }  // namespace narrowgauge
