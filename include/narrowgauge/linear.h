@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "narrowgauge/context.h"
+#include "narrowgauge/operations.h"
 #include "narrowgauge/quantized_weight.h"
 
 namespace narrowgauge {
@@ -29,6 +30,14 @@ struct LinearOptions {
   std::optional<Tensor> bias = {};
   /// Runs this kernel or throws its refusal. Names may change between releases; see `explain`.
   std::string kernel = {};
+  Math math = Math::exact;
+};
+
+/// The arguments with which `quantize`, `norm` and `gated_activation` give a layer the very input
+/// that it would have made of floats.
+struct InputForm {
+  QuantizedFormat format;
+  QuantizeOptions options;
 };
 
 /// y = x Wᵀ + bias, on a weight packed for one device. Immutable; copies share the weight.
@@ -44,8 +53,18 @@ class Linear {
   [[nodiscard]] QuantizedWeight weight() const;
 
   /// `x` is `[..., K]` and `y` `[..., N]`, each fp32, fp16 or bf16, and they must not overlap.
-  /// The last axis must be contiguous and the others must amount to one row stride.
+  /// The last axis must be contiguous and the others must amount to one row stride, except that a
+  /// matrix `x` may have any strides. With int8 activations and no bias, `y` may be `i32`: the sums
+  /// of the integer products, unscaled.
   void forward(Context& context, const Tensor& x, const Tensor& y) const;
+
+  /// Empty if the layer takes only floats: if its scheme leaves activations unquantized, or its
+  /// weight reorders or multiplies them first.
+  [[nodiscard]] std::optional<InputForm> input_form() const;
+
+  /// `x` has the format of `input_form()`, except that its outermost scale may be for each token or
+  /// for the tensor, and that block scales may be in any layout.
+  void forward(Context& context, const QuantizedTensor& x, const Tensor& y) const;
 
   /// Compiles kernels and reserves scratch. After it, `forward` on up to `max_rows` rows, with `x`
   /// and `y` of `dtype`, neither compiles, takes device memory nor synchronizes.
@@ -64,6 +83,7 @@ struct LinearProblem {
   std::int64_t in_features = 0;
   /// Of the input and output, and of the weight if the scheme leaves it unquantized.
   DType dtype = DType::bf16;
+  Math math = Math::exact;
 };
 
 [[nodiscard]] KernelChoice explain(const LinearProblem& problem, const Hardware& hardware);

@@ -30,6 +30,7 @@ struct LoadOptions {
   int threads = 0;
   /// Called as the parts of the model are built. It may throw to abandon the load.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
+  Math math = Math::exact;
 };
 
 /// Which tokens of a batch get a row of logits. Rows are in the batch's order.

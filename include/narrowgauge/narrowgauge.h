@@ -10,6 +10,8 @@
 #include "narrowgauge/linear.h"
 #include "narrowgauge/model.h"
 #include "narrowgauge/model_description.h"
+#include "narrowgauge/operations.h"
+#include "narrowgauge/quantized_tensor.h"
 #include "narrowgauge/quantized_weight.h"
 #include "narrowgauge/scheme.h"
 #include "narrowgauge/tensor.h"

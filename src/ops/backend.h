@@ -3,6 +3,7 @@
 #include <tuple>
 
 #include "ops/attention.h"
+#include "ops/blocks.h"
 #include "ops/embedding.h"
 #include "ops/kernel.h"
 #include "ops/matmul.h"
@@ -18,7 +19,8 @@ struct Backend {
   Runtime& (*runtime)(int index);
   const WeightLayout& layout;
   std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>,
-             KernelList<Attention>, KernelList<Embedding>, KernelList<Sampling>>
+             KernelList<Attention>, KernelList<Embedding>, KernelList<Sampling>,
+             KernelList<BlockQuantize>, KernelList<BlockDequantize>>
       kernel_lists;
 
   template <class Op>

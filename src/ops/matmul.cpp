@@ -3,11 +3,25 @@
 namespace narrowgauge {
 
 Prologue::Problem Matmul::Problem::prologue() const {
-  return {.rows = rows,
-          .columns = weight.k,
-          .input = input,
-          .norm = norm,
-          .quantization = weight.scheme.activations};
+  Prologue::Problem prologue = {.rows = rows,
+                                .columns = weight.k,
+                                .input = input,
+                                .norm = norm,
+                                .quantization = weight.scheme.activations,
+                                .column_map = column_map};
+  if (!prologue.quantization) {
+    return prologue;
+  }
+  Quantization& quantization = *prologue.quantization;
+  Block& outermost = quantization.outer_block ? *quantization.outer_block : quantization.block;
+  if (static_scale) {
+    outermost.rows = Block::kWhole;
+    prologue.scaling = Scaling::divisor;
+  } else if (outermost.rows == Block::kWhole) {
+    prologue.scaling = Scaling::measured;
+  }
+  prologue.expands = !weight.code_operand();
+  return prologue;
 }
 
 Matmul::Problem Matmul::Problem::after_prologue() const {

@@ -11,8 +11,6 @@
 
 namespace narrowgauge {
 
-enum class Activation : std::uint8_t { identity, relu, silu, gelu, gelu_tanh };
-
 /// What happens to the sums, in fp32 and in this order, before the one rounding to the output type:
 /// scales, bias, activation or gating, residual.
 struct Epilogue {
@@ -45,8 +43,8 @@ struct TokenScales {
 ///  - bf16 with a scale per token, against the same. Activations with e8m0 or e4m3 block scales
 ///    are expanded to this by the prologue, exactly;
 ///  - i8 with a scale and perhaps a zero point per token, against i8 per channel, or against i4
-///  with
-///    integer zero points and perhaps u8 group scales, for which (code - zero) x scale fits i8;
+///    with integer zero points and perhaps u8 group scales, for which (code - zero) x scale fits
+///    i8;
 ///  - e4m3 with a scale per token or per 128 columns, against e4m3, e2m1, or i4 with or without
 ///    integer zero points, with a scale per channel or per group of a multiple of 32.
 ///
@@ -70,10 +68,15 @@ struct Matmul {
     /// sums themselves, corrected for the tokens' zero points and not scaled.
     DType output = DType::f32;
     Math math = Math::exact;
+    ColumnMap column_map = {};
+    /// Whether `Input::given` holds the activations' outermost scale, in the divisor form.
+    bool static_scale = false;
 
     [[nodiscard]] bool input_quantized() const { return !is_float(input) || input_expanded; }
     [[nodiscard]] bool quantizes() const { return weight.scheme.activations && !input_quantized(); }
-    [[nodiscard]] bool has_prologue() const { return rows.gathered || norm || quantizes(); }
+    [[nodiscard]] bool has_prologue() const {
+      return rows.gathered || norm || column_map != ColumnMap{} || quantizes();
+    }
 
     /// The type in which activations enter the product.
     [[nodiscard]] DType operand() const {

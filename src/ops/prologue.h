@@ -5,7 +5,8 @@
 #include <string_view>
 
 #include "core/matrix.h"
-#include "narrowgauge/scheme.h"
+#include "narrowgauge/operations.h"
+#include "ops/scaling.h"
 
 namespace narrowgauge {
 
@@ -18,48 +19,130 @@ struct Rows {
   bool operator==(const Rows&) const = default;
 };
 
-/// Statistics are fp32, over a row. The result is rounded to the input's type.
+/// How the columns of an input become those of a weight.
+struct ColumnMap {
+  /// Whether the input's columns are `Input::column_bytes` apart, as in a transposed matrix.
+  bool strided = false;
+  /// The input's number of columns, if `Input::order` picks from them.
+  std::optional<std::int64_t> reordered_from = {};
+  /// Whether there are `Input::multipliers`.
+  bool multiplied = false;
+
+  bool operator==(const ColumnMap&) const = default;
+};
+
+/// Statistics are fp32, over a row, summed in any order.
 struct Norm {
-  enum class Kind : std::uint8_t {
-    rms,    ///< x / sqrt(mean(x²) + epsilon) * weight + bias
-    layer,  ///< the same, of x - mean(x)
-  };
+  using Kind = NormKind;
 
   Kind kind = Kind::rms;
   float epsilon = 1e-5F;
+  /// Whether a layer norm's variance is max(mean(x²) - mean(x)², 0), not mean((x - mean(x))²).
+  bool one_pass = false;
+  /// Of the weight and the bias: f32, or the input's type.
+  DType parameters = DType::f32;
 
   bool operator==(const Norm&) const = default;
 };
 
-/// The rows that a prologue reads, and the parameters of its norm.
+/// All that a prologue reads. Matrices need only be aligned to their elements.
 struct Input {
   Matrix values;
   /// `[rows.count]`, if the rows are gathered.
   const std::int32_t* gather = nullptr;
-  /// `[columns]`, aligned to 16 bytes. A norm needs the weight; a null bias is zero.
-  const float* norm_weight = nullptr;
-  const float* norm_bias = nullptr;
+  /// `[input_columns()]`, aligned to 16 bytes. A null weight is one, and a null bias zero.
+  const void* norm_weight = nullptr;
+  const void* norm_bias = nullptr;
+  std::int64_t column_bytes = 0;
+  /// `[rows.count, input_columns()]`, of the input's type; never gathered or strided.
+  Matrix residual = {};
+  /// Both `[columns]`, aligned to 16 bytes.
+  const std::int32_t* order = nullptr;
+  const float* multipliers = nullptr;
+  Given given = {};
 };
 
-/// What happens to activations on their way into a product, in one pass: gather, normalise,
-/// quantize. Each step is optional; with none, it is a copy.
+/// What happens to rows of activations, in one pass. Each step is optional; with none, it is a
+/// copy. Each works in fp32 and rounds its result to the input's type, T:
+///   1. gather rows
+///   2. gate:      v[k] = activation(x[k]) * x[input_columns() + k]
+///   3. residual:  v[k] += residual[k], which is also written out
+///   4. norm
+///   5. columns:   v[j] = v[order[j]] * multipliers[j], and 0 where order[j] is -1
+///   6. clamp, to bounds that are values of T; NaN stays
+///   7. quantize, as ops/scaling.h defines, or measure
 ///
-/// Quantization is per row. With `a` the row's largest magnitude, at least 1e-6 as rounded to the
-/// input's type, and NaN if any value is:
-///   i8:    scale = a / 127,                   code = cast(x * (127 / a))
-///   e4m3:  scale = max(a / 448, 1 / 229376),  code = cast(x * min(448 / a, 229376))
+/// Its quantizations are these; `BlockQuantize` has all others.
+///   ROWS     i8 (perhaps with an integer zero point) or e4m3. `block.rows` is `kWhole` exactly if
+///            the scaling is one for the tensor.
+///   BLOCKS   1x128  e4m3, f32 scales
+///            1x32   e4m3, e5m2 or e2m1, e8m0 scales
+///            1x16   e2m1, e4m3 scales, and an outer scale. `outer_block->rows` is `kWhole` exactly
+///                   if the scaling is one for the tensor.
+/// A last block may be short. A last odd e2m1 code clears the rest of its byte.
 struct Prologue {
   static constexpr std::string_view kName = "prologue";
 
   struct Problem {
     Rows rows;
+    /// Of the output.
     std::int64_t columns = 0;
     /// A float type.
     DType input = DType::f32;
     std::optional<Norm> norm = {};
     std::optional<Quantization> quantization = {};
+    /// Anything but the default comes without a gate or a residual.
+    ColumnMap column_map = {};
+    std::optional<Activation> gate = {};
+    bool residual = false;
+    std::optional<Clamp> clamp = {};
+    Scaling scaling = Scaling::computed;
+    /// For 1x128 blocks.
+    bool power_of_two_scales = false;
+    /// For one-byte scales. All padding is written, as zeros.
+    ScaleLayout scale_layout = ScaleLayout::row_major;
+    /// For ROWS: f32 or f16, of each row's fp32 sum of what enters step 7, in any fixed order.
+    std::optional<DType> sums = {};
+    /// For one-byte scales: the output is bf16(code * s), and `outer_scales` gets G, or 1, for
+    /// every row. No block scales are written.
+    bool expands = false;
+    /// Without a quantization: writes nothing but `*largest`, not even the residual sum.
+    bool measures = false;
 
-    [[nodiscard]] DType output() const { return quantization ? quantization->element : input; }
+    /// The width of steps 2 to 4. A gated row is twice as wide in memory.
+    [[nodiscard]] std::int64_t input_columns() const {
+      return column_map.reordered_from.value_or(columns);
+    }
+
+    [[nodiscard]] DType output() const {
+      if (expands) {
+        return DType::bf16;
+      }
+      return quantization ? quantization->element : input;
+    }
+
+    /// The columns of a block; 0 for ROWS, or without a quantization.
+    [[nodiscard]] std::int64_t block_columns() const {
+      return quantization ? quantization->block.columns : 0;
+    }
+
+    [[nodiscard]] std::int64_t scales_per_row() const {
+      return block_columns() == 0 ? 1 : ceil_div(columns, block_columns());
+    }
+
+    /// The pass that has to come before one whose scaling is `measured`.
+    [[nodiscard]] Problem measurement() const {
+      return {.rows = rows,
+              .columns = columns,
+              .input = input,
+              .norm = norm,
+              .column_map = column_map,
+              .gate = gate,
+              .residual = residual,
+              .clamp = clamp,
+              .measures = true};
+    }
+
     [[nodiscard]] bool empty() const { return rows.count == 0; }
     bool operator==(const Problem&) const = default;
   };
@@ -68,8 +151,18 @@ struct Prologue {
     Input input;
     /// `[rows.count, columns]`, apart from the input.
     Matrix output;
-    /// `[rows.count]`, written if the problem quantizes.
-    float* scales = nullptr;
+    /// `[rows.count, scales_per_row()]` of the scale type, or just one if it is for the tensor.
+    void* scales = nullptr;
+    /// Like the scales, if the quantization has zero points.
+    std::int32_t* zeros = nullptr;
+    /// `[rows.count]`, or just one if it is for the tensor and the problem does not expand.
+    float* outer_scales = nullptr;
+    /// `[rows.count]`.
+    void* sums = nullptr;
+    /// Null data means not wanted. It may be the residual, or the input if that is not gathered.
+    Matrix residual_sum = {};
+    /// One number, holding anything before: `a` of all rows together, without a floor.
+    float* largest = nullptr;
   };
 };
 

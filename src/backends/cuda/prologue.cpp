@@ -63,7 +63,7 @@ class RowsKernel final : public Kernel<Prologue> {
         .working_row_bytes = working_row_bytes(problem),
         .output = device_bytes(operands.output.data),
         .output_row_bytes = operands.output.row_bytes,
-        .scales = operands.scales,
+        .scales = static_cast<float*>(operands.scales),
     };
     const bool in_shared = fits_shared_memory(problem, execution.hardware);
     const LaunchShape shape = {.grid = {problem.rows.count},
@@ -89,8 +89,8 @@ device::InputParams input_params(const Prologue::Problem& problem, const Input& 
       .values = device_bytes(input.values.data),
       .row_bytes = input.values.row_bytes,
       .gather = problem.rows.gathered ? input.gather : nullptr,
-      .norm_weight = input.norm_weight,
-      .norm_bias = input.norm_bias,
+      .norm_weight = static_cast<const float*>(input.norm_weight),
+      .norm_bias = static_cast<const float*>(input.norm_bias),
       .epsilon = problem.norm ? problem.norm->epsilon : 0,
       .columns = static_cast<int>(problem.columns),
   };

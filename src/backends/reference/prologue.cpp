@@ -20,8 +20,10 @@ void normalise(std::span<float> values, const Norm& norm, const Input& input, DT
   }
   const double deviation = std::sqrt(squares / count + norm.epsilon);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    const double bias = input.norm_bias != nullptr ? input.norm_bias[i] : 0;
-    const double normed = (values[i] - mean) / deviation * input.norm_weight[i] + bias;
+    const double bias =
+        input.norm_bias != nullptr ? static_cast<const float*>(input.norm_bias)[i] : 0;
+    const double normed =
+        (values[i] - mean) / deviation * static_cast<const float*>(input.norm_weight)[i] + bias;
     values[i] = round_to(type, static_cast<float>(normed));
   }
 }
@@ -52,7 +54,7 @@ void compute(const Prologue::Problem& problem, const Prologue::Operands& operand
     if (problem.quantization) {
       const auto scaling =
           RowScaling::of(largest_magnitude(values, problem.input), problem.output());
-      operands.scales[row] = scaling.scale;
+      static_cast<float*>(operands.scales)[row] = scaling.scale;
       for (float& value : values) {
         value *= scaling.multiplier;
       }

@@ -42,7 +42,8 @@ const Routines& routines() {
   static const std::array embeddings = {&embedding()};
   static const std::array samplings = {&sampling()};
   static const Routines all = {
-      .kernel_lists = {prologues, matmuls, cache_appends, attentions, embeddings, samplings},
+      .kernel_lists =
+          {prologues, matmuls, cache_appends, attentions, embeddings, samplings, {}, {}},
       .read = read_memory};
   return all;
 }

@@ -20,8 +20,8 @@ class NormedRow {
     if (!problem.norm) {
       return;
     }
-    weight_ = input.norm_weight;
-    bias_ = input.norm_bias;
+    weight_ = static_cast<const float*>(input.norm_weight);
+    bias_ = static_cast<const float*>(input.norm_bias);
     if (problem.norm->kind == Norm::Kind::layer) {
       mean_ = mean_power<1>();
     }
@@ -87,7 +87,7 @@ class RowPrologue final : public Kernel<Prologue> {
     if (problem.quantization) {
       const float largest = values.largest_magnitude(RowScaling::floor(problem.input));
       scaling = RowScaling::of(largest, problem.output());
-      operands.scales[row] = scaling.scale;
+      static_cast<float*>(operands.scales)[row] = scaling.scale;
     }
     const Numbers output(operands.output.row(row), problem.output(), problem.columns);
     for (std::int64_t column = 0; column < output.size(); column += kLanes) {
