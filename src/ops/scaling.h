@@ -24,16 +24,16 @@
 // An f16 scale is min(s, 65504) rounded as it is stored; the codes use the fp32 one.
 //
 // BLOCKS: a scale s for each block, under an outer scale G, which is 1 if the format has none.
-//   G  computed, measured   max(a of the row or tensor, 2^-100) / (max * 448); s is e4m3
+//   G  computed, measured   max((a of the row or tensor) / (max * 448), 2^-117); s is e4m3
 //      divisor, multiplier  given, 1 / given
 //   s  e8m0                 2^e by the `ScaleRule`, from the bits of a / G; its byte is e + 127
-//                           held to 0..254, so 0 for zeros, and 255 for NaN
-//      e4m3                 cast(a / (max * G))
+//                           or at least 0, and 255 (NaN) if a / G is not finite
+//      e4m3                 cast(max(a / (max * G), 2^-9))
 //      f32, f16, bf16       max(a, 1e-10) / (max * G), rounded up to a power of two on request,
 //                           then rounded to the type; f16 is first held to [2^-24, 65504]
 //   code = cast(x / (s * G)) with s as stored, or 0 where s * G is 0
 //
-// ops/host_scaling.h has the same as code.
+// `max` and `min` pass NaN on. Blocks are scaled as weights are: see formats/block_scales.h.
 namespace narrowgauge {
 
 /// Where a quantizer's outermost scale comes from: s of rows, or G of blocks.
