@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 #include "core/check.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
+#include "formats/elements.h"
 #include "formats/numbers.h"
 
 namespace narrowgauge {
@@ -21,17 +21,6 @@ std::int64_t row_offset(const Tensor& tensor, std::int64_t row) {
     row /= tensor.shape()[axis];
   }
   return offset;
-}
-
-template <int bits>
-void copy_element(const std::byte* source, std::int64_t from, std::byte* target, std::int64_t to) {
-  if constexpr (bits == 4) {
-    // Rows are filled in order, so an even element may clear the nibble after it.
-    const std::byte nibble = (source[from >> 1] >> (4 * (from & 1))) & std::byte{0xF};
-    target[to / 2] = to % 2 == 0 ? nibble : target[to / 2] | (nibble << 4);
-  } else {
-    std::memcpy(target + to * (bits / 8), source + from * (bits / 8), bits / 8);
-  }
 }
 
 template <int bits>
@@ -57,29 +46,16 @@ void gather_band(const Tensor& source, Matrix target, std::int64_t first_row) {
   }
 }
 
-auto band_gatherer(DType type) {
-  switch (bit_width(type)) {
-    case 4:
-      return gather_band<4>;
-    case 8:
-      return gather_band<8>;
-    case 16:
-      return gather_band<16>;
-    case 32:
-      return gather_band<32>;
-    default:
-      return gather_band<64>;
-  }
-}
-
 /// A dense copy, bit for bit, of a tensor with any strides.
 Tensor gather(const Tensor& source) {
   Tensor dense = Tensor::allocate(source.dtype(), source.shape());
   const Matrix target = as_matrix(dense, "convert");
-  const auto gather_one = band_gatherer(source.dtype());
-  parallel_for(
-      {.items = ceil_div(rows_of(source), kBandRows), .item_cost = kBandRows * columns_of(source)},
-      [&](std::int64_t band) { gather_one(source, target, band * kBandRows); });
+  const Workload bands = {.items = ceil_div(rows_of(source), kBandRows),
+                          .item_cost = kBandRows * columns_of(source)};
+  with_bit_width(source.dtype(), [&]<int bits>(BitWidth<bits> /*width*/) {
+    parallel_for(bands,
+                 [&](std::int64_t band) { gather_band<bits>(source, target, band * kBandRows); });
+  });
   return dense;
 }
 

@@ -1,83 +1,145 @@
 #include "formats/join.h"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "core/check.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
-#include "formats/weight_spec.h"
+#include "formats/blocks.h"
+#include "formats/weight_draft.h"
 
 namespace narrowgauge {
 namespace {
 
-/// Row i of `weight` becomes row `first + i * step` of the merged weight.
-struct Placement {
-  const QuantizedWeight* weight = nullptr;
-  std::int64_t first = 0;
-  std::int64_t step = 1;
-};
+enum class Order : std::uint8_t { stacked, interleaved };
 
-void place_rows(const Tensor& part, const Tensor& merged, const Placement& placement) {
-  const Matrix source = as_matrix(part, "join");
+Tensor merge_rows(const std::vector<Tensor>& parts, Order order) {
+  std::int64_t rows = 0;
+  for (const Tensor& part : parts) {
+    rows += rows_of(part);
+  }
+  Tensor merged = Tensor::allocate(parts.front().dtype(), {rows, columns_of(parts.front())});
   const Matrix target = as_matrix(merged, "join");
-  parallel_for({.items = rows_of(part), .item_cost = target.row_bytes}, [&](std::int64_t row) {
-    std::copy_n(source.row(row), target.row_bytes,
-                target.row(placement.first + row * placement.step));
-  });
+  const std::int64_t step = order == Order::stacked ? 1 : std::ssize(parts);
+  std::int64_t first = 0;
+  for (const Tensor& part : parts) {
+    const Matrix source = as_matrix(part, "join");
+    parallel_for({.items = rows_of(part), .item_cost = target.row_bytes}, [&](std::int64_t row) {
+      std::copy_n(source.row(row), target.row_bytes, target.row(first + row * step));
+    });
+    first += order == Order::stacked ? rows_of(part) : 1;
+  }
+  return merged;
 }
 
-std::string describe(const WeightSpec& spec) {
-  return concat(spec.scheme.name(), " ", spec.element, " ", Shape{spec.n, spec.k});
+/// Whether stacking the parts leaves every block of rows whole.
+bool blocks_line_up(std::span<const QuantizedWeight> parts) {
+  const Scheme& scheme = parts.front().scheme();
+  if (!scheme.weights || scheme.weights->block.rows == Block::kWhole ||
+      scheme.weights->outer_block == kPerTensor) {
+    return false;
+  }
+  std::int64_t first = 0;
+  for (const QuantizedWeight& part : parts) {
+    if (part.scheme() != scheme || first % scheme.weights->block.rows != 0) {
+      return false;
+    }
+    first += part.out_features();
+  }
+  return true;
 }
 
-QuantizedWeight merge(const std::vector<Placement>& placements) {
-  const WeightSpec first = spec_of(*placements.front().weight);
-  WeightSpec spec = first;
-  spec.n = 0;
-  for (const Placement& placement : placements) {
-    const WeightSpec part = spec_of(*placement.weight);
-    require(part.scheme == first.scheme && part.element == first.element && part.k == first.k,
-            "join: the parts must agree in scheme, type and K, got ", describe(first), " and ",
-            describe(part));
-    spec.n += part.n;
+QuantizedWeight merge(std::span<const QuantizedWeight> parts, Order order) {
+  const std::string obstacle = why_kept_apart(parts);
+  require(obstacle.empty(), order == Order::stacked ? "join: " : "interleave: ", obstacle);
+  std::vector<WeightDraft> drafts(parts.begin(), parts.end());
+  if (order == Order::interleaved || !blocks_line_up(parts)) {
+    std::ranges::for_each(drafts, &WeightDraft::widen_to_rows);
   }
 
-  // Left uninitialised, so that the pages are first touched in parallel.
-  WeightTensors merged = {.codes = Tensor::allocate(spec.element, {spec.n, spec.k})};
-  if (spec.scheme.weights) {
-    merged.scales = Tensor::allocate(spec.scheme.weights->scale_type, scale_shape(spec));
-  }
-  for (const Placement& placement : placements) {
-    place_rows(placement.weight->codes(), merged.codes, placement);
-    if (const std::optional<Tensor>& scales = placement.weight->scales(); scales && merged.scales) {
-      place_rows(*scales, *merged.scales, placement);
+  const auto merged_rows = [&](const auto& tensor_in) {
+    std::vector<Tensor> tensors;
+    tensors.reserve(drafts.size());
+    for (const WeightDraft& draft : drafts) {
+      tensors.push_back(tensor_in(draft.tensors));
+    }
+    return merge_rows(tensors, order);
+  };
+  WeightDraft merged = drafts.front();
+  merged.tensors.codes = merged_rows([](const WeightTensors& part) { return part.codes; });
+  for (const auto side :
+       {&WeightTensors::scales, &WeightTensors::zeros, &WeightTensors::outer_scales}) {
+    if (merged.tensors.*side) {
+      merged.tensors.*side =
+          merged_rows([&](const WeightTensors& part) { return (part.*side).value(); });
     }
   }
-  return {spec.scheme, merged};
+  return merged.finish();
+}
+
+bool same_vector(const std::optional<Tensor>& a, const std::optional<Tensor>& b) {
+  if (!a || !b) {
+    return !a && !b;
+  }
+  return a->dtype() == b->dtype() && std::ranges::equal(bytes_in(*a), bytes_in(*b));
+}
+
+std::string describe_format(const QuantizedWeight& weight) {
+  return concat(weight.scheme().name(), " ", weight.codes().dtype(), " ", weight.codes().shape());
+}
+
+std::string describe_calibration(const WeightTensors& tensors) {
+  return tensors.input_scale ? concat(*tensors.input_scale, " at ", tensors.input_zero_point)
+                             : "none";
+}
+
+std::string disagreement(const QuantizedWeight& first, const QuantizedWeight& other) {
+  const WeightTensors& a = first.tensors();
+  const WeightTensors& b = other.tensors();
+  if (with_row_scales(first.scheme()) != with_row_scales(other.scheme()) ||
+      a.codes.dtype() != b.codes.dtype() || first.in_features() != other.in_features()) {
+    return concat("scheme, type and K, got ", describe_format(first), " and ",
+                  describe_format(other));
+  }
+  if (!same_vector(a.groups, b.groups) ||
+      (a.scales && b.scales && columns_of(*a.scales) != columns_of(*b.scales))) {
+    return "their groups (act-order)";
+  }
+  if (!same_vector(a.input_multipliers, b.input_multipliers)) {
+    return "their input multipliers";
+  }
+  if (first.scheme().activations &&
+      (a.input_scale != b.input_scale || a.input_zero_point != b.input_zero_point)) {
+    return concat("their input scale and zero point, got ", describe_calibration(a), " and ",
+                  describe_calibration(b));
+  }
+  return "";
 }
 
 }  // namespace
 
+std::string why_kept_apart(std::span<const QuantizedWeight> parts) {
+  for (std::size_t part = 1; part < parts.size(); ++part) {
+    const std::string subject = disagreement(parts.front(), parts[part]);
+    if (!subject.empty()) {
+      return concat("parts 0 and ", part, " must agree in ", subject);
+    }
+  }
+  return "";
+}
+
 QuantizedWeight join(std::span<const QuantizedWeight> parts) {
   require(!parts.empty(), "join: needs at least one weight");
-  if (parts.size() == 1) {
-    return parts.front();
-  }
-  std::vector<Placement> placements;
-  std::int64_t first = 0;
-  for (const QuantizedWeight& part : parts) {
-    placements.push_back({.weight = &part, .first = first});
-    first += part.out_features();
-  }
-  return merge(placements);
+  return parts.size() == 1 ? parts.front() : merge(parts, Order::stacked);
 }
 
 QuantizedWeight interleave(const QuantizedWeight& gate, const QuantizedWeight& up) {
   require(gate.out_features() == up.out_features(),
           "interleave: gate and up must have the same N, got ", gate.out_features(), " and ",
           up.out_features());
-  return merge({{.weight = &gate, .first = 0, .step = 2}, {.weight = &up, .first = 1, .step = 2}});
+  return merge(std::array{gate, up}, Order::interleaved);
 }
 
 }  // namespace narrowgauge

@@ -9,115 +9,155 @@
 #include "core/check.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
-#include "formats/codecs.h"
-#include "formats/numbers.h"
+#include "formats/blocks.h"
+#include "formats/scale_choice.h"
+#include "formats/selection.h"
 #include "formats/weight_spec.h"
 
 namespace narrowgauge {
 namespace {
 
-/// The largest magnitudes on each side of zero.
-struct Reach {
-  float positive = 0;
-  float negative = 0;
-};
+/// One for each group of a row, or of a block of rows.
+using Reaches = std::vector<Reach>;
 
-/// Compares bits, which vectorises where a float maximum does not, and lets NaN win.
-Reach reach_of(std::span<const float> values) {
-  std::int32_t positive = 0;
-  std::int32_t negative = 0;
-  for (const float value : values) {
-    positive = std::max(positive, codecs::bits_of(value));
-    negative = std::max(negative, codecs::bits_of(-value));
+std::span<float> group_of(std::span<float> row, std::int64_t group, std::int64_t size) {
+  return row.subspan(group * size, std::min(size, std::ssize(row) - group * size));
+}
+
+Reaches measure_row(std::span<float> values, std::int64_t row, std::int64_t group_size) {
+  Reaches reaches(ceil_div(std::ssize(values), group_size));
+  for (std::int64_t group = 0; group < std::ssize(reaches); ++group) {
+    reaches[group] = checked_reach(group_of(values, group, group_size), row, group * group_size);
   }
-  return {.positive = codecs::float_of(positive), .negative = codecs::float_of(negative)};
+  return reaches;
 }
 
-/// The reach of `values`, which start at `[row, column]` of the weight and must be finite.
-Reach checked_reach(std::span<const float> values, std::int64_t row, std::int64_t column) {
-  const Reach reach = reach_of(values);
-  if (!std::isfinite(reach.positive) || !std::isfinite(reach.negative)) {
-    const auto bad =
-        std::ranges::find_if(values, [](float value) { return !std::isfinite(value); });
-    throw InvalidArgument(concat("quantize: weights must be finite, got ", *bad, " at [", row, ", ",
-                                 column + (bad - values.begin()), "]"));
-  }
-  return reach;
-}
-
-/// Two's complement has one more code below zero than above. The scale's sign turns the longer side
-/// of the block towards that code, so the largest weight is exact and the step is amax / 8 where
-/// an unsigned scale needs amax / 7 or / 7.5. The step grows only if the shorter side would
-/// otherwise end more than half a step past the last code.
-float integer_scale(const Reach& reach, int bits) {
-  const auto half_range = static_cast<float>(1 << (bits - 1));
-  const auto [shorter, longer] = std::minmax(reach.positive, reach.negative);
-  const float step = std::max(longer / half_range, shorter / (half_range - 0.5F));
-  return reach.positive > reach.negative ? -step : step;
-}
-
-/// The scale as it will be stored, so that the codes make up for its rounding.
-float stored_scale(const Reach& reach, const Quantization& format) {
-  const float largest = std::max(reach.positive, reach.negative);
-  if (largest == 0) {
-    return 1;
-  }
-  const float exact = format.element == DType::e4m3
-                          ? largest / codecs::E4M3::kLargest
-                          : integer_scale(reach, bit_width(format.element));
-  const float smallest =
-      format.scale_type == DType::f16 ? 0x1p-24F : std::numeric_limits<float>::min();
-  return std::copysign(round_to(format.scale_type, std::max(std::abs(exact), smallest)), exact);
-}
-
-/// Calls `visit(row, values)` in parallel, with each row widened to fp32.
-template <class Visit>
-void for_each_row(const Tensor& weight, const Visit& visit) {
-  const Matrix rows = as_matrix(weight, "quantize: the weight");
-  parallel_for({.items = rows_of(weight), .item_cost = columns_of(weight)}, [&](std::int64_t row) {
-    std::vector<float> values(columns_of(weight));
-    load_numbers(rows.row(row), weight.dtype(), values);
-    visit(row, std::span(values));
+/// A pass of its own over the weight, for blocks that span several rows.
+std::vector<Reaches> measure_blocks(const Tensor& weight, const Block& block) {
+  const std::int64_t n = rows_of(weight);
+  const std::int64_t k = columns_of(weight);
+  std::vector<Reaches> rows(n);
+  parallel_for({.items = n, .item_cost = k}, [&](std::int64_t row) {
+    std::vector<float> values = load_row(weight, row);
+    rows[row] = measure_row(values, row, block.columns == Block::kWhole ? k : block.columns);
   });
+
+  const Shape counts = blocks_of(block, n, k);
+  std::vector<Reaches> blocks(counts[0], Reaches(counts[1]));
+  for (std::int64_t row = 0; row < n; ++row) {
+    for (std::int64_t group = 0; group < counts[1]; ++group) {
+      blocks[block_index(row, block.rows)][group].include(rows[row][group]);
+    }
+  }
+  return blocks;
 }
+
+/// Turns weights into codes, all but the final rounding.
+void scale_down(std::span<float> values, const BlockScale& block, float outer,
+                ZeroPoints zero_points) {
+  // Two tiny scales may have a product of zero.
+  const float product = block.scale * outer;
+  const float divisor = product == 0 ? std::numeric_limits<float>::min() : product;
+  const float offset = zero_points == ZeroPoints::offset ? block.zero * outer : 0;
+  // Adding -0 changes no number, not even the sign of a zero.
+  const float zero = zero_points == ZeroPoints::integer ? block.zero : -0.0F;
+  for (float& value : values) {
+    value = (value - offset) / divisor + zero;
+  }
+}
+
+/// Quantizes rows independently, once all that they share has been measured.
+class RowQuantizer {
+ public:
+  RowQuantizer(const Tensor& weight, const WeightSpec& spec)
+      : weight_(weight),
+        format_(spec.scheme.weights.value()),
+        group_size_(spec.group_size()),
+        tensors_(allocate_tensors(spec)) {
+    if (format_.block.rows != 1) {
+      shared_blocks_ = measure_blocks(weight, format_.block);
+    }
+    if (format_.outer_block == kPerTensor) {
+      whole_ = measure_blocks(weight, kPerTensor).front().front();
+    }
+  }
+
+  void quantize(std::int64_t row) const {
+    std::vector<float> values = load_row(weight_, row);
+    const Reaches reaches = format_.block.rows == 1
+                                ? measure_row(values, row, group_size_)
+                                : shared_blocks_[block_index(row, format_.block.rows)];
+    const float outer = outer_scale(reaches);
+    std::vector<float> scales(reaches.size());
+    std::vector<float> zeros(reaches.size());
+    for (std::int64_t group = 0; group < std::ssize(reaches); ++group) {
+      const BlockScale block = choose_block_scale(reaches[group], outer, format_);
+      require(std::isfinite(block.scale) && std::isfinite(block.zero),
+              "quantize: the weights of row ", row, " are too large for ", format_.scale_type,
+              " scales");
+      scales[group] = block.scale;
+      zeros[group] = block.zero;
+      scale_down(group_of(values, group, group_size_), block, outer, format_.zero_points);
+    }
+    store_row(tensors_.codes, row, values);
+    store_shared(tensors_.scales, format_.block, row, scales);
+    store_shared(tensors_.zeros, format_.block, row, zeros);
+    store_shared(tensors_.outer_scales, format_.outer_block.value_or(kPerRow), row, {&outer, 1});
+  }
+
+  [[nodiscard]] const WeightTensors& tensors() const { return tensors_; }
+
+ private:
+  /// It covers whole blocks, so that all the rows of a block arrive at the same scales.
+  [[nodiscard]] float outer_scale(const Reaches& reaches) const {
+    if (!format_.outer_block) {
+      return 1;
+    }
+    Reach reach = whole_;
+    for (const Reach& group : reaches) {
+      reach.include(group);
+    }
+    return choose_outer_scale(reach, format_);
+  }
+
+  /// The first row of a block writes for all.
+  static void store_shared(const std::optional<Tensor>& tensor, const Block& block,
+                           std::int64_t row, std::span<const float> values) {
+    const std::int64_t index = block_index(row, block.rows);
+    if (tensor && row == index * block.rows) {
+      store_row(*tensor, index, values);
+    }
+  }
+
+  Tensor weight_;
+  Quantization format_;
+  std::int64_t group_size_;
+  WeightTensors tensors_;
+  std::vector<Reaches> shared_blocks_;
+  Reach whole_;
+};
 
 }  // namespace
 
 QuantizedWeight quantize(const Tensor& weight, const Scheme& scheme) {
   validate(scheme);
   QuantizedWeight plain({}, {.codes = weight});
+  const Workload rows = {.items = plain.out_features(), .item_cost = plain.in_features()};
   if (!scheme.weights) {
-    for_each_row(plain.codes(),
-                 [](std::int64_t row, std::span<float> values) { checked_reach(values, row, 0); });
+    parallel_for(rows, [&](std::int64_t row) {
+      static_cast<void>(checked_reach(load_row(plain.codes(), row), row, 0));
+    });
     return plain;
   }
 
-  const Quantization& format = *scheme.weights;
   const WeightSpec spec = {.scheme = scheme,
-                           .element = format.element,
+                           .element = scheme.weights->element,
                            .n = plain.out_features(),
                            .k = plain.in_features()};
   validate(spec);
-  const Tensor codes = Tensor::allocate(format.element, {spec.n, spec.k});
-  const Tensor scales = Tensor::allocate(format.scale_type, scale_shape(spec));
-  const Matrix code_rows = as_matrix(codes, "quantize");
-  const Matrix scale_rows = as_matrix(scales, "quantize");
-  const std::int64_t group = spec.group_size();
-
-  for_each_row(plain.codes(), [&](std::int64_t row, std::span<float> values) {
-    for (std::int64_t begin = 0; begin < spec.k; begin += group) {
-      const std::span<float> block = values.subspan(begin, std::min(group, spec.k - begin));
-      const float scale = stored_scale(checked_reach(block, row, begin), format);
-      require(std::isfinite(scale), "quantize: the weights of row ", row, " are too large for ",
-              format.scale_type, " scales");
-      store_number(scale_rows.row(row), format.scale_type, begin / group, scale);
-      for (float& value : block) {
-        value /= scale;
-      }
-    }
-    store_numbers(code_rows.row(row), format.element, values);
-  });
-  return {scheme, {.codes = codes, .scales = scales}};
+  const RowQuantizer quantizer(plain.codes(), spec);
+  parallel_for(rows, [&](std::int64_t row) { quantizer.quantize(row); });
+  return {scheme, quantizer.tensors()};
 }
 
 }  // namespace narrowgauge

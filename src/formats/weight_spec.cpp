@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/matrix.h"
+#include "formats/blocks.h"
 
 namespace narrowgauge {
 namespace {
@@ -15,41 +16,106 @@ constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 /// The most products of -128 and -128 whose sum fits in int32.
 constexpr std::int64_t kMaxIntegerSumLength = 131071;
 
-/// The first rule that a scheme breaks, or nothing.
-std::string_view broken_rule(const Scheme& scheme) {
-  if (!scheme.weights) {
-    return scheme.activations ? "quantized activations need quantized weights" : "";
-  }
-  const Quantization& weights = *scheme.weights;
-  if (!is_float(weights.scale_type)) {
-    return "weight scales must be float32, float16 or bfloat16";
-  }
-  if (weights.block.rows != 1) {
-    return "each output channel must have scales of its own";
-  }
-  const std::int64_t group = weights.block.columns;
-  if (!scheme.activations) {
-    if (weights.element != DType::i4 && weights.element != DType::i8) {
-      return "with unquantized activations, weights must be int4 or int8";
-    }
-    if (group < 0 || group % 32 != 0 || group > kMaxExtent) {
-      return "the group size must be a multiple of 32 up to 2^30, or 0 for one scale per channel";
-    }
-    return "";
-  }
+// Each of these returns the first rule that is broken, or nothing.
 
-  const Quantization& activations = *scheme.activations;
-  if (weights.element != activations.element ||
-      (weights.element != DType::i8 && weights.element != DType::e4m3)) {
-    return "weights and activations must both be int8 or both be float8_e4m3fn";
+std::string_view broken_block_rule(const Quantization& weights) {
+  const auto [rows, columns] = weights.block;
+  const bool is_nvfp4_group = columns == 16 && weights.scale_type == DType::e4m3;
+  if (!is_nvfp4_group && (columns < 0 || columns % 32 != 0 || columns > kMaxExtent)) {
+    return "the group size must be a multiple of 32 up to 2^30, 16 under float8_e4m3fn scales, or "
+           "0 for one scale per channel";
   }
-  if (group != Block::kWhole) {
-    return "with quantized activations, weights have one scale per channel and no group size";
+  if (rows < 0 || rows > kMaxExtent) {
+    return "a block must have 1 to 2^30 rows, or 0 for all";
   }
-  if (activations.block != Block{} || activations.scale_type != DType::f32) {
-    return "activations must have one float32 scale per token";
+  if (weights.outer_block && !is_per_row_or_tensor(*weights.outer_block)) {
+    return "outer scales must be per channel or per tensor";
   }
   return "";
+}
+
+std::string_view broken_type_rule(const Quantization& weights) {
+  const DType scale = weights.scale_type;
+  if (weights.element == DType::e4m3 || weights.element == DType::e2m1) {
+    if (!is_float(scale) && scale != DType::e8m0 && scale != DType::e4m3) {
+      return "weight scales must be float32, float16, bfloat16, float8_e4m3fn or float8_e8m0fnu";
+    }
+    return weights.zero_points == ZeroPoints::none ? "" : "only integer weights have zero points";
+  }
+  if (weights.element != DType::i4 && weights.element != DType::i8) {
+    return "weights must be int4, int8, float8_e4m3fn or float4_e2m1fn";
+  }
+  if (scale == DType::u8) {
+    const bool is_qserve = weights.element == DType::i4 && weights.block.columns != Block::kWhole &&
+                           weights.zero_points == ZeroPoints::integer && weights.outer_block;
+    return is_qserve ? "" : "uint8 scales need int4 groups, integer zero points and outer scales";
+  }
+  return is_float(scale) ? "" : "integer weights need float32, float16, bfloat16 or uint8 scales";
+}
+
+std::string_view broken_activation_rule(const Quantization& activations) {
+  const DType element = activations.element;
+  const Block& block = activations.block;
+  if (activations.zero_points != ZeroPoints::none &&
+      (activations.zero_points != ZeroPoints::integer || element != DType::i8)) {
+    return "only int8 activations have zero points, and only integer ones";
+  }
+  if (activations.scale_type == DType::e4m3) {
+    const bool is_nvfp4 = element == DType::e2m1 && block == Block{.columns = 16} &&
+                          activations.outer_block && is_per_row_or_tensor(*activations.outer_block);
+    return is_nvfp4 ? ""
+                    : "activations under float8_e4m3fn scales must be float4_e2m1fn in groups of "
+                      "16, with an outer scale per token or per tensor";
+  }
+  if (activations.outer_block) {
+    return "only activations under float8_e4m3fn scales have an outer scale";
+  }
+  if (activations.scale_type == DType::e8m0) {
+    const bool is_mx =
+        (element == DType::e4m3 || element == DType::e2m1) && block == Block{.columns = 32};
+    return is_mx ? "" : "MX activations must be float8_e4m3fn or float4_e2m1fn in groups of 32";
+  }
+  if (activations.scale_type != DType::f32 || (element != DType::i8 && element != DType::e4m3)) {
+    return "activations must be MX, NVFP4, or int8 or float8_e4m3fn under float32 scales";
+  }
+  if (!is_per_row_or_tensor(block) && (element != DType::e4m3 || block != Block{.columns = 128})) {
+    return "activations have one float32 scale per token or per tensor, or in float8_e4m3fn per "
+           "group of 128";
+  }
+  return "";
+}
+
+std::string_view broken_int8_product_rule(const Quantization& weights) {
+  const bool per_channel = weights.block.columns == Block::kWhole;
+  if (weights.element == DType::i8) {
+    return per_channel && weights.zero_points == ZeroPoints::none
+               ? ""
+               : "against int8 activations, int8 weights have no group size and no zero points";
+  }
+  if (weights.zero_points != ZeroPoints::integer) {
+    return "int8 activations need int8 weights, or int4 weights with integer zero points";
+  }
+  return per_channel || weights.scale_type == DType::u8
+             ? ""
+             : "against int8 activations, group scales must be uint8";
+}
+
+std::string_view broken_fp8_product_rule(const Quantization& weights) {
+  if (weights.element == DType::i8 || weights.scale_type == DType::u8 ||
+      weights.zero_points == ZeroPoints::offset) {
+    return "float8_e4m3fn activations take no int8 weights, uint8 scales or offsets";
+  }
+  return weights.block.columns % 32 == 0
+             ? ""
+             : "against float8_e4m3fn activations, the group size must be a multiple of 32";
+}
+
+std::string_view broken_product_rule(const Quantization& weights, const Quantization& activations) {
+  if (activations.scale_type != DType::f32) {
+    return "";  // block-scaled activations are expanded to floats, which meet any weight
+  }
+  return activations.element == DType::i8 ? broken_int8_product_rule(weights)
+                                          : broken_fp8_product_rule(weights);
 }
 
 Tensor zeros(DType type, const Shape& shape) {
@@ -68,9 +134,20 @@ WeightSpec spec_of(const QuantizedWeight& weight) {
 }
 
 void validate(const Scheme& scheme) {
-  const std::string_view rule = broken_rule(scheme);
-  if (!rule.empty()) {
-    throw InvalidArgument(concat("scheme ", scheme.name(), " is not supported: ", rule));
+  const auto check = [&](std::string_view broken_rule) {
+    if (!broken_rule.empty()) {
+      throw InvalidArgument(concat("scheme ", scheme.name(), " is not supported: ", broken_rule));
+    }
+  };
+  if (!scheme.weights) {
+    check(scheme.activations ? "quantized activations need quantized weights" : "");
+    return;
+  }
+  check(broken_type_rule(*scheme.weights));
+  check(broken_block_rule(*scheme.weights));
+  if (scheme.activations) {
+    check(broken_activation_rule(*scheme.activations));
+    check(broken_product_rule(*scheme.weights, *scheme.activations));
   }
 }
 
@@ -92,14 +169,28 @@ void validate(const WeightSpec& spec) {
   }
 }
 
+Shape blocks_of(const Block& block, std::int64_t n, std::int64_t k) {
+  return {block.rows == Block::kWhole ? 1 : ceil_div(n, block.rows),
+          block.columns == Block::kWhole ? 1 : ceil_div(k, block.columns)};
+}
+
 Shape scale_shape(const WeightSpec& spec) {
-  return {spec.n, spec.scheme.weights ? ceil_div(spec.k, spec.group_size()) : 0};
+  return spec.scheme.weights ? blocks_of(spec.scheme.weights->block, spec.n, spec.k)
+                             : Shape{spec.n, 0};
 }
 
 WeightTensors allocate_tensors(const WeightSpec& spec) {
   WeightTensors tensors = {.codes = zeros(spec.element, {spec.n, spec.k})};
-  if (spec.scheme.weights) {
-    tensors.scales = zeros(spec.scheme.weights->scale_type, scale_shape(spec));
+  if (!spec.scheme.weights) {
+    return tensors;
+  }
+  const Quantization& format = *spec.scheme.weights;
+  tensors.scales = zeros(format.scale_type, scale_shape(spec));
+  if (const std::optional<DType> type = zero_type_of(format)) {
+    tensors.zeros = zeros(*type, scale_shape(spec));
+  }
+  if (format.outer_block) {
+    tensors.outer_scales = zeros(DType::f32, blocks_of(*format.outer_block, spec.n, spec.k));
   }
   return tensors;
 }

@@ -42,17 +42,15 @@ TEST(Schemes, AreNamedAfterTheirPreset) {
 TEST(Schemes, RefuseWhatNoKernelRuns) {
   EXPECT_REFUSED(Scheme::named("w3a16"), "unknown scheme 'w3a16'; choose from none, w8a16, w4a16");
   EXPECT_REFUSED(Scheme::named("none").with_group_size(64), "none has no weight scales");
-  EXPECT_REFUSED(Scheme::named("w8a8-fp8").with_group_size(64),
-                 "w8a8-fp8 (group 64) is not supported");
+  EXPECT_REFUSED(Scheme::named("w8a8-int8").with_group_size(64),
+                 "w8a8-int8 (group 64) is not supported");
   for (const std::int64_t group : {48L, -32L, 1L << 62}) {
     EXPECT_REFUSED(Scheme::named("w4a16").with_group_size(group), "multiple of 32");
   }
   EXPECT_REFUSED(
       validate(Scheme{.weights = Quantization{.element = i4}, .activations = Quantization{}}),
-      "int4 weights with int8 activations is not supported");
+      "int4 weights with integer zero points");
   EXPECT_REFUSED(validate(Scheme{.activations = Quantization{}}), "need quantized weights");
-  EXPECT_REFUSED(validate(Scheme{.weights = Quantization{.block = {.rows = Block::kWhole}}}),
-                 "w8a16 (per tensor)");
 }
 
 TEST(Quantize, TurnsTheLongerSideTowardsTheLowestCode) {

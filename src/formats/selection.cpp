@@ -1,0 +1,92 @@
+#include "formats/selection.h"
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "core/matrix.h"
+#include "core/parallel.h"
+#include "formats/elements.h"
+#include "formats/numbers.h"
+
+namespace narrowgauge {
+
+Indices index_range(std::int64_t first, std::int64_t count, std::int64_t limit) {
+  Indices indices(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    indices[i] = first + i < limit ? first + i : kPadding;
+  }
+  return indices;
+}
+
+Indices indices_in(const Tensor& vector) {
+  const auto* first = static_cast<const std::int32_t*>(vector.data());
+  return {first, first + vector.elements()};
+}
+
+Tensor index_tensor(const Indices& indices) {
+  Tensor vector = Tensor::allocate(DType::i32, {std::ssize(indices)});
+  std::ranges::copy(indices, static_cast<std::int32_t*>(vector.data()));
+  return vector;
+}
+
+Tensor with_plain_rows(const Tensor& tensor) {
+  return is_matrix(tensor) && is_element_aligned(tensor) ? tensor : convert(tensor, tensor.dtype());
+}
+
+Tensor reshaped(const Tensor& dense, const Shape& shape) {
+  return Tensor::view(dense.data(), dense.dtype(), shape,
+                      {.owner = std::make_shared<Tensor>(dense)});
+}
+
+std::vector<float> load_row(const Tensor& tensor, std::int64_t row) {
+  std::vector<float> values(columns_of(tensor));
+  load_numbers(as_matrix(tensor, "a tensor").row(row), tensor.dtype(), values);
+  return values;
+}
+
+void store_row(const Tensor& tensor, std::int64_t row, std::span<const float> values) {
+  store_numbers(as_matrix(tensor, "a tensor").row(row), tensor.dtype(), values);
+}
+
+Tensor take_rows(const Tensor& tensor, const Indices& rows, float padding) {
+  const Tensor plain = with_plain_rows(tensor);
+  Tensor result = Tensor::allocate(tensor.dtype(), {std::ssize(rows), columns_of(tensor)});
+  const Matrix source = as_matrix(plain, "a tensor");
+  const Matrix target = as_matrix(result, "a tensor");
+  parallel_for({.items = std::ssize(rows), .item_cost = target.row_bytes}, [&](std::int64_t row) {
+    if (rows[row] == kPadding) {
+      store_row(result, row, std::vector(columns_of(tensor), padding));
+    } else {
+      std::copy_n(source.row(rows[row]), target.row_bytes, target.row(row));
+    }
+  });
+  return result;
+}
+
+Tensor take_columns(const Tensor& tensor, const Indices& columns, float padding) {
+  const Tensor plain = with_plain_rows(tensor);
+  const std::int64_t count = std::ssize(columns);
+  Shape shape = tensor.shape();
+  shape.back() = count;
+  Tensor result = Tensor::allocate(tensor.dtype(), shape);
+  const Matrix source = as_matrix(plain, "a tensor");
+  const Matrix target = as_matrix(result, "a tensor");
+  std::array<std::byte, sizeof(std::int64_t)> filler = {};
+  store_number(filler.data(), tensor.dtype(), 0, padding);
+
+  with_bit_width(tensor.dtype(), [&]<int bits>(BitWidth<bits> /*width*/) {
+    parallel_for({.items = rows_of(tensor), .item_cost = count}, [&](std::int64_t row) {
+      const std::byte* from = source.row(row);
+      std::byte* to = target.row(row);
+      std::int64_t position = 0;
+      for (const std::int64_t column : columns) {
+        const bool pads = column == kPadding;
+        copy_element<bits>(pads ? filler.data() : from, pads ? 0 : column, to, position++);
+      }
+    });
+  });
+  return result;
+}
+
+}  // namespace narrowgauge
