@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstring>
+#include <vector>
 
 #include "backends/cpu/parallel.h"
 #include "core/matrix.h"
@@ -11,19 +12,26 @@
 namespace narrowgauge::cpu {
 
 Panels::Panels(const WeightSpec& spec)
-    : count(ceil_div(spec.n, kPanelChannels)),
-      blocks(ceil_div(spec.k, kBlockColumns)),
-      group_blocks(std::max<std::int64_t>(blocks, 1)),
-      block_bytes(bytes_of(spec.element, kPanelChannels * kBlockColumns)) {
+    : count(ceil_div(spec.n, kPanelChannels)), has_group_scales(spec.has_group_scales()) {
+  if (spec.element == DType::e2m1 || (has_group_scales && spec.group_size() % kBlockColumns != 0)) {
+    block_columns = kShortBlockColumns;
+  }
+  blocks = ceil_div(spec.k, block_columns);
+  block_bytes = bytes_of(spec.element, kPanelChannels * block_columns);
+  group_blocks = std::min(blocks, ceil_div(spec.group_size(), block_columns));
+  groups = ceil_div(blocks, group_blocks);
+
   if (const auto& quantization = spec.scheme.weights) {
     scale_type = quantization->scale_type;
+    zero_points = quantization->zero_points;
     scales_bytes = bytes_of(scale_type, kPanelChannels);
-    if (spec.has_group_scales()) {
-      group_blocks = std::min(group_blocks, quantization->block.columns / kBlockColumns);
-      groups = ceil_div(blocks, group_blocks);
+    header_bytes = scales_bytes;
+    if (zero_points != ZeroPoints::none) {
+      header_bytes += zero_points == ZeroPoints::integer ? kPanelChannels : scales_bytes;
     }
+    outer_scales_bytes = quantization->outer_block ? bytes_of(DType::f32, kPanelChannels) : 0;
   }
-  panel_bytes = groups * scales_bytes + blocks * block_bytes;
+  panel_bytes = groups * header_bytes + blocks * block_bytes + outer_scales_bytes;
 }
 
 namespace {
@@ -31,7 +39,7 @@ namespace {
 /// Calls `body` with a value of the unsigned type that is as wide as a cell of `element`.
 template <class Body>
 void with_cell(DType element, const Body& body) {
-  if (sign_bits(element) != 0 || bit_width(element) == 32) {
+  if (element == DType::i8 || bit_width(element) == 4 || bit_width(element) == 32) {
     body(std::uint32_t{});
   } else if (bit_width(element) == 16) {
     body(std::uint16_t{});
@@ -40,81 +48,132 @@ void with_cell(DType element, const Body& body) {
   }
 }
 
+/// Exchanges the bits under `mask` with those `distance` above them.
+constexpr std::uint32_t swap_bits(std::uint32_t word, std::uint32_t mask, int distance) {
+  const std::uint32_t difference = (word ^ (word >> distance)) & mask;
+  return word ^ difference ^ (difference << distance);
+}
+
+/// From the order 0 1 2 3 4 5 6 7 to 0 4 1 5 2 6 3 7.
+constexpr std::uint32_t interleave_nibbles(std::uint32_t word) {
+  return swap_bits(swap_bits(word, 0x0000FF00, 8), 0x00F000F0, 4);
+}
+
+constexpr std::uint32_t deinterleave_nibbles(std::uint32_t word) {
+  return swap_bits(swap_bits(word, 0x00F000F0, 4), 0x0000FF00, 8);
+}
+
 /// One channel's codes within a block, in the order of the columns.
 template <class Cell>
 class Run {
  public:
-  explicit Run(DType element)
-      : steps_(bytes_of(element, kBlockColumns) / std::int64_t{sizeof(Cell)}),
-        flip_(static_cast<Cell>(sign_bits(element))) {}
+  static constexpr std::int64_t kCellBytes = sizeof(Cell);
+
+  Run(DType element, std::int64_t bytes)
+      : steps_(bytes / kCellBytes), flip_(sign_bits(element)), nibbles_(bit_width(element) == 4) {}
 
   /// `first` is the channel's cell in the block's first step.
   void scatter(const std::byte* codes, std::byte* first) const {
     for (std::int64_t step = 0; step < steps_; ++step) {
-      move(codes + step * kCellBytes, first + step * kPanelChannels * kCellBytes);
+      const std::uint32_t cell = read(codes + step * kCellBytes);
+      write(nibbles_ ? interleave_nibbles(cell) : cell, first + step * kPanelChannels * kCellBytes);
     }
   }
 
   void gather(const std::byte* first, std::byte* codes) const {
     for (std::int64_t step = 0; step < steps_; ++step) {
-      move(first + step * kPanelChannels * kCellBytes, codes + step * kCellBytes);
+      const std::uint32_t cell = read(first + step * kPanelChannels * kCellBytes);
+      write(nibbles_ ? deinterleave_nibbles(cell) : cell, codes + step * kCellBytes);
     }
   }
 
-  static constexpr std::int64_t kCellBytes = sizeof(Cell);
-
  private:
-  void move(const std::byte* source, std::byte* destination) const {
+  [[nodiscard]] std::uint32_t read(const std::byte* source) const {
     Cell cell = 0;
     std::memcpy(&cell, source, sizeof(cell));
-    cell ^= flip_;
+    return cell ^ flip_;
+  }
+
+  static void write(std::uint32_t bits, std::byte* destination) {
+    const auto cell = static_cast<Cell>(bits);
     std::memcpy(destination, &cell, sizeof(cell));
   }
 
   std::int64_t steps_;
-  Cell flip_;
+  std::uint32_t flip_;
+  bool nibbles_;
 };
+
+/// Scales, zero points or outer scales: a value for each channel and group.
+struct ChannelTable {
+  Matrix values;
+  std::int64_t value_bytes = 0;
+  std::int64_t groups = 0;
+  /// From the start of the group.
+  std::int64_t offset = 0;
+
+  [[nodiscard]] std::byte* at(std::int64_t channel, std::int64_t group) const {
+    return values.row(channel) + group * value_bytes;
+  }
+};
+
+std::vector<ChannelTable> tables_of(const WeightTensors& tensors, const Panels& panels) {
+  std::vector<ChannelTable> tables;
+  const auto add = [&](const std::optional<Tensor>& tensor, std::int64_t offset) {
+    if (tensor) {
+      tables.push_back({.values = as_matrix(*tensor, "the weight's scales and zero points"),
+                        .value_bytes = bytes_of(tensor->dtype(), 1),
+                        .groups = columns_of(*tensor),
+                        .offset = offset});
+    }
+  };
+  add(tensors.scales, 0);
+  add(tensors.zeros, panels.scales_bytes);
+  add(tensors.outer_scales, panels.outer_scales_at(0));
+  return tables;
+}
 
 /// Moves panels between a weight's tensors and its packed buffer.
 class PanelMover {
  public:
-  explicit PanelMover(const QuantizedWeight& weight)
-      : spec_(spec_of(weight)),
+  PanelMover(const WeightSpec& spec, const WeightTensors& tensors)
+      : spec_(spec),
         panels_(spec_),
-        run_bytes_(bytes_of(spec_.element, kBlockColumns)),
-        scale_bytes_(panels_.scales_bytes / kPanelChannels),
-        codes_(as_matrix(weight.codes(), "the weight's codes")),
-        scales_(weight.scales() ? as_matrix(*weight.scales(), "the weight's scales") : Matrix{}) {}
+        run_bytes_(panels_.block_bytes / kPanelChannels),
+        codes_(as_matrix(tensors.codes, "the weight's codes")),
+        tables_(tables_of(tensors, panels_)) {}
 
   [[nodiscard]] std::int64_t panels() const { return panels_.count; }
 
   template <class Cell>
   void pack(std::int64_t panel, std::byte* packed) const {
-    const Run<Cell> run(spec_.element);
+    const Run<Cell> run(spec_.element, run_bytes_);
     for (std::int64_t block = 0; block < panels_.blocks; ++block) {
       std::byte* cells = packed + panels_.block_at(panel, block);
       for (std::int64_t lane = 0; lane < kPanelChannels; ++lane) {
         const std::int64_t channel = panel * kPanelChannels + lane;
-        if (channel < spec_.n && columns(block) == kBlockColumns) {
+        if (channel < spec_.n && columns(block) == panels_.block_columns) {
           run.scatter(codes(channel, block), cells + lane * run.kCellBytes);
         } else {
           run.scatter(padded_codes(channel, block).data(), cells + lane * run.kCellBytes);
         }
       }
     }
-    for (std::int64_t group = 0; group < scale_groups(); ++group) {
-      std::byte* scales = packed + panels_.scales_at(panel, group);
-      std::fill_n(scales, panels_.scales_bytes, std::byte{0});
-      for (std::int64_t lane = 0; lane < channels(panel); ++lane) {
-        const std::byte* source = scale(panel * kPanelChannels + lane, group);
-        std::copy_n(source, scale_bytes_, scales + lane * scale_bytes_);
+    for (const ChannelTable& table : tables_) {
+      for (std::int64_t group = 0; group < table.groups; ++group) {
+        std::byte* values = packed + panels_.scales_at(panel, group) + table.offset;
+        std::fill_n(values, kPanelChannels * table.value_bytes, std::byte{0});
+        for (std::int64_t lane = 0; lane < channels(panel); ++lane) {
+          const std::byte* source = table.at(panel * kPanelChannels + lane, group);
+          std::copy_n(source, table.value_bytes, values + lane * table.value_bytes);
+        }
       }
     }
   }
 
   template <class Cell>
   void unpack(std::int64_t panel, const std::byte* packed) const {
-    const Run<Cell> run(spec_.element);
+    const Run<Cell> run(spec_.element, run_bytes_);
     for (std::int64_t lane = 0; lane < channels(panel); ++lane) {
       const std::int64_t channel = panel * kPanelChannels + lane;
       for (std::int64_t block = 0; block < panels_.blocks; ++block) {
@@ -122,9 +181,12 @@ class PanelMover {
         run.gather(packed + panels_.block_at(panel, block) + lane * run.kCellBytes, buffer.data());
         std::copy_n(buffer.data(), bytes_of(spec_.element, columns(block)), codes(channel, block));
       }
-      for (std::int64_t group = 0; group < scale_groups(); ++group) {
-        const std::byte* scales = packed + panels_.scales_at(panel, group);
-        std::copy_n(scales + lane * scale_bytes_, scale_bytes_, scale(channel, group));
+      for (const ChannelTable& table : tables_) {
+        for (std::int64_t group = 0; group < table.groups; ++group) {
+          const std::byte* values = packed + panels_.scales_at(panel, group) + table.offset;
+          std::copy_n(values + lane * table.value_bytes, table.value_bytes,
+                      table.at(channel, group));
+        }
       }
     }
   }
@@ -137,17 +199,11 @@ class PanelMover {
   }
 
   [[nodiscard]] std::int64_t columns(std::int64_t block) const {
-    return std::min(kBlockColumns, spec_.k - block * kBlockColumns);
+    return std::min(panels_.block_columns, spec_.k - block * panels_.block_columns);
   }
-
-  [[nodiscard]] std::int64_t scale_groups() const { return scale_bytes_ > 0 ? panels_.groups : 0; }
 
   [[nodiscard]] std::byte* codes(std::int64_t channel, std::int64_t block) const {
     return codes_.row(channel) + block * run_bytes_;
-  }
-
-  [[nodiscard]] std::byte* scale(std::int64_t channel, std::int64_t group) const {
-    return scales_.row(channel) + group * scale_bytes_;
   }
 
   [[nodiscard]] RunBuffer padded_codes(std::int64_t channel, std::int64_t block) const {
@@ -155,7 +211,7 @@ class PanelMover {
     if (channel < spec_.n) {
       const std::int64_t bytes = bytes_of(spec_.element, columns(block));
       std::copy_n(codes(channel, block), bytes, buffer.data());
-      if (spec_.element == DType::i4 && columns(block) % 2 == 1) {
+      if (bit_width(spec_.element) == 4 && columns(block) % 2 == 1) {
         buffer[bytes - 1] &= std::byte{0x0F};
       }
     }
@@ -165,9 +221,8 @@ class PanelMover {
   WeightSpec spec_;
   Panels panels_;
   std::int64_t run_bytes_;
-  std::int64_t scale_bytes_;
   Matrix codes_;
-  Matrix scales_;
+  std::vector<ChannelTable> tables_;
 };
 
 class PanelLayout final : public WeightLayout {
@@ -178,7 +233,7 @@ class PanelLayout final : public WeightLayout {
   }
 
   void pack(const QuantizedWeight& weight, std::span<std::byte> packed) const override {
-    const PanelMover mover(weight);
+    const PanelMover mover(spec_of(weight), weight.tensors());
     with_cell(weight.codes().dtype(), [&]<class Cell>(Cell) {
       parallel_stream(omp_get_max_threads(), mover.panels(),
                       [&](std::int64_t panel) { mover.pack<Cell>(panel, packed.data()); });
@@ -187,13 +242,13 @@ class PanelLayout final : public WeightLayout {
 
   [[nodiscard]] QuantizedWeight unpack(const WeightSpec& spec,
                                        std::span<const std::byte> packed) const override {
-    QuantizedWeight weight(spec.scheme, allocate_tensors(spec));
-    const PanelMover mover(weight);
+    const WeightTensors tensors = allocate_tensors(spec);
+    const PanelMover mover(spec, tensors);
     with_cell(spec.element, [&]<class Cell>(Cell) {
       parallel_stream(omp_get_max_threads(), mover.panels(),
                       [&](std::int64_t panel) { mover.unpack<Cell>(panel, packed.data()); });
     });
-    return weight;
+    return {spec.scheme, tensors};
   }
 };
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstring>
 #include <numeric>
 
@@ -9,23 +10,65 @@
 #include "backends/cpu/simd/tile.h"
 #include "ops/kernel.h"
 
-// Activations in the form in which a product broadcasts them. A block type holds 32 columns of one
+// Activations in the form in which a product broadcasts them. A block type holds `kColumns` of one
 // row; its `fill` takes them from the input and returns what they add to the start of every sum.
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
+/// Whether the input is expanded e2m1 whose scales do not change within blocks of `columns`.
+[[nodiscard]] inline bool is_scaled_e2m1(const Matmul::Problem& problem, std::int64_t columns) {
+  const std::optional<Quantization>& activations = problem.weight.scheme.activations;
+  return activations && activations->element == DType::e2m1 &&
+         activations->block.columns % columns == 0;
+}
+
+/// The input from some column on.
+struct InputColumns {
+  DType type = DType::f32;
+  const std::byte* data = nullptr;
+  /// What cannot wait for the epilogue: the scale of a group of columns, and e4m3's unit.
+  float factor = 1;
+  /// Whether the values are e2m1 codes times a scale that is the same throughout a block.
+  bool scaled_e2m1 = false;
+
+  [[nodiscard]] HWY_INLINE Floats load(std::int64_t column) const {
+    const std::byte* source = data + column * element_bytes(type);
+    return (type == DType::e4m3 ? load_e4m3(source) : load_as(type, source)) * splat(factor);
+  }
+
+  [[nodiscard]] const std::int8_t* codes() const {
+    return reinterpret_cast<const std::int8_t*>(data);
+  }
+
+ private:
+  static HWY_INLINE Floats load_e4m3(const std::byte* source) {
+    std::array<std::byte, kStripLanes> strip = {};
+    std::memcpy(strip.data(), source, kLanes);
+    return load_e4m3_strip<true>(strip.data())[0];
+  }
+};
+
 /// Activations of any float type, or e4m3, as fp32.
 struct FloatBlock {
   using Word = float;
-  static constexpr std::int64_t kWords = kBlockColumns;
+  static constexpr std::int64_t kColumns = kBlockColumns;
+  static constexpr std::int64_t kWords = kColumns;
 
   std::array<Word, kWords> words;
 
-  HWY_INLINE Word fill(DType type, const std::byte* values) {
-    for (std::int64_t column = 0; column < kBlockColumns; column += kStripLanes) {
-      store_strip(load_strip_as(type, values + column * element_bytes(type)), &words[column]);
+  HWY_INLINE Word fill(const InputColumns& input) {
+    for (std::int64_t column = 0; column < kColumns; column += kLanes) {
+      store(input.load(column), &words[column]);
     }
     return 0;
+  }
+
+  [[nodiscard]] HWY_INLINE Word sum() const {
+    Floats sums = splat(0.0F);
+    for (std::int64_t column = 0; column < kColumns; column += kLanes) {
+      sums += load(&words[column]);
+    }
+    return sum_of(sums);
   }
 };
 
@@ -33,27 +76,28 @@ struct FloatBlock {
 /// columns of a cell go in the order 0, 2, 1, 3, in which `widen_bytes` yields the weights.
 struct IntegerBlock {
   using Word = std::int32_t;
-  static constexpr std::int64_t kWords = kBlockColumns / kElementsPerWord;
+  static constexpr std::int64_t kColumns = kBlockColumns;
+  static constexpr std::int64_t kWords = kColumns / kElementsPerWord;
 
   std::array<Word, kWords> words;
 
   /// Returns what cancels the 128 that the layout adds to each weight.
-  HWY_INLINE Word fill(DType /*type*/, const std::byte* values) {
-    const auto* codes = reinterpret_cast<const std::int8_t*>(values);
+  HWY_INLINE Word fill(const InputColumns& input) {
+    const std::int8_t* codes = input.codes();
     if constexpr (kElementsPerWord == 4) {
       std::memcpy(words.data(), codes, sizeof(words));
     } else {
       const hn::Full128<std::int8_t> bytes;
       const hn::Full128<std::int16_t> shorts;
       const hn::Full128<std::int32_t> quad;
-      for (std::int64_t column = 0; column < kBlockColumns; column += 16) {
+      for (std::int64_t column = 0; column < kColumns; column += 16) {
         const auto pairs = hn::BitCast(shorts, hn::LoadU(bytes, codes + column));
         const auto even = hn::BitCast(quad, hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs)));
         const auto odd = hn::BitCast(quad, hn::ShiftRight<8>(pairs));
         hn::StoreInterleaved2(even, odd, quad, &words[column / 2]);
       }
     }
-    return -128 * std::accumulate(codes, codes + kBlockColumns, 0);
+    return -128 * std::accumulate(codes, codes + kColumns, 0);
   }
 };
 
@@ -64,22 +108,23 @@ class Activations {
  public:
   using Word = typename Block::Word;
   static constexpr std::int64_t kChunkWords = 256;
-  static constexpr std::int64_t kChunkBlocks = kChunkWords * sizeof(Word) / sizeof(Block);
-  static_assert(kChunkWords * sizeof(Word) % sizeof(Block) == 0);
+  static constexpr std::int64_t kChunkBlocks =
+      std::bit_floor(kChunkWords * sizeof(Word) / sizeof(Block));
 
   [[nodiscard]] static std::int64_t bytes(const Matmul::Problem& problem) {
-    const std::int64_t chunks = ceil_div(problem.weight.k, kChunkBlocks * kBlockColumns);
-    return starts_bytes(problem) + chunks * problem.rows.count * kChunkWords * kWordBytes;
+    const std::int64_t chunks = ceil_div(problem.weight.k, kChunkBlocks * Block::kColumns);
+    const std::int64_t blocks = chunks * problem.rows.count * kChunkBlocks;
+    return starts_bytes(problem) + round_up(blocks * std::int64_t{sizeof(Block)}, kCacheLine);
   }
 
   /// Stages the input into the first `bytes(problem)` of the scratch.
-  Activations(const Matmul::Problem& problem, const Matrix& input, const Execution& execution)
+  Activations(const Matmul::Problem& problem, const Matmul::Operands& operands,
+              const Execution& execution)
       : rows_(problem.rows.count),
         starts_(reinterpret_cast<Word*>(execution.scratch)),
         blocks_(reinterpret_cast<Block*>(execution.scratch + starts_bytes(problem))) {
-    parallel_stream(execution.hardware.processors, rows_, [&](std::int64_t row) {
-      stage(row, problem.input, input.row(row), problem.weight.k);
-    });
+    parallel_stream(execution.hardware.processors, rows_,
+                    [&](std::int64_t row) { stage(problem, operands, row); });
   }
 
   /// The same block of the next row is `kChunkBlocks` further on.
@@ -97,18 +142,29 @@ class Activations {
     return round_up(problem.rows.count * kWordBytes, kCacheLine);
   }
 
-  void stage(std::int64_t row, DType type, const std::byte* values, std::int64_t columns) const {
-    const std::int64_t block_bytes = kBlockColumns * element_bytes(type);
-    const std::int64_t whole_blocks = columns / kBlockColumns;
+  HWY_NOINLINE void stage(const Matmul::Problem& problem, const Matmul::Operands& operands,
+                          std::int64_t row) const {
+    const DType type = problem.input;
+    const std::int64_t group_columns = problem.token_group_columns();
+    const bool scaled_e2m1 = is_scaled_e2m1(problem, Block::kColumns);
+    std::array<std::byte, Block::kColumns * sizeof(float)> padded = {};
     // Integer sums wrap, so that only the final one has to fit.
     Vector<Word> start = splat(Word{0});
-    for (std::int64_t index = 0; index < whole_blocks; ++index) {
-      start += splat(block(row, index).fill(type, values + index * block_bytes));
-    }
-    if (const std::int64_t rest = columns % kBlockColumns; rest > 0) {
-      std::array<std::byte, kBlockColumns * sizeof(float)> padded = {};
-      std::memcpy(padded.data(), values + whole_blocks * block_bytes, rest * element_bytes(type));
-      start += splat(block(row, whole_blocks).fill(type, padded.data()));
+    for (std::int64_t column = 0; column < problem.weight.k; column += Block::kColumns) {
+      InputColumns input = {.type = type,
+                            .data = operands.input.values.row(row) + column * element_bytes(type),
+                            .factor = type == DType::e4m3 ? kE4m3Unit : 1,
+                            .scaled_e2m1 = scaled_e2m1};
+      if (group_columns > 0) {
+        const TokenScales& tokens = operands.input_scales;
+        input.factor *=
+            tokens.scales[row * tokens.token_stride + column / group_columns * tokens.group_stride];
+      }
+      if (const std::int64_t rest = problem.weight.k - column; rest < Block::kColumns) {
+        std::memcpy(padded.data(), input.data, rest * element_bytes(type));
+        input.data = padded.data();
+      }
+      start += splat(block(row, column / Block::kColumns).fill(input));
     }
     starts_[row] = hn::GetLane(start);
   }

@@ -54,6 +54,11 @@ HWY_INLINE Ints widen_bytes(Ints words, int part) {
   return hn::BitCast(kI32, hn::ShiftRight<8>(part == 0 ? hn::ShiftLeft<8>(pairs) : pairs));
 }
 
+/// Half `part` (0 or 1) of each byte, as a byte.
+HWY_INLINE Ints nibbles(Ints words, int part) {
+  return (part == 0 ? words : hn::ShiftRight<4>(words)) & splat(0x0F0F0F0F);
+}
+
 #ifdef NARROWGAUGE_VNNI
 
 /// Adds, per word, the dot product of four uint8 and four int8. It wraps and never saturates.
@@ -63,10 +68,12 @@ HWY_INLINE Ints add_dot_bytes(Ints sum, Ints unsigned_bytes, Ints signed_bytes) 
   return {raw};
 }
 
-/// Per word, a running dot product of bytes below 16 with int8, over up to 32 elements.
-class NibbleSum {
+/// Per word, a running dot product of uint8 with int8.
+class ByteSum {
  public:
-  HWY_INLINE void add(Ints nibbles, Ints bytes) { sum_ = add_dot_bytes(sum_, nibbles, bytes); }
+  static constexpr int kRegisters = 1;
+
+  HWY_INLINE void add(Ints codes, Ints bytes) { sum_ = add_dot_bytes(sum_, codes, bytes); }
 
   /// The sum times 2^kShift, modulo 2^32.
   template <int kShift>
@@ -77,6 +84,8 @@ class NibbleSum {
  private:
   Ints sum_ = {};
 };
+
+using NibbleSum = ByteSum;
 
 #else
 
@@ -95,10 +104,12 @@ HWY_INLINE Shorts dot_byte_pairs(Ints small_bytes, Ints bytes) {
 #endif
 }
 
-/// Per word, a running dot product of bytes below 16 with int8, over up to 32 elements. It is kept
-/// in two int16, as 16 x 15 x 128 fits one.
+/// Per word, a running dot product of int8 with 32 bytes below 16, or with 16 bytes below 32. It is
+/// kept in two int16, as 16 x 15 x 128 and 8 x 31 x 128 fit one.
 class NibbleSum {
  public:
+  static constexpr int kRegisters = 1;
+
   HWY_INLINE void add(Ints nibbles, Ints bytes) {
     sums_ = in_order(sums_ + dot_byte_pairs(nibbles, bytes));
   }
@@ -113,6 +124,27 @@ class NibbleSum {
 
  private:
   Shorts sums_ = {};
+};
+
+/// Per word, a running dot product of uint8 with int8, over up to 32 elements.
+class ByteSum {
+ public:
+  static constexpr int kRegisters = 2;
+
+  HWY_INLINE void add(Ints codes, Ints bytes) {
+    low_.add(nibbles(codes, 0), bytes);
+    high_.add(nibbles(codes, 1), bytes);
+  }
+
+  /// The sum times 2^kShift, modulo 2^32.
+  template <int kShift>
+  [[nodiscard]] HWY_INLINE Ints shifted() const {
+    return low_.shifted<kShift>() + high_.shifted<kShift + 4>();
+  }
+
+ private:
+  NibbleSum low_;
+  NibbleSum high_;
 };
 
 #endif

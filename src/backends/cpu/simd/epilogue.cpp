@@ -1,20 +1,13 @@
 #include "backends/cpu/simd/epilogue.h"
 
+#include <cstring>
+#include <type_traits>
+
 #include "backends/cpu/simd/functions.h"
 #include "backends/cpu/simd/numbers.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
-namespace {
-
-HWY_INLINE Floats as_floats(Floats sums) {
-  return sums;
-}
-HWY_INLINE Floats as_floats(Ints sums) {
-  return hn::ConvertTo(kF32, sums);
-}
-
-}  // namespace
 
 HWY_INLINE void Finisher::write(const Strip<float>& values, std::int64_t row,
                                 std::int64_t channel) const {
@@ -38,35 +31,80 @@ HWY_INLINE void Finisher::write(const Strip<float>& values, std::int64_t row,
   }
 }
 
-template <class Word>
-void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_row,
-                      std::int64_t panel) const {
-  const WeightSpec& weight = problem_.weight;
-  const std::int64_t first_channel = panel * kPanelChannels;
-  const std::int64_t channels = std::min(kPanelChannels, weight.n - first_channel);
-
-  std::array<float, kPanelChannels> scales;
+HWY_INLINE Finisher::PanelFloats Finisher::channel_scales(std::int64_t panel) const {
+  PanelFloats scales;
   scales.fill(1);
-  if (weight.scheme.weights && !weight.has_group_scales()) {
+  if (panels_.outer_scales_bytes > 0) {
+    std::memcpy(scales.data(), operands_.weight + panels_.outer_scales_at(panel), sizeof(scales));
+  } else if (panels_.scales_bytes > 0 && !panels_.has_group_scales) {
     const std::byte* stored = operands_.weight + panels_.scales_at(panel, 0);
     widen(Numbers(stored, panels_.scale_type, kPanelChannels), scales.data(), kPanelChannels);
   }
-  std::array<float, kPanelChannels> bias = {};
-  if (operands_.bias != nullptr) {
-    widen(floats(operands_.bias + first_channel, channels), bias.data(), kPanelChannels);
+  return scales;
+}
+
+template <class Result>
+PanelSums<Result> Finisher::centred(const PanelSums<std::int32_t>& sums, std::int64_t row,
+                                    std::int64_t panel) const {
+  const TokenScales& tokens = operands_.input_scales;
+  const std::int64_t zero = tokens.zeros[row * tokens.token_stride];
+  const std::int32_t* weight_sums = operands_.weight_sums + panel * kPanelChannels;
+  PanelSums<Result> result = {};
+  for (std::int64_t lane = 0; lane < channels(panel); ++lane) {
+    result.channels[lane] = static_cast<Result>(sums.channels[lane] - zero * weight_sums[lane]);
+  }
+  return result;
+}
+
+template <class Word>
+HWY_INLINE PanelSums<float> Finisher::as_floats(const PanelSums<Word>& sums, std::int64_t row,
+                                                std::int64_t panel) const {
+  if constexpr (std::is_same_v<Word, float>) {
+    return sums;
+  } else {
+    if (problem_.has_token_zeros()) {
+      return centred<float>(sums, row, panel);
+    }
+    PanelSums<float> result;
+    for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
+      store(hn::ConvertTo(kF32, load(&sums.channels[lane])), &result.channels[lane]);
+    }
+    return result;
+  }
+}
+
+template <class Word>
+void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_row,
+                      std::int64_t panel) const {
+  const std::int64_t first_channel = panel * kPanelChannels;
+  const std::int64_t count = channels(panel);
+  if constexpr (std::is_same_v<Word, std::int32_t>) {
+    if (problem_.output == DType::i32) {
+      for (std::int64_t row = first_row; const PanelSums<Word>& row_sums : sums) {
+        const auto raw =
+            problem_.has_token_zeros() ? centred<Word>(row_sums, row, panel) : row_sums;
+        std::copy_n(raw.channels.data(), count, operands_.output.row<Word>(row++) + first_channel);
+      }
+      return;
+    }
   }
 
-  const float unit = weight.element == DType::e4m3 ? kE4m3Unit * kE4m3Unit : 1;
+  const PanelFloats scales = channel_scales(panel);
+  PanelFloats bias = {};
+  if (operands_.bias != nullptr) {
+    widen(floats(operands_.bias + first_channel, count), bias.data(), kPanelChannels);
+  }
+  const TokenScales& tokens = operands_.input_scales;
+  const bool has_row_scales = problem_.has_token_scales() && problem_.token_group_columns() == 0;
 
-  std::int64_t row = first_row;
-  for (const PanelSums<Word>& row_sums : sums) {
+  for (std::int64_t row = first_row; const PanelSums<Word>& row_sums : sums) {
+    const PanelSums<float> values = as_floats(row_sums, row, panel);
     const Floats row_scale =
-        splat(weight.scheme.activations ? operands_.input_scales.scales[row] : 1.0F);
+        splat(has_row_scales ? tokens.scales[row * tokens.token_stride] : 1.0F);
     const auto scaled = [&](std::int64_t lane) {
-      const Floats sum = as_floats(load(&row_sums.channels[lane])) * splat(unit);
-      return sum * row_scale * load(&scales[lane]) + load(&bias[lane]);
+      return load(&values.channels[lane]) * row_scale * load(&scales[lane]) + load(&bias[lane]);
     };
-    for (std::int64_t lane = 0; lane < channels; lane += kStripLanes) {
+    for (std::int64_t lane = 0; lane < count; lane += kStripLanes) {
       write({scaled(lane), scaled(lane + kLanes)}, row, first_channel + lane);
     }
     ++row;

@@ -18,12 +18,32 @@ class Finisher {
   Finisher(const Matmul::Problem& problem, const Matmul::Operands& operands)
       : problem_(problem), operands_(operands), panels_(problem.weight) {}
 
-  /// `sums` are those of consecutive rows. Group scales are already in them; no other scales are.
+  /// `sums` are those of consecutive rows. The weight's zero points and all scales that vary along
+  /// K are already in them.
   template <class Word>
   void finish(std::span<const PanelSums<Word>> sums, std::int64_t first_row,
               std::int64_t panel) const;
 
  private:
+  using PanelFloats = std::array<float, kPanelChannels>;
+
+  /// The scales of a weight without groups, or the outer ones of a weight with them.
+  [[nodiscard]] PanelFloats channel_scales(std::int64_t panel) const;
+
+  /// Integer sums less what the token's zero point has added, which may take them beyond int32.
+  template <class Result>
+  [[nodiscard]] PanelSums<Result> centred(const PanelSums<std::int32_t>& sums, std::int64_t row,
+                                          std::int64_t panel) const;
+
+  /// The sums as floats, centred if they need it.
+  template <class Word>
+  [[nodiscard]] PanelSums<float> as_floats(const PanelSums<Word>& sums, std::int64_t row,
+                                           std::int64_t panel) const;
+
+  [[nodiscard]] std::int64_t channels(std::int64_t panel) const {
+    return std::min(kPanelChannels, problem_.weight.n - panel * kPanelChannels);
+  }
+
   /// Applies the activation or gating and the residual to the channels from `channel` on.
   void write(const Strip<float>& values, std::int64_t row, std::int64_t channel) const;
 

@@ -36,7 +36,8 @@ void read_memory(std::span<const std::byte> memory, int threads) {
 
 const Routines& routines() {
   static const std::array prologues = {&prologue()};
-  static const std::array matmuls = {&matmul_few_rows(), &matmul_many_rows()};
+  static const std::array matmuls = {&matmul_int8_blocks(), &matmul_few_rows(),
+                                     &matmul_many_rows()};
   static const std::array cache_appends = {&cache_append()};
   static const std::array attentions = {&attention_decode(), &attention_prefill()};
   static const std::array embeddings = {&embedding()};

@@ -7,6 +7,7 @@ HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
 [[nodiscard]] const Kernel<Prologue>& prologue();
+[[nodiscard]] const Kernel<Matmul>& matmul_int8_blocks();
 [[nodiscard]] const Kernel<Matmul>& matmul_few_rows();
 [[nodiscard]] const Kernel<Matmul>& matmul_many_rows();
 [[nodiscard]] const Kernel<CacheAppend>& cache_append();

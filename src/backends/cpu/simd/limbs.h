@@ -4,83 +4,88 @@
 
 #include "backends/cpu/simd/decoders.h"
 
-// Float activations against 4-bit weights, without converting each weight to a float.
+// Activations against weights that are small integers, without converting each weight to a float.
 //
-// A block of 32 activations is written as 24-bit integers times one power of two, and each integer
-// as three int8 limbs. The products of limbs and nibbles, and their sum over the block, are exact.
-// What is lost is the rounding to 24 bits: at most 2^-23 of the block's largest magnitude (and 1%
-// more), which is the size of the rounding of any fp32 sum which that value takes part in. A block
-// with an infinity or a NaN gives NaN.
+// A block of activations is written as integers times one `unit`, and each integer as int8 limbs.
+// The products of limbs and codes, and their sum over the block, are exact. What is lost is the
+// rounding to integers, and a block with an infinity or a NaN gives NaN.
+//
+// Three limbs lose at most 2^-23 of the block's largest magnitude (and 1% more), which is the size
+// of the rounding of any fp32 sum which that value takes part in; e4m3 loses nothing. One limb
+// loses 1/254 of it, and is for `Math::fast` and for activations that it holds exactly: int8, and
+// e2m1.
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
-struct alignas(128) LimbBlock {
-  using Word = float;
-  static constexpr int kLimbs = 3;
-  static constexpr int kSteps = kBlockColumns / 8;
+inline constexpr int kExactLimbs = 3;
 
-  /// Even or odd columns, to meet the low or the high nibbles; a word for each step.
-  using Plane = std::array<std::int32_t, kSteps>;
+/// `Total` is the type of a row's sums: int32 for int8 activations, which have no unit.
+template <class Codes, int kLimbCount, class Total = float>
+struct LimbBlock {
+  using Word = Total;
+  static constexpr int kLimbs = kLimbCount;
+  static constexpr std::int64_t kColumns = Codes::kColumns;
 
-  /// `[limb][parity]`, least significant first.
-  std::array<std::array<Plane, 2>, kLimbs> planes;
-  /// Cancels the 8 that the layout adds to each weight.
+  /// Least significant first; a word holds four columns.
+  std::array<std::array<std::int32_t, kColumns / 4>, kLimbs> limbs;
+  /// Cancels the bias of the codes.
   std::int32_t start;
   /// The value of the integer 1.
-  float unit;
+  Word unit;
 
-  HWY_INLINE Word fill(DType type, const std::byte* source) {
-    FloatBlock values;
-    values.fill(type, source);
-    unit = unit_for(values);
-
-    const Floats per_unit = splat(1 / unit);
-    Ints sum = splat(0);
-    for (std::int64_t column = 0; column < kBlockColumns; column += kStripLanes) {
-      const Ints low = hn::NearestInt(load(&values.words[column]) * per_unit);
-      const Ints high = hn::NearestInt(load(&values.words[column + kLanes]) * per_unit);
-      sum += low + high;
-      split(hn::ConcatEven(kI32, high, low), 0, column / 2);
-      split(hn::ConcatOdd(kI32, high, low), 1, column / 2);
+  HWY_INLINE Word fill(const InputColumns& input) {
+    if constexpr (std::is_same_v<Word, float>) {
+      round(input);
+    } else {
+      std::memcpy(limbs.data(), input.data, kColumns);
+      start = -Codes::kBias * std::accumulate(input.codes(), input.codes() + kColumns, 0);
+      unit = 1;
     }
-    start = hn::GetLane(hn::SumOfLanes(kI32, sum * splat(-8)));
     return 0;
   }
 
-  /// The dot products with a strip of a weight's block, in `unit`s. `each_step(step)` is for
-  /// prefetches, which cost least when they are spread out.
-  template <class EachStep>
-  [[nodiscard]] HWY_INLINE Strip<float> times(const std::byte* cells,
-                                              const EachStep& each_step) const {
-    std::array<std::array<NibbleSum, kLimbs>, 2> sums;
-    NARROWGAUGE_UNROLL
-    for (int step = 0; step < kSteps; ++step) {
-      each_step(step);
-      const Strip<std::int32_t> words = load_cells(cells + step * kStepBytes<Int4Decoder>);
-      NARROWGAUGE_UNROLL
-      for (int parity = 0; parity < 2; ++parity) {
-        const Strip<std::int32_t> codes = {nibbles(words[0], parity), nibbles(words[1], parity)};
-        NARROWGAUGE_UNROLL
-        for (int limb = 0; limb < kLimbs; ++limb) {
-          const Ints bytes = splat(planes[limb][parity][step]);
-          sums[0][limb].add(codes[0], bytes);
-          sums[1][limb].add(codes[1], bytes);
-        }
-      }
-    }
-    return {join(sums[0]), join(sums[1])};
+  [[nodiscard]] Word sum() const {
+    const std::int32_t integers = start / -Codes::kBias;
+    return static_cast<Word>(integers) * unit;
   }
 
  private:
-  /// The smallest power of two in units of which every value fits three limbs.
-  static HWY_INLINE float unit_for(const FloatBlock& values) {
+  using Values = std::array<Floats, kColumns / kLanes>;
+
+  HWY_INLINE void round(const InputColumns& input) {
+    Values values;
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      values[index] = input.load(index * kLanes);
+    }
+    unit = unit_for(values, input.scaled_e2m1);
+
+    const Floats per_unit = splat(1 / unit);
+    Ints total = splat(0);
+    for (std::size_t index = 0; index < values.size(); ++index) {
+      const Ints integers = hn::NearestInt(values[index] * per_unit);
+      total += integers;
+      split(integers, index * kLanes);
+    }
+    // The integers of a block that is not finite are arbitrary, so this must be free to wrap.
+    start = hn::GetLane(hn::SumOfLanes(kI32, total * splat(-Codes::kBias)));
+  }
+
+  /// The smallest unit in which every value fits the limbs; for three, a power of two.
+  static HWY_INLINE float unit_for(const Values& values, bool scaled_e2m1) {
     Ints largest = splat(0);
-    for (std::int64_t column = 0; column < kBlockColumns; column += kLanes) {
-      largest = hn::Max(largest, magnitude_bits(load(&values.words[column])));
+    for (const Floats& vector : values) {
+      largest = hn::Max(largest, magnitude_bits(vector));
     }
     const std::int32_t bits = hn::GetLane(hn::MaxOfLanes(kI32, largest));
     if (bits >= std::bit_cast<std::int32_t>(kInfinity)) {
       return std::numeric_limits<float>::quiet_NaN();
+    }
+    if constexpr (kLimbs == 1) {
+      // In halves, e2m1's magnitudes are 1, 2, 3, 4, 6, 8 and 12. Whichever is the largest divides
+      // 24, so that all become integers.
+      const float largest_integer = scaled_e2m1 ? 24 : 127;
+      return std::max(std::bit_cast<float>(bits) / largest_integer,
+                      std::numeric_limits<float>::min());
     }
     // Limbs of 127 make 0x7F7F7F, a little short of 2^23, so the top of a binade counts as the
     // next.
@@ -88,24 +93,52 @@ struct alignas(128) LimbBlock {
     return power_of_two(std::max(exponent - 22, -126));
   }
 
-  HWY_INLINE void split(Ints integers, int parity, std::int64_t offset) {
-    for (auto& limb : planes) {
-      auto* bytes = reinterpret_cast<std::uint8_t*>(limb[parity].data());
-      hn::StoreU(truncate<std::uint8_t>(integers), kNarrow<std::uint8_t>, bytes + offset);
+  HWY_INLINE void split(Ints integers, std::int64_t column) {
+    for (auto& limb : limbs) {
+      auto* bytes = reinterpret_cast<std::uint8_t*>(limb.data());
+      hn::StoreU(truncate<std::uint8_t>(integers), kNarrow<std::uint8_t>, bytes + column);
       integers = hn::ShiftRight<8>(integers + splat(128));
     }
   }
+};
 
-  static HWY_INLINE Ints nibbles(Ints words, int parity) {
-    return (parity == 0 ? words : hn::ShiftRight<4>(words)) & splat(0x0F0F0F0F);
+/// The dot products of one `LimbBlock` with a strip of a weight's block.
+template <class Codes, int kLimbs>
+class LimbSums {
+ public:
+  template <class Block>
+  HWY_INLINE void add(const Block& block, int word, const Strip<std::int32_t>& codes) {
+    NARROWGAUGE_UNROLL
+    for (int limb = 0; limb < kLimbs; ++limb) {
+      const Ints bytes = splat(block.limbs[limb][word]);
+      sums_[0][limb].add(codes[0], bytes);
+      sums_[1][limb].add(codes[1], bytes);
+    }
   }
 
-  /// The terms may wrap, but their sum is below 32 x 8 x 2^23 and fits.
-  [[nodiscard]] HWY_INLINE Floats join(const std::array<NibbleSum, kLimbs>& sums) const {
-    const Ints sum =
-        splat(start) + sums[0].shifted<0>() + sums[1].shifted<8>() + sums[2].shifted<16>();
-    return hn::ConvertTo(kF32, sum);
+  template <class Block>
+  HWY_INLINE void add_to_row(const Block& block, typename Block::Word* sums) const {
+    const Strip<std::int32_t> integers = {join(block.start, 0), join(block.start, 1)};
+    if constexpr (std::is_same_v<typename Block::Word, float>) {
+      const Strip<float> units = {hn::ConvertTo(kF32, integers[0]),
+                                  hn::ConvertTo(kF32, integers[1])};
+      store_strip(multiply_add(units, splat_strip(block.unit), load_strip(sums)), sums);
+    } else {
+      add_to(sums, integers);
+    }
   }
+
+ private:
+  /// The terms may wrap, but their sum fits: it is below 32 x 8 x 2^23, or 16 x 12 x 2^23 for e2m1.
+  [[nodiscard]] HWY_INLINE Ints join(std::int32_t start, int half) const {
+    Ints sum = splat(start) + sums_[half][0].template shifted<0>();
+    if constexpr (kLimbs == kExactLimbs) {
+      sum += sums_[half][1].template shifted<8>() + sums_[half][2].template shifted<16>();
+    }
+    return sum;
+  }
+
+  std::array<std::array<typename Codes::Sum, kLimbs>, 2> sums_;
 };
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA

@@ -1,5 +1,6 @@
 #include "backends/cpu/simd/decoders.h"
 #include "backends/cpu/simd/epilogue.h"
+#include "backends/cpu/simd/group_header.h"
 #include "backends/cpu/simd/kernels.h"
 
 // With many rows the product is bound by arithmetic. A task is a band of rows by a few panels. For
@@ -32,7 +33,6 @@ struct Workspace {
 struct PackedWeight {
   const std::byte* data = nullptr;
   Panels panels;
-  bool has_group_scales = false;
 };
 
 /// One strip of one chunk of a panel.
@@ -42,32 +42,58 @@ struct ChunkStrip {
   std::int64_t lane = 0;
 };
 
-/// Writes a strip's operands, with their group scales applied.
+/// Writes the operands of `steps` steps, which `decode(cells, part)` gives. Returns their end.
+template <class Decoder, class Word, class Decode>
+HWY_INLINE Word* write_operands(const std::byte* cells, std::int64_t steps, Word* operands,
+                                const Decode& decode) {
+  for (std::int64_t step = 0; step < steps; ++step) {
+    NARROWGAUGE_UNROLL
+    for (int part = 0; part < Decoder::kParts; ++part) {
+      store_strip(decode(cells + step * kStepBytes<Decoder>, part), operands);
+      operands += kStripLanes;
+    }
+  }
+  return operands;
+}
+
+/// Writes a strip's operands, with their zero points and group scales applied.
 template <class Decoder>
 void decode_strip(const PackedWeight& weight, ChunkStrip where,
                   typename Decoder::Block::Word* operands) {
-  constexpr std::int64_t kSteps = Decoder::Block::kWords / Decoder::kParts;
   const Panels& panels = weight.panels;
-  for (std::int64_t block = where.blocks.first; block < where.blocks.end(); ++block) {
-    [[maybe_unused]] Strip<float> scales = splat_strip(1.0F);
-    if (weight.has_group_scales) {
-      const std::int64_t offset = panels.scales_at(where.panel, block / panels.group_blocks) +
-                                  where.lane * element_bytes(panels.scale_type);
-      scales = load_strip_as(panels.scale_type, weight.data + offset);
-    }
-    const std::byte* cells =
+  for (std::int64_t block = where.blocks.first; block < where.blocks.end();) {
+    const std::int64_t group = block / panels.group_blocks;
+    const std::int64_t end = std::min(panels.group_end(group), where.blocks.end());
+    const GroupHeader header(panels, weight.data + panels.scales_at(where.panel, group),
+                             where.lane);
+    const std::byte* first =
         weight.data + panels.block_at(where.panel, block) + where.lane * Decoder::kCellBytes;
-    for (std::int64_t step = 0; step < kSteps; ++step) {
-      NARROWGAUGE_UNROLL
-      for (int part = 0; part < Decoder::kParts; ++part) {
-        auto strip = Decoder::decode(cells + step * kStepBytes<Decoder>, part);
-        if constexpr (std::is_same_v<typename Decoder::Block, FloatBlock>) {
-          strip = {strip[0] * scales[0], strip[1] * scales[1]};
-        }
-        store_strip(strip, operands);
-        operands += kStripLanes;
+    const std::int64_t steps = (end - block) * panels.block_bytes / kStepBytes<Decoder>;
+    const auto write = [&](const auto& decode) {
+      operands = write_operands<Decoder>(first, steps, operands, decode);
+    };
+
+    if constexpr (std::is_same_v<Decoder, IntegerDecoder>) {
+      write([](const std::byte* cells, int part) { return Decoder::decode(cells, part); });
+    } else if constexpr (std::is_same_v<Decoder, TwoLevelDecoder>) {
+      const Decoder decoder(header.scales<std::int32_t>(), header.zeros<std::int32_t>());
+      write([&](const std::byte* cells, int part) { return decoder.decode(cells, part); });
+    } else {
+      const Strip<float> scales = header.scales<float>();
+      const auto codes = [](const std::byte* cells, int part) {
+        return in_units<Decoder>(Decoder::decode(cells, part));
+      };
+      if (panels.zero_points == ZeroPoints::none) {
+        write([&](const std::byte* cells, int part) { return times(codes(cells, part), scales); });
+      } else {
+        const Strip<float> zeros = header.zeros<float>();
+        const Strip<float> offsets = header.offsets();
+        write([&](const std::byte* cells, int part) {
+          return multiply_add(minus(codes(cells, part), zeros), scales, offsets);
+        });
       }
     }
+    block = end;
   }
 }
 
@@ -85,9 +111,9 @@ class BlockedProduct {
   BlockedProduct(const Matmul::Problem& problem, const Matmul::Operands& operands,
                  const Execution& execution, Decode decode)
       : rows_(problem.rows.count),
-        weight_{operands.weight, Panels(problem.weight), problem.weight.has_group_scales()},
+        weight_{operands.weight, Panels(problem.weight)},
         decode_(decode),
-        activations_(problem, operands.input.values, execution),
+        activations_(problem, operands, execution),
         finisher_(problem, operands),
         workspaces_(reinterpret_cast<Workspace<Block>*>(execution.scratch +
                                                         Activations<Block>::bytes(problem))) {}
@@ -112,7 +138,7 @@ class BlockedProduct {
   }
 
  private:
-  static constexpr std::int64_t kChunkBlocks = Activations<Block>::kChunkBlocks;
+  static constexpr std::int64_t kChunkColumns = Activations<Block>::kChunkBlocks * Block::kColumns;
 
   void run_task(Range rows, Range panels, Workspace<Block>& workspace) const {
     for (std::int64_t panel = 0; panel < panels.count; ++panel) {
@@ -121,8 +147,9 @@ class BlockedProduct {
       }
     }
     const Panels& layout = weight_.panels;
-    for (std::int64_t block = 0; block < layout.blocks; block += kChunkBlocks) {
-      const Range blocks = {block, std::min(kChunkBlocks, layout.blocks - block)};
+    const std::int64_t chunk_blocks = kChunkColumns / layout.block_columns;
+    for (std::int64_t block = 0; block < layout.blocks; block += chunk_blocks) {
+      const Range blocks = {block, std::min(chunk_blocks, layout.blocks - block)};
       for (std::int64_t panel = panels.first; panel < panels.end(); ++panel) {
         const std::int64_t next_chunk = panel + 1 < panels.end()
                                             ? layout.block_at(panel + 1, block)
@@ -144,10 +171,12 @@ class BlockedProduct {
   /// Meanwhile, it prefetches this strip's share of the weights at offset `next_chunk`.
   HWY_NOINLINE void add_strip(Range rows, const ChunkStrip& strip, const Word* weights,
                               std::int64_t next_chunk, Word* sums) const {
+    const std::int64_t columns = weight_.panels.block_columns;
     const StripProduct<Word> product = {
         .rows = rows.count,
-        .steps = strip.blocks.count * Block::kWords,
-        .left = activations_.block(rows.first, strip.blocks.first).words.data(),
+        .steps = strip.blocks.count * columns * Block::kWords / Block::kColumns,
+        .left = activations_.block(rows.first, strip.blocks.first * columns / Block::kColumns)
+                    .words.data(),
         .left_row_stride = Activations<Block>::kChunkWords,
         .right = weights};
     const std::int64_t share = strip.blocks.count * weight_.panels.block_bytes / kPanelStrips;
@@ -184,14 +213,14 @@ class ManyRows final : public Kernel<Matmul> {
 
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
                                            const Hardware& hardware) const override {
-    return with_decoder(problem.weight, [&]<class Decoder>(Decoder) {
+    return with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
       return BlockedProduct<typename Decoder::Block>::scratch_bytes(problem, hardware.processors);
     });
   }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
-    with_decoder(problem.weight, [&]<class Decoder>(Decoder) {
+    with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
       using Product = BlockedProduct<typename Decoder::Block>;
       Product(problem, operands, execution, decode_strip<Decoder>)
           .run(execution.hardware.processors);

@@ -66,6 +66,18 @@ HWY_INLINE Strip<float> multiply_add(const Strip<float>& left, const Strip<float
   return {hn::MulAdd(left[0], right[0], sums[0]), hn::MulAdd(left[1], right[1], sums[1])};
 }
 
+template <class Lanes>
+HWY_INLINE std::array<Lanes, 2> times(const std::array<Lanes, 2>& left,
+                                      const std::array<Lanes, 2>& right) {
+  return {left[0] * right[0], left[1] * right[1]};
+}
+
+template <class Lanes>
+HWY_INLINE std::array<Lanes, 2> minus(const std::array<Lanes, 2>& left,
+                                      const std::array<Lanes, 2>& right) {
+  return {left[0] - right[0], left[1] - right[1]};
+}
+
 /// sums = sums x factors + strip
 HWY_INLINE void scale_and_add(float* sums, const Strip<float>& factors, const Strip<float>& strip) {
   store_strip(multiply_add(load_strip(sums), factors, strip), sums);
