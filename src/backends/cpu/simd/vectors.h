@@ -118,6 +118,8 @@ HWY_INLINE void prefetch(const void* base, std::int64_t distance, std::int64_t b
   for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(start + offset));
   }
+  // GCC takes a function that only prefetches to have no effect, and removes the calls to it.
+  asm volatile("");
 }
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
