@@ -106,7 +106,8 @@ class NibbleSum {
   /// The sum times 2^kShift, modulo 2^32.
   template <int kShift>
   [[nodiscard]] HWY_INLINE Ints shifted() const {
-    constexpr int kByFactor = kShift < 15 ? kShift : 0;
+    // The widening multiplies for free, by as much as an int16 holds.
+    constexpr int kByFactor = kShift % 16;
     const Ints factors = hn::BitCast(kI32, hn::Set(kI16, 1 << kByFactor));
     return hn::ShiftLeft<kShift - kByFactor>(dot_shorts(hn::BitCast(kI32, sums_), factors));
   }

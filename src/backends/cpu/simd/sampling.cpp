@@ -125,7 +125,7 @@ class Sampler {
 
   [[nodiscard]] std::int64_t draw(float cutoff, const SamplingNoise& noise) const {
     std::int64_t winner = 0;
-    double best = -kInfinity;
+    double best = std::numeric_limits<double>::lowest();
     for (std::int64_t token = next_at_least(cutoff, 0); token < size_;
          token = next_at_least(cutoff, token + 1)) {
       const double z = (double{logits_[token]} - largest_) / problem_.temperature;
