@@ -50,8 +50,8 @@ struct alignas(128) LimbBlock {
   /// The dot products with a strip of a weight's block, in `unit`s. `each_step(step)` is for
   /// prefetches, which cost least when they are spread out.
   template <class EachStep>
-  [[nodiscard]] HWY_INLINE Strip<float> times(const std::byte* cells,
-                                              const EachStep& each_step) const {
+  [[nodiscard]] HWY_INLINE Strip<std::int32_t> times(const std::byte* cells,
+                                                     const EachStep& each_step) const {
     std::array<std::array<NibbleSum, kLimbs>, 2> sums;
     NARROWGAUGE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -101,10 +101,8 @@ struct alignas(128) LimbBlock {
   }
 
   /// The terms may wrap, but their sum is below 32 x 8 x 2^23 and fits.
-  [[nodiscard]] HWY_INLINE Floats join(const std::array<NibbleSum, kLimbs>& sums) const {
-    const Ints sum =
-        splat(start) + sums[0].shifted<0>() + sums[1].shifted<8>() + sums[2].shifted<16>();
-    return hn::ConvertTo(kF32, sum);
+  [[nodiscard]] HWY_INLINE Ints join(const std::array<NibbleSum, kLimbs>& sums) const {
+    return splat(start) + sums[0].shifted<0>() + sums[1].shifted<8>() + sums[2].shifted<16>();
   }
 };
 

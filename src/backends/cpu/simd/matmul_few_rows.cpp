@@ -16,6 +16,11 @@ constexpr int kFewRows = 4;
 /// half of the weight.
 constexpr std::int64_t kStreams = 2;
 
+constexpr std::int64_t kPanelVectors = kPanelChannels / kLanes;
+
+template <class Word>
+using PanelVectors = std::array<Vector<Word>, kPanelVectors>;
+
 /// One strip of one block of the weight.
 template <class Decoder>
 struct BlockStrip {
@@ -25,9 +30,8 @@ struct BlockStrip {
   const std::byte* block;
   std::int64_t strip;
 
-  [[nodiscard]] const std::byte* cells() const {
-    return block + strip * kStripLanes * Decoder::kCellBytes;
-  }
+  [[nodiscard]] std::int64_t lane() const { return strip * kStripLanes; }
+  [[nodiscard]] const std::byte* cells() const { return block + lane() * Decoder::kCellBytes; }
 
   /// Prefetches one of `parts` equal parts of this strip's share of the stream.
   HWY_INLINE void prefetch_part(std::int64_t part, std::int64_t parts) const {
@@ -36,14 +40,15 @@ struct BlockStrip {
   }
 };
 
-/// Adds the products of a `BlockStrip` to the sums of every row.
-template <class Decoder>
-struct BlockProduct {
+/// The sums of one panel over a span: consecutive blocks within one group and one chunk. `span`
+/// points to the first row's activations.
+template <class Decoder, int kRows>
+class SpanSums {
+ public:
   using Block = typename Decoder::Block;
   using Word = typename Block::Word;
 
-  template <int kRows>
-  static HWY_INLINE void add(const Block* blocks, BlockStrip<Decoder> weights, Word* sums) {
+  HWY_INLINE void add(const Block* span, std::int64_t block, BlockStrip<Decoder> weights) {
     // A single row has too few sums to hide the latency of an addition, so it keeps two sets.
     constexpr int kSets = kRows == 1 ? 2 : 1;
     constexpr int kBatchWords = 4;
@@ -55,7 +60,7 @@ struct BlockProduct {
       NARROWGAUGE_UNROLL
       for (int word = 0; word < kBatchWords; ++word) {
         const std::byte* step = cells + word / Decoder::kParts * kStepBytes<Decoder>;
-        tiles[word % kSets].add(&blocks->words[batch * kBatchWords + word],
+        tiles[word % kSets].add(&span[block].words[batch * kBatchWords + word],
                                 Activations<Block>::kChunkWords,
                                 Decoder::decode(step, word % Decoder::kParts));
       }
@@ -63,36 +68,67 @@ struct BlockProduct {
     }
     NARROWGAUGE_UNROLL
     for (int index = 0; index < kSets * kRows; ++index) {
-      add_to(sums + index / kSets * kPanelChannels, tiles[index % kSets][index / kSets]);
+      add_to(&sums_[index / kSets].channels[weights.lane()], tiles[index % kSets][index / kSets]);
     }
   }
+
+  /// One row's sums, after which they are ready for the next span.
+  HWY_INLINE PanelVectors<Word> take(std::span<const Block> /*span*/, int row) {
+    PanelVectors<Word> taken;
+    NARROWGAUGE_UNROLL
+    for (std::int64_t index = 0; index < kPanelVectors; ++index) {
+      taken[index] = load(&sums_[row].channels[index * kLanes]);
+      store(splat(Word{0}), &sums_[row].channels[index * kLanes]);
+    }
+    return taken;
+  }
+
+ private:
+  std::array<PanelSums<Word>, kRows> sums_ = {};
 };
 
-/// Converting each 4-bit weight to a float would be slower than reading it.
-template <>
-struct BlockProduct<Int4Decoder> {
+/// Converting each 4-bit weight to a float would be slower than reading it. Even the blocks' sums
+/// stay integers until the span ends, which keeps a long chain of latencies out of the inner loop.
+template <int kRows>
+class SpanSums<Int4Decoder, kRows> {
+ public:
   using Block = LimbBlock;
-  using Word = float;
 
-  template <int kRows>
-  static HWY_INLINE void add(const Block* blocks, BlockStrip<Int4Decoder> weights, Word* sums) {
+  HWY_INLINE void add(const Block* span, std::int64_t block, BlockStrip<Int4Decoder> weights) {
     for (std::int64_t row = 0; row < kRows; ++row) {
-      const Block& block = blocks[row * Activations<Block>::kChunkBlocks];
-      const Strip<float> units = block.times(weights.cells(), [&](int step) {
+      const auto prefetch_step = [&](int step) {
         if (row == 0) {
           weights.prefetch_part(step, Block::kSteps);
         }
-      });
-      float* row_sums = sums + row * kPanelChannels;
-      store_strip(multiply_add(units, splat_strip(block.unit), load_strip(row_sums)), row_sums);
+      };
+      store_strip(span[row * kChunkBlocks + block].times(weights.cells(), prefetch_step),
+                  &units_[row][block].channels[weights.lane()]);
     }
   }
+
+  HWY_INLINE PanelVectors<float> take(std::span<const Block> span, int row) const {
+    PanelVectors<float> sums = {};
+    for (std::int64_t block = 0; block < std::ssize(span); ++block) {
+      const Floats unit = splat(span.data()[row * kChunkBlocks + block].unit);
+      NARROWGAUGE_UNROLL
+      for (std::int64_t index = 0; index < kPanelVectors; ++index) {
+        const Ints units = load(&units_[row][block].channels[index * kLanes]);
+        sums[index] = hn::MulAdd(hn::ConvertTo(kF32, units), unit, sums[index]);
+      }
+    }
+    return sums;
+  }
+
+ private:
+  static constexpr std::int64_t kChunkBlocks = Activations<Block>::kChunkBlocks;
+
+  std::array<std::array<PanelSums<std::int32_t>, kChunkBlocks>, kRows> units_;
 };
 
 template <class Decoder>
 class StreamedProduct {
  public:
-  using Block = typename BlockProduct<Decoder>::Block;
+  using Block = typename SpanSums<Decoder, 1>::Block;
   using Word = typename Block::Word;
 
   StreamedProduct(const Matmul::Problem& problem, const Matmul::Operands& operands,
@@ -107,65 +143,89 @@ class StreamedProduct {
 
   template <int kRows>
   HWY_NOINLINE void run(std::int64_t task) const {
-    const std::int64_t streams = ceil_div(panels_.count - task, tasks());
-    Sums<kRows> totals;
-    Sums<kRows> sums = {};
-    for (auto& panel : totals) {
+    std::array<PanelStream<kRows>, kStreams> storage;
+    const auto streams = std::span(storage).first(ceil_div(panels_.count - task, tasks()));
+    for (std::int64_t index = 0; index < std::ssize(streams); ++index) {
+      PanelStream<kRows>& stream = streams[index];
+      stream.panel = task + index * tasks();
+      stream.cells = weight_ + panels_.scales_at(stream.panel, 0);
       for (int row = 0; row < kRows; ++row) {
-        panel[row].channels.fill(activations_.start(row));
+        stream.totals[row].channels.fill(activations_.start(row));
       }
     }
-    const std::int64_t stream_bytes = tasks() * panels_.panel_bytes;
     for (std::int64_t group = 0; group < panels_.groups; ++group) {
-      const std::byte* scales = weight_ + panels_.scales_at(task, group);
-      const std::byte* cells = scales + panels_.scales_bytes;
-      const std::int64_t end = panels_.group_end(group);
-      for (std::int64_t block = group * panels_.group_blocks; block < end; ++block) {
-        const Block* blocks = &activations_.block(0, block);
-        for (std::int64_t stream = 0; stream < streams; ++stream) {
-          add_block<kRows>(blocks, cells + stream * stream_bytes, sums[stream][0].channels.data());
-        }
-        cells += BlockStrip<Decoder>::kBlockBytes;
-      }
-      for (std::int64_t stream = 0; stream < streams; ++stream) {
-        prefetch(cells + stream * stream_bytes, kPrefetchDistance, panels_.scales_bytes);
-        for (int row = 0; row < kRows; ++row) {
-          close_group(sums[stream][row], scales + stream * stream_bytes, totals[stream][row]);
-        }
-      }
+      add_group<kRows>(group, streams);
     }
-    for (std::int64_t stream = 0; stream < streams; ++stream) {
-      finisher_.finish<Word>(totals[stream], 0, task + stream * tasks());
+    for (const PanelStream<kRows>& stream : streams) {
+      finisher_.finish<Word>(stream.totals, 0, stream.panel);
     }
   }
 
  private:
+  /// A task's way through one panel.
   template <int kRows>
-  using Sums = std::array<std::array<PanelSums<Word>, kRows>, kStreams>;
+  struct PanelStream {
+    SpanSums<Decoder, kRows> sums;
+    std::array<PanelSums<Word>, kRows> totals;
+    std::int64_t panel;
+    /// Of the current group.
+    const std::byte* scales;
+    /// What is read next.
+    const std::byte* cells;
+  };
 
   template <int kRows>
-  static HWY_INLINE void add_block(const Block* blocks, const std::byte* cells, Word* sums) {
+  HWY_INLINE void add_group(std::int64_t group, std::span<PanelStream<kRows>> streams) const {
+    for (PanelStream<kRows>& stream : streams) {
+      prefetch(stream.cells, kPrefetchDistance, panels_.scales_bytes);
+      stream.scales = stream.cells;
+      stream.cells += panels_.scales_bytes;
+    }
+    const std::int64_t end = panels_.group_end(group);
+    for (std::int64_t first = group * panels_.group_blocks; first < end;) {
+      const std::int64_t chunk_end = round_up(first + 1, Activations<Block>::kChunkBlocks);
+      const std::span<const Block> span(&activations_.block(0, first),
+                                        std::min(end, chunk_end) - first);
+      for (std::int64_t block = 0; block < std::ssize(span); ++block) {
+        for (PanelStream<kRows>& stream : streams) {
+          add_block(span.data(), block, stream);
+        }
+      }
+      for (PanelStream<kRows>& stream : streams) {
+        close_span(span, stream);
+      }
+      first += std::ssize(span);
+    }
+  }
+
+  template <int kRows>
+  static HWY_INLINE void add_block(const Block* span, std::int64_t block,
+                                   PanelStream<kRows>& stream) {
+    const std::byte* cells = stream.cells;
+    stream.cells += BlockStrip<Decoder>::kBlockBytes;
     for (std::int64_t strip = 0; strip < kPanelStrips; ++strip) {
       // Keeps the compiler from saving broadcast activations on the stack for the next strip, which
       // costs more than broadcasting them again.
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      BlockProduct<Decoder>::template add<kRows>(blocks, {cells, strip},
-                                                 sums + strip * kStripLanes);
+      stream.sums.add(span, block, {cells, strip});
     }
   }
 
-  /// Moves a group's sums into the totals, and leaves zeros.
-  HWY_INLINE void close_group(PanelSums<Word>& sums, const std::byte* scales,
-                              PanelSums<Word>& totals) const {
-    for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
-      Vector<Word> sum = load(&sums.channels[lane]);
-      if constexpr (std::is_same_v<Word, float>) {
-        if (has_group_scales_) {
-          sum *= load_as(panels_.scale_type, scales + lane * element_bytes(panels_.scale_type));
+  template <int kRows>
+  HWY_INLINE void close_span(std::span<const Block> span, PanelStream<kRows>& stream) const {
+    for (int row = 0; row < kRows; ++row) {
+      PanelVectors<Word> sums = stream.sums.take(span, row);
+      NARROWGAUGE_UNROLL
+      for (std::int64_t index = 0; index < kPanelVectors; ++index) {
+        if constexpr (std::is_same_v<Word, float>) {
+          if (has_group_scales_) {
+            const std::int64_t offset = index * kLanes * element_bytes(panels_.scale_type);
+            sums[index] *= load_as(panels_.scale_type, stream.scales + offset);
+          }
         }
+        Word* totals = &stream.totals[row].channels[index * kLanes];
+        store(load(totals) + sums[index], totals);
       }
-      store(load(&totals.channels[lane]) + sum, &totals.channels[lane]);
-      store(splat(Word{0}), &sums.channels[lane]);
     }
   }
 

@@ -61,14 +61,10 @@ HWY_INLINE void add_to(Word* sums, const Strip<Word>& strip) {
   store_strip({load(sums) + strip[0], load(sums + kLanes) + strip[1]}, sums);
 }
 
-HWY_INLINE Strip<float> multiply_add(const Strip<float>& left, const Strip<float>& right,
-                                     const Strip<float>& sums) {
-  return {hn::MulAdd(left[0], right[0], sums[0]), hn::MulAdd(left[1], right[1], sums[1])};
-}
-
 /// sums = sums x factors + strip
 HWY_INLINE void scale_and_add(float* sums, const Strip<float>& factors, const Strip<float>& strip) {
-  store_strip(multiply_add(load_strip(sums), factors, strip), sums);
+  store(hn::MulAdd(load(sums), factors[0], strip[0]), sums);
+  store(hn::MulAdd(load(sums + kLanes), factors[1], strip[1]), sums + kLanes);
 }
 
 /// Calls `body` with `count`, from 1 to `kMax`, as a compile-time constant.
