@@ -46,7 +46,7 @@ class Generator {
   ~Generator();
 
   /// The next token, or nothing once generation has ended. A stop token is not returned. The first
-  /// call runs the prompt.
+  /// call runs the prompt. Throws, from then on, if every logit is NaN or minus infinity.
   [[nodiscard]] std::optional<std::int32_t> next();
 
   /// Empty until `next` has returned nothing.

@@ -48,6 +48,7 @@ class Generator::Impl {
     if (finish_reason_) {
       return std::nullopt;
     }
+    check_overflow();
     if (generated_ == budget_) {
       const bool was_cut_short = budget_ < options_.max_tokens;
       finish_reason_ = was_cut_short ? FinishReason::context_full : FinishReason::max_tokens;
@@ -56,6 +57,8 @@ class Generator::Impl {
 
     model_.step(context_, {.sequences = {{.tokens = pending_}}}, cache_, logits_);
     const std::int32_t token = sample();
+    overflowed_ = token < 0;
+    check_overflow();
     if (stops_at(token)) {
       finish_reason_ = FinishReason::stop_token;
       return std::nullopt;
@@ -92,6 +95,14 @@ class Generator::Impl {
     return token;
   }
 
+  void check_overflow() const {
+    const DType dtype = model_.description().dtype;
+    require(!overflowed_, "generate: every logit after the token at position ",
+            cache_.length(0) - 1, " is NaN or minus infinity, because ", dtype, " overflowed; ",
+            dtype == DType::f16 ? "load the model with dtype bfloat16 or float32"
+                                : "the weights may be damaged");
+  }
+
   [[nodiscard]] bool stops_at(std::int32_t token) const {
     const bool ends_text = std::ranges::count(model_.description().stop_tokens, token) > 0;
     return (ends_text && !options_.ignore_model_stop_tokens) ||
@@ -109,6 +120,8 @@ class Generator::Impl {
   Tensor logits_;
   Tensor picked_;
   std::int64_t generated_ = 0;
+  /// Sampling found nothing to pick, so there is no way to go on.
+  bool overflowed_ = false;
   std::optional<FinishReason> finish_reason_;
 };
 

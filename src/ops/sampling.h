@@ -17,7 +17,7 @@ namespace narrowgauge {
 ///     with no sort and no running sum. For token i of row r,
 ///       u = ((mix(mix(mix(seed) + draw + r) + i) >> 41) + 0.5) / 2^23,
 ///     where `mix` is one step of SplitMix64, increment included.
-/// Ties go to the lowest id, so the result is always a valid token.
+/// Ties go to the lowest id. A row with no logit above minus infinity has no pick, and gets -1.
 struct Sampling {
   static constexpr std::string_view kName = "sampling";
 

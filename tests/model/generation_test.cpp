@@ -122,6 +122,23 @@ TEST_P(Generation, TakesNoMemoryOnceConstructed) {
   }
 }
 
+TEST_P(Generation, ReportsAnOverflow) {
+  TinyCheckpoint checkpoint = TinyCheckpoint::gpt2();
+  // Each term fits in fp16, but their sum at position 51 does not.
+  auto* positions = static_cast<float*>(checkpoint.tensors.at("transformer.wpe.weight").data());
+  positions[51 * TinyCheckpoint::kHidden] = 60'000;
+  auto* bias = static_cast<float*>(checkpoint.tensors.at("transformer.h.0.mlp.c_proj.bias").data());
+  bias[0] = 10'000;
+
+  Context context(GetParam());
+  Generator generator(checkpoint.load({.device = GetParam(), .dtype = DType::f16}), context,
+                      prompt_);
+  EXPECT_TRUE(generator.next() && generator.next());
+  EXPECT_REFUSED(generator.next(), "position 51");
+  EXPECT_REFUSED(generator.next(), "bfloat16 or float32");
+  EXPECT_EQ(generate(load(checkpoint), {.max_tokens = 5}).tokens.size(), 5U);
+}
+
 TEST_P(Generation, RefusesBadArguments) {
   const Model model = load();
   EXPECT_REFUSED(generate(model, {.max_tokens = -1}), "max_tokens");

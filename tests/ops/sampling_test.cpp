@@ -87,6 +87,10 @@ class SamplingTrial : public Trial {
   /// kernel from the reference.
   void check(const Outputs& outputs, Device /*device*/) const override {
     EXPECT_TRUE(all_equal(outputs[0], expected_[0]));
+    if (case_.values == Values::non_finite) {
+      // One row is all NaN, one mixes that with minus infinity, and one reaches plus infinity.
+      EXPECT_EQ(values_of(outputs[0].slice(0, 0, 3)), (std::vector<float>{-1, -1, 1500}));
+    }
   }
 
  private:

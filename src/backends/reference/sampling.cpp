@@ -43,6 +43,9 @@ float cutoff(const Sampling::Problem& problem, std::vector<float> logits) {
 std::int32_t pick(const Sampling::Problem& problem, const std::vector<float>& logits,
                   const SamplingNoise& noise) {
   const auto largest = std::ranges::max_element(logits);
+  if (*largest == kMinusInfinity) {
+    return -1;
+  }
   auto winner = static_cast<std::int32_t>(largest - logits.begin());
   if (problem.temperature == 0 || std::isinf(*largest)) {
     return winner;

@@ -50,6 +50,9 @@ class Sampler {
   }
 
   [[nodiscard]] std::int64_t pick(const SamplingNoise& noise) const {
+    if (largest_ == -kInfinity) {
+      return -1;
+    }
     if (problem_.temperature == 0 || std::isinf(largest_)) {
       return next_at_least(largest_, 0);
     }
@@ -153,7 +156,7 @@ class Sampler {
 
 class RowSampling final : public Kernel<Sampling> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "rows"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.rows"; }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
                                            const Hardware& hardware) const override {

@@ -46,7 +46,8 @@ class Auction {
 
   __device__ void award(u64 highest_bid) const {
     if (threadIdx.x == 0) {
-      params_.tokens[blockIdx.x] = static_cast<i32>(~static_cast<u32>(highest_bid));
+      const bool has_pick = static_cast<u32>(highest_bid >> 32) > rank_of(minus_infinity());
+      params_.tokens[blockIdx.x] = has_pick ? static_cast<i32>(~static_cast<u32>(highest_bid)) : -1;
     }
   }
 
