@@ -67,7 +67,7 @@ class Model {
 
   /// Appends the batch to the cache and writes fp32 logits `[rows, vocabulary]` on the model's
   /// device, in stream order. A long batch runs in chunks, so scratch stays bounded. If it throws,
-  /// the cache is as it was.
+  /// the cache is as it was. It copies tables from the host, so a CUDA graph cannot capture it.
   void step(Context& context, const Batch& batch, KvCache& cache, const Tensor& logits) const;
 
   /// Compiles kernels and reserves scratch. After it, a `step` within `limits`, on a cache no

@@ -32,6 +32,7 @@ enum class FunctionAttribute : int {
 enum class PointerAttribute : int { memory_type = 2, device_index = 9 };
 enum class MemoryType : int { pageable = 0, pinned = 1 };
 enum class CaptureMode : int { thread_local_checks = 1 };
+enum class CaptureStatus : int { none = 0 };
 
 enum class TensorElement : int { u8 = 0 };
 enum class TensorInterleave : int { none = 0 };
@@ -104,6 +105,7 @@ struct Driver {
 
   Call<Stream, CaptureMode> begin_capture{library, "cuStreamBeginCapture_v2"};
   Call<Stream, GraphHandle*> end_capture{library, "cuStreamEndCapture"};
+  Call<Stream, CaptureStatus*> capture_status{library, "cuStreamIsCapturing"};
   Call<GraphHandle> destroy_graph{library, "cuGraphDestroy"};
   Call<ExecutableGraphHandle*, GraphHandle, std::uint64_t> instantiate_graph{
       library, "cuGraphInstantiateWithFlags"};

@@ -11,6 +11,12 @@
 namespace narrowgauge::cuda {
 namespace {
 
+bool is_capturing(Stream stream) {
+  CaptureStatus status = CaptureStatus::none;
+  driver().capture_status(stream, &status);
+  return status != CaptureStatus::none;
+}
+
 class GpuRuntime final : public Runtime {
  public:
   explicit GpuRuntime(Gpu& gpu) : gpu_(gpu) {}
@@ -54,10 +60,15 @@ class GpuRuntime final : public Runtime {
       return;
     }
     const ContextScope scope(gpu_.context());
+    const MemoryType type{pointer_attribute(source.data(), PointerAttribute::memory_type)};
+    if (type == MemoryType::pageable || type == MemoryType::pinned) {
+      require(!is_capturing(stream),
+              "cuda: a copy from the host, such as Model::step makes, cannot be captured in a "
+              "graph: a replay would read memory that has since been freed or reused");
+    }
     driver().copy(destination, source.data(), source.size(), stream);
     // The driver has taken its own copy of pageable memory by now, without waiting for the stream
     // if there is little of it. Pinned memory it reads only when the copy's turn comes.
-    const MemoryType type{pointer_attribute(source.data(), PointerAttribute::memory_type)};
     if (type == MemoryType::pinned) {
       driver().synchronize(stream);
     }

@@ -73,6 +73,7 @@ TEST(Prototypes, MatchTheDriversFunctions) {
   EXPECT_FUNCTION(ours.elapsed_milliseconds, cuEventElapsedTime);
   EXPECT_FUNCTION(ours.begin_capture, cuStreamBeginCapture);
   EXPECT_FUNCTION(ours.end_capture, cuStreamEndCapture);
+  EXPECT_FUNCTION(ours.capture_status, cuStreamIsCapturing);
   EXPECT_FUNCTION(ours.destroy_graph, cuGraphDestroy);
   EXPECT_FUNCTION(ours.instantiate_graph, cuGraphInstantiateWithFlags);
   EXPECT_FUNCTION(ours.destroy_executable_graph, cuGraphExecDestroy);
@@ -118,6 +119,7 @@ TEST(Prototypes, MatchTheDriversConstants) {
   EXPECT_VALUE(PointerAttribute::device_index, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
   EXPECT_VALUE(MemoryType::pinned, CU_MEMORYTYPE_HOST);
   EXPECT_VALUE(CaptureMode::thread_local_checks, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);
+  EXPECT_VALUE(CaptureStatus::none, CU_STREAM_CAPTURE_STATUS_NONE);
   EXPECT_VALUE(TensorElement::u8, CU_TENSOR_MAP_DATA_TYPE_UINT8);
   EXPECT_VALUE(TensorInterleave::none, CU_TENSOR_MAP_INTERLEAVE_NONE);
   EXPECT_VALUE(TensorSwizzle::bytes_128, CU_TENSOR_MAP_SWIZZLE_128B);

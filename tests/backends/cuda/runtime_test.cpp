@@ -78,6 +78,15 @@ TEST_F(GpuRuntime, cuda_ReplaysAPreparedLayerFromAGraph) {
   }
 }
 
+TEST_F(GpuRuntime, cuda_RefusesToCaptureACopyFromTheHost) {
+  const ContextScope scope(Gpu::at(kDevice.index).context());
+  Caller caller(1);
+  const Stream stream = caller.context.impl().stream();
+  EXPECT_THAT([&] { return Graph([&] { caller.set_input(2); }, stream); },
+              ThrowsMessage<InvalidArgument>(HasSubstr("cannot be captured")));
+  EXPECT_NO_THROW(caller.set_input(2));
+}
+
 TEST_F(GpuRuntime, cuda_SharesALayerBetweenThreads) {
   const Linear layer = make_layer("w8a8-int8");
   const auto call_often = [&layer](std::int64_t rows) {
