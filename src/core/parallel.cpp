@@ -1,12 +1,24 @@
 #include "core/parallel.h"
 
 #include <omp.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
 #include <exception>
 
 namespace narrowgauge {
+namespace {
+
+/// A forked child inherits OpenMP's record of its threads but not the threads, and would wait for
+/// them for ever. Once they are ended, parent and child each start their own when next needed.
+void end_idle_threads() {
+  omp_pause_resource_all(omp_pause_soft);
+}
+
+[[maybe_unused]] const int kForkHandler = pthread_atfork(end_idle_threads, nullptr, nullptr);
+
+}  // namespace
 
 void parallel_for(const Workload& workload, const std::function<void(std::int64_t)>& body) {
   constexpr std::int64_t kChunkCost = std::int64_t{1} << 18;

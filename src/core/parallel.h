@@ -5,6 +5,9 @@
 
 namespace narrowgauge {
 
+/// OpenMP ends the process if it cannot start a thread, so an absurd count is refused first.
+constexpr int kMaxThreads = 1024;
+
 struct Workload {
   std::int64_t items = 0;
   /// About how many elements one item touches. Small jobs stay on the calling thread.

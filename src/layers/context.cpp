@@ -3,14 +3,12 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/parallel.h"
 #include "formats/numbers.h"
 #include "layers/context_impl.h"
 
 namespace narrowgauge {
 namespace {
-
-/// OpenMP ends the process if it cannot start a thread, so an absurd count is refused first.
-constexpr int kMaxThreads = 1024;
 
 void check_copy_operand(const Tensor& tensor, std::string_view role, Device device) {
   require(tensor.device().is_host() || tensor.device() == device, "copy: the ", role,
