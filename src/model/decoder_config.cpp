@@ -150,7 +150,25 @@ DecoderConfig read_llama(const Json& config) {
   };
 }
 
+/// transformers also takes Llama's names for GPT-2's sizes, and lets them win.
+void check_gpt2_aliases(const Json& config) {
+  constexpr auto kAliases = std::to_array<Named<std::string_view>>({
+      {"hidden_size", "n_embd"},
+      {"num_attention_heads", "n_head"},
+      {"num_hidden_layers", "n_layer"},
+      {"max_position_embeddings", "n_positions"},
+  });
+  for (const auto& [alias, key] : kAliases) {
+    if (config[alias].present()) {
+      const std::int64_t value = config[key].integer(kPositions);
+      config[alias].expect(config[alias].integer(kPositions) == value,
+                           concat("equal ", key, ", which is ", value));
+    }
+  }
+}
+
 DecoderConfig read_gpt2(const Json& config) {
+  check_gpt2_aliases(config);
   const std::int64_t hidden_size = config["n_embd"].integer(kFeatures);
   const std::int64_t heads = config["n_head"].integer(kHeads);
   const std::int64_t head_size = implied_head_size(config["n_embd"], heads);
@@ -196,6 +214,7 @@ constexpr auto kFamilies = std::to_array<Named<DecoderConfig (*)(const Json&)>>(
 
 DecoderConfig read_decoder_config(const Json& config) {
   const auto& family = look_up(kFamilies, config["model_type"]);
+  config["is_causal"].expect(config["is_causal"].boolean(true), "be true");
   DecoderConfig decoder = family.value(config);
   decoder.family = family.name;
   return decoder;

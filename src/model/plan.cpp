@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "core/parallel.h"
 
 namespace narrowgauge {
 namespace {
@@ -24,7 +25,8 @@ void validate(const LoadOptions& options, const DecoderConfig& config) {
   require(max_context >= 1 && max_context <= config.max_positions,
           "load: max_context must be from 1 to the model's own limit of ", config.max_positions,
           ", but is ", max_context);
-  require(options.threads >= 0, "load: threads must not be negative, but is ", options.threads);
+  require(0 <= options.threads && options.threads <= kMaxThreads, "load: threads must be 0 to ",
+          kMaxThreads, ", but is ", options.threads);
 }
 
 /// The modules that become one projection.
@@ -67,6 +69,11 @@ class Planner {
       plan.parameters += elements;
     }
     plan.warnings = surplus_warnings();
+    if (!device_.is_host() && !options_.dtype && dtype_ == DType::f32) {
+      plan.warnings.emplace_back(
+          "the checkpoint is float32, and so are the activations; dtype bfloat16 would make "
+          "full use of the GPU's tensor cores");
+    }
     return plan;
   }
 

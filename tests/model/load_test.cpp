@@ -100,6 +100,24 @@ TEST(Load, RejectsSettingsThatItCannotHonour) {
   EXPECT_REJECTED(load_with(TinyCheckpoint::gpt2(), "n_head", "5"), "n_embd", "5 heads");
 }
 
+TEST(Load, RejectsAttentionThatIsNotCausal) {
+  for (const TinyCheckpoint& checkpoint : {TinyCheckpoint::llama(), TinyCheckpoint::gpt2()}) {
+    EXPECT_REJECTED(load_with(checkpoint, "is_causal", "false"), "is_causal", "be true");
+    EXPECT_TRUE(same_logits(load_with(checkpoint, "is_causal", "true"), checkpoint.load()));
+  }
+}
+
+TEST(Load, RejectsAliasesThatDisagree) {
+  const TinyCheckpoint gpt2 = TinyCheckpoint::gpt2();
+  for (const auto& [alias, key] :
+       {std::pair("hidden_size", "n_embd"), std::pair("num_attention_heads", "n_head"),
+        std::pair("num_hidden_layers", "n_layer"),
+        std::pair("max_position_embeddings", "n_positions")}) {
+    EXPECT_REJECTED(load_with(gpt2, alias, "1"), alias, key);
+    EXPECT_TRUE(same_logits(load_with(gpt2, alias, gpt2.config.at(key)), gpt2.load()));
+  }
+}
+
 TEST(Load, RejectsAConfigThatContradictsTheTensors) {
   const TinyCheckpoint llama = TinyCheckpoint::llama();
   EXPECT_REJECTED(load_with(llama, "num_hidden_layers", "3"), "model.layers.2.", "is missing");
@@ -124,6 +142,7 @@ TEST(Load, RefusesBadOptions) {
   EXPECT_REFUSED(checkpoint.load({.max_context = 0}), "max_context");
   EXPECT_REFUSED(checkpoint.load({.max_context = TinyCheckpoint::kContext + 1}), "limit of 4400");
   EXPECT_REFUSED(checkpoint.load({.threads = -1}), "threads");
+  EXPECT_REFUSED(checkpoint.load({.threads = 1025}), "0 to 1024");
   EXPECT_THROW(std::ignore = checkpoint.load({.device = Device::cuda(99)}), DeviceError);
 }
 
@@ -167,6 +186,17 @@ TEST(Describe, NeedsNeitherValuesNorTheDevice) {
   EXPECT_THAT(rows,
               ElementsAre("2 qkv 160x72 w4a16", "2 output 72x96 w4a16", "2 gate_up 400x72 w4a16",
                           "2 down 72x200 w4a16", "1 head 101x72 none"));
+}
+
+TEST(Describe, WarnsOfFloat32OnAGpuUnlessItWasAskedFor) {
+  const TemporaryFolder folder;
+  TinyCheckpoint::gpt2().write(folder);
+  const auto warnings = [&](const LoadOptions& options) {
+    return describe_model(folder.path(), options).warnings;
+  };
+  EXPECT_THAT(warnings({.device = Device::cuda()}), ElementsAre(HasSubstr("dtype bfloat16")));
+  EXPECT_THAT(warnings({.device = Device::cuda(), .dtype = DType::f32}), ElementsAre());
+  EXPECT_THAT(warnings({.device = Device::cpu()}), ElementsAre());
 }
 
 TEST(RandomModel, HasTheRealShapeAndSaneLogits) {
