@@ -27,9 +27,9 @@ target_compile_features(narrowgauge PUBLIC cxx_std_20)
 target_include_directories(narrowgauge PUBLIC include PRIVATE src)
 target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-include(cmake/dependencies.cmake OPTIONAL)
+include(cmake/dependencies.cmake)
 include(cmake/cpu_targets.cmake)
-include(cmake/device_sources.cmake OPTIONAL)
+include(cmake/device_sources.cmake)
 
 if(NARROWGAUGE_TESTS)
   enable_testing()

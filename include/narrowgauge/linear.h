@@ -51,6 +51,9 @@ class Linear {
   /// and `y` of `dtype`, neither compiles, takes device memory nor synchronizes.
   void prepare(Context& context, std::int64_t max_rows, DType dtype) const;
 
+  /// The kernel that `forward` gives so many dense rows, with `x` and `y` of `dtype`.
+  [[nodiscard]] KernelChoice explain(Context& context, std::int64_t rows, DType dtype) const;
+
  private:
   struct Impl;
   std::shared_ptr<const Impl> impl_;

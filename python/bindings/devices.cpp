@@ -8,6 +8,7 @@
 
 #include "backends/cuda/environment.h"
 #include "bindings.h"
+#include "core/parallel.h"
 #include "layers/context_impl.h"
 
 namespace narrowgauge::python {
@@ -48,6 +49,7 @@ void bind_cuda_environment(nb::module_& module) {
 
 void bind_devices(nb::module_& module) {
   bind_cuda_environment(module);
+  module.attr("MAX_THREADS") = kMaxThreads;
 
   nb::class_<Device>(module, "Device")
       .def_static("named", &Device::named)

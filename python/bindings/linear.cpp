@@ -6,9 +6,19 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "layers/context_impl.h"
 
 namespace narrowgauge::python {
 namespace {
+
+/// `quantize` returns a view of a weight that the scheme leaves as it is.
+QuantizedWeight quantize_copy(const Tensor& weight, const Scheme& scheme) {
+  QuantizedWeight result = quantize(weight, scheme);
+  if (scheme.weights) {
+    return result;
+  }
+  return {scheme, {.codes = upload(result.codes(), Device::cpu())}};
+}
 
 void bind_formats(nb::module_& module) {
   nb::class_<Scheme>(module, "Scheme")
@@ -26,7 +36,7 @@ void bind_formats(nb::module_& module) {
       .def_prop_ro("out_features", &QuantizedWeight::out_features)
       .def_prop_ro("in_features", &QuantizedWeight::in_features);
 
-  module.def("quantize", &quantize, WithoutGil());
+  module.def("quantize", quantize_copy, WithoutGil());
   module.def("dequantize", &dequantize, WithoutGil());
 }
 
@@ -50,14 +60,9 @@ void prepare(const Linear& layer, Context& context, std::int64_t rows, std::stri
   layer.prepare(context, rows, dtype_named(dtype));
 }
 
-KernelChoice explain_call(const Linear& layer, const Scheme& scheme, std::int64_t rows,
-                          std::string_view dtype, const Hardware& hardware) {
-  return explain({.scheme = scheme,
-                  .rows = rows,
-                  .out_features = layer.out_features(),
-                  .in_features = layer.in_features(),
-                  .dtype = dtype_named(dtype)},
-                 hardware);
+KernelChoice explain_call(const Linear& layer, Context& context, std::int64_t rows,
+                          std::string_view dtype) {
+  return layer.explain(context, rows, dtype_named(dtype));
 }
 
 }  // namespace

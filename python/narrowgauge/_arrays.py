@@ -58,6 +58,15 @@ def current_stream(device: _core.Device) -> int | None:
     return int(torch.cuda.current_stream(device.index).cuda_stream)
 
 
+def is_capturing(device: _core.Device) -> bool:
+    """Whether torch is recording its current stream into a CUDA graph."""
+    torch = sys.modules.get("torch")
+    if device.is_host or torch is None or not torch.cuda.is_initialized():
+        return False
+    with torch.cuda.device(device.index):
+        return bool(torch.cuda.is_current_stream_capturing())
+
+
 def write_like(
     array: Any,
     shape: Sequence[int],

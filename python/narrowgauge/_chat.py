@@ -48,8 +48,12 @@ def _environment() -> jinja2.Environment:
 def render(template: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
     """The conversation as text, up to where the assistant's answer begins."""
     for message in messages:
-        if not isinstance(message, Mapping) or "role" not in message:
-            raise InvalidArgument(f"a message needs a role and content, but is {message!r:.80}")
+        if not isinstance(message, Mapping) or not all(
+            isinstance(message.get(key), str) for key in ("role", "content")
+        ):
+            raise InvalidArgument(
+                f"a message needs a role and content, both strings, but is {message!r:.80}"
+            )
     try:
         compiled = _environment().from_string(template)
         return compiled.render(

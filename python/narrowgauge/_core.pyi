@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 __version__: str
+MAX_THREADS: int
 
 # Tensors and devices
 
@@ -90,9 +91,7 @@ class Linear:
     def __init__(self, weight: QuantizedWeight, device: Device, bias: Tensor | None) -> None: ...
     def forward(self, context: Context, x: Tensor, y: Tensor, /) -> None: ...
     def prepare(self, context: Context, max_rows: int, dtype: str, /) -> None: ...
-    def explain(
-        self, scheme: Scheme, rows: int, dtype: str, hardware: Hardware, /
-    ) -> KernelChoice: ...
+    def explain(self, context: Context, rows: int, dtype: str, /) -> KernelChoice: ...
 
 # Models
 

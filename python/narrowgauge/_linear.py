@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 
 from narrowgauge import _arrays, _core, _options
-from narrowgauge._errors import InvalidArgument
+from narrowgauge._errors import DeviceError, InvalidArgument
 
 Array = TypeVar("Array")
 
@@ -62,6 +62,16 @@ def kernel_choice(choice: _core.KernelChoice) -> KernelChoice:
     return KernelChoice(choice.kernel, choice.stages_input, refusals)
 
 
+def _refuse_if_capturing(device: _core.Device) -> None:
+    """For when a call needs memory or a kernel, neither of which a capture can get."""
+    if _arrays.is_capturing(device):
+        raise InvalidArgument(
+            "to be captured, a call must be prepared on the capturing thread and stream: run "
+            "layer.prepare(max_rows, dtype) under torch.cuda.stream(s), and then capture with "
+            "torch.cuda.graph(g, stream=s)"
+        )
+
+
 class _Contexts(threading.local):
     """Scratch belongs to one stream of one thread, and all layers there share it."""
 
@@ -72,6 +82,7 @@ class _Contexts(threading.local):
         stream = _arrays.current_stream(device)
         key = (device.name, threads, stream)
         if key not in self._contexts:
+            _refuse_if_capturing(device)
             self._contexts[key] = _core.Context(device, threads, stream)
         return self._contexts[key]
 
@@ -100,6 +111,8 @@ class Linear:
         self._device = _core.Device.named(str(device))
         self._threads = _options.thread_count(threads)
         self._scheme = weight._weight.scheme
+        # A captured graph uses a context's scratch even after the context's thread has ended.
+        self._prepared: set[_core.Context] = set()
         native_bias = None if bias is None else _arrays.host_view(bias)
         self._layer = _core.Linear(weight._weight, self._device, native_bias)
 
@@ -124,26 +137,29 @@ class Linear:
         context = self._context()
         source = _arrays.view(x)
         shape = [*source.shape[:-1], self.out_features]
-        y = _arrays.write_like(x, shape, context, lambda y: self._forward(context, source, y))
+        try:
+            y = _arrays.write_like(x, shape, context, lambda y: self._forward(context, source, y))
+        except DeviceError:
+            _refuse_if_capturing(self._device)
+            raise
         return cast(Array, y)
 
     def prepare(self, max_rows: int, dtype: object) -> None:
         """Compiles kernels and reserves scratch for this thread and the current stream.
 
-        After it, calls on up to `max_rows` rows of `dtype` can be captured in a CUDA graph.
+        After it, calls on up to `max_rows` rows of `dtype` can be captured in a CUDA graph on that
+        stream: `torch.cuda.graph(graph, stream=stream)`. The layer must outlive the graph.
         """
         rows = _options.integer("max_rows", max_rows)
-        self._layer.prepare(self._context(), rows, _options.dtype_name(dtype))
+        context = self._context()
+        self._layer.prepare(context, rows, _options.dtype_name(dtype))
+        if not self._device.is_host:
+            self._prepared.add(context)
 
     def explain(self, rows: int, dtype: object) -> KernelChoice:
         """The kernel that a call on so many rows of `dtype` gets."""
-        choice = self._layer.explain(
-            self._scheme,
-            _options.integer("rows", rows),
-            _options.dtype_name(dtype),
-            self._context().hardware,
-        )
-        return kernel_choice(choice)
+        count, name = _options.integer("rows", rows), _options.dtype_name(dtype)
+        return kernel_choice(self._layer.explain(self._context(), count, name))
 
     def __repr__(self) -> str:
         return (

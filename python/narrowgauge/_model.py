@@ -95,6 +95,12 @@ class Model:
             stop_tokens: Token ids that end generation, besides the model's own.
         """
         native = _options.GenerationOptions(**options).native()
+        if native.temperature == 0 and (native.top_k > 1 or 0 < native.top_p < 1):
+            warnings.warn(
+                "top-k and top-p have no effect at temperature 0, which is greedy; "
+                "give a temperature to sample",
+                stacklevel=2,
+            )
         if not _is_text(prompt):
             return Generation(*self._start(_options.token_ids(prompt), native), iter)
 

@@ -10,6 +10,8 @@ from narrowgauge._errors import InvalidArgument
 INT32 = range(-(2**31), 2**31)
 INT64 = range(-(2**63), 2**63)
 UINT64 = range(2**64)
+THREADS = range(1, _core.MAX_THREADS + 1)
+DTYPES = ("float32", "float16", "bfloat16")
 
 
 def integer(name: str, value: int, limits: range = INT64) -> int:
@@ -26,20 +28,30 @@ def integer(name: str, value: int, limits: range = INT64) -> int:
 
 
 def token_ids(tokens: Iterable[int]) -> list[int]:
+    if isinstance(tokens, bytes | bytearray) or not isinstance(tokens, Iterable):
+        raise InvalidArgument(
+            f"token ids must be a list of integers, but are a {type(tokens).__name__}"
+        )
     return [integer("a token id", token, INT32) for token in tokens]
 
 
 def thread_count(threads: int | None) -> int:
     """The library takes 0 for OpenMP's default."""
-    return 0 if threads is None else integer("threads", threads, range(1, 4097))
+    return 0 if threads is None else integer("threads", threads, THREADS)
 
 
 def dtype_name(dtype: object) -> str:
     """Takes a name, or the dtype object of NumPy or torch."""
-    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in DTYPES:
+        raise InvalidArgument(f"dtype must be one of {', '.join(DTYPES)}, but is {name!r:.80}")
+    return name
 
 
 def make_scheme(name: str, group_size: int | None, weight_only: bool) -> _core.Scheme:
+    if not isinstance(name, str):
+        names = ", ".join(_core.Scheme.names())
+        raise InvalidArgument(f"a scheme must be one of the names {names}, but is {name!r:.80}")
     scheme = _core.Scheme.named(name)
     if weight_only:
         scheme = scheme.weight_only()

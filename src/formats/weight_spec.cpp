@@ -5,12 +5,10 @@
 
 #include "core/check.h"
 #include "core/matrix.h"
+#include "formats/limits.h"
 
 namespace narrowgauge {
 namespace {
-
-/// Kernels count rows and columns in 32 bits, after rounding up to their tiles.
-constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 
 /// The most products of -128 and -128 whose sum fits in int32.
 constexpr std::int64_t kMaxIntegerSumLength = 131071;

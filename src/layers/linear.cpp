@@ -4,12 +4,11 @@
 #include <cstdlib>
 
 #include "core/check.h"
+#include "formats/limits.h"
 #include "layers/projection.h"
 
 namespace narrowgauge {
 namespace {
-
-constexpr std::int64_t kMaxRows = std::int64_t{1} << 30;
 
 void check_float(DType dtype, std::string_view what) {
   require(is_float(dtype), what, " must be float32, float16 or bfloat16, got ", dtype);
@@ -33,7 +32,7 @@ struct CheckedRows {
     matrix = as_matrix(tensor, what);
     count = rows_of(tensor);
     width = bytes_of(tensor.dtype(), columns);
-    require(count <= kMaxRows, what, " may have at most 2^30 rows, got ", count);
+    require(count <= kMaxExtent, what, " may have at most 2^30 rows, got ", count);
   }
 
   [[nodiscard]] std::intptr_t lowest() const {
@@ -111,9 +110,18 @@ void Linear::prepare(Context& context, std::int64_t max_rows, DType dtype) const
   preparation.finish(context);
 }
 
+KernelChoice Linear::explain(Context& context, std::int64_t rows, DType dtype) const {
+  check_float(dtype, "explain: the type of x and y");
+  require(1 <= rows && rows <= kMaxExtent, "explain: needs 1 to 2^30 rows, got ", rows);
+  require(context.device() == device(), "explain: the layer was built for ", device(),
+          ", but the context is on ", context.device());
+  return impl_->projection.explain({.rows = {.count = rows}, .input = dtype, .output = dtype},
+                                   context.impl().hardware());
+}
+
 KernelChoice explain(const LinearProblem& problem, const Hardware& hardware) {
   check_float(problem.dtype, "explain: the type of x and y");
-  require(1 <= problem.rows && problem.rows <= kMaxRows && problem.out_features >= 1,
+  require(1 <= problem.rows && problem.rows <= kMaxExtent && problem.out_features >= 1,
           "explain: needs 1 to 2^30 rows and at least one output feature, got ", problem.rows,
           " and ", problem.out_features);
   require(hardware.processors >= 1, "explain: the hardware needs at least one processor, got ",

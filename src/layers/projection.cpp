@@ -73,6 +73,12 @@ Matmul::Problem Projection::problem(const CallShape& shape) const {
           .output = shape.output};
 }
 
+KernelChoice Projection::explain(const CallShape& shape, const Hardware& hardware) const {
+  Matmul::Problem call = problem(shape);
+  call.input_aligned = Matrix{.row_bytes = bytes_of(shape.input, spec_.k)}.is_aligned();
+  return choose<Matmul>(call, hardware, kernel_);
+}
+
 void Projection::forward(Context& context, const CallShape& shape,
                          const CallOperands& operands) const {
   require(context.device() == device(), "forward: the layer was built for ", device(),

@@ -57,6 +57,9 @@ class Projection {
   /// For an aligned input.
   [[nodiscard]] Matmul::Problem problem(const CallShape& shape) const;
 
+  /// The kernel that `forward` gives dense rows.
+  [[nodiscard]] KernelChoice explain(const CallShape& shape, const Hardware& hardware) const;
+
   void forward(Context& context, const CallShape& shape, const CallOperands& operands) const;
 
   /// Adds every call of up to `largest.rows.count` rows, aligned or not.

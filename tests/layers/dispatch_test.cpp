@@ -17,7 +17,7 @@ TEST(Explain, SaysWhenTheInputIsStaged) {
   const Hardware hardware = Hardware::of(Device::reference());
   EXPECT_FALSE(explain(problem_in("w4a16", 1), hardware).stages_input);
   const KernelChoice choice = explain(problem_in("w8a8-int8", 1), hardware);
-  EXPECT_EQ(choice.kernel, "reference");
+  EXPECT_EQ(choice.kernel, "reference.loops");
   EXPECT_TRUE(choice.stages_input);
   EXPECT_TRUE(choice.refusals.empty());
 }

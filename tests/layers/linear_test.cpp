@@ -35,6 +35,15 @@ Tensor forward(const Linear& layer, Context& context, const Tensor& x) {
   return y;
 }
 
+TEST(Linear, ExplainsItsForcedKernel) {
+  Context context(Device::cpu());
+  const QuantizedWeight weight = weight_in("w4a16");
+  EXPECT_EQ(Linear(weight, Device::cpu()).explain(context, 1, f32).kernel, "cpu.few_rows");
+  const Linear forced(weight, Device::cpu(), {.kernel = "cpu.many_rows"});
+  EXPECT_EQ(forced.explain(context, 1, f32).kernel, "cpu.many_rows");
+  EXPECT_REFUSED(forced.explain(context, 0, f32), "got 0");
+}
+
 using LinearOnDevice = DeviceTest;
 
 TEST_P(LinearOnDevice, MultipliesByTheDequantizedWeightAndAddsTheBias) {

@@ -46,6 +46,12 @@ def test_run_samples_as_the_package_does_and_works_offline(command):
     assert result.stdout == text + "\n"
 
 
+def test_run_warns_that_top_k_needs_a_temperature(command):
+    result = command("run", BASE_MODEL, "--prompt=One", "--max-tokens=1", "--top-k=5")
+    assert result.returncode == 0, result.stderr
+    assert re.search("^warning: top-k .* temperature 0", result.stderr, re.MULTILINE)
+
+
 @pytest.mark.parametrize("ending", ["interrupt", "closed pipe"])
 def test_run_ends_quietly(ending):
     arguments = ["run", BASE_MODEL, "--prompt=One", "--max-tokens=1000", "--device=cpu"]

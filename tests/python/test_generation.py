@@ -102,3 +102,16 @@ def test_streams_may_take_turns(model):
 def test_bad_arguments(model, prompt, options, message):
     with pytest.raises(narrowgauge.InvalidArgument, match=message):
         model.generate(prompt, **options)
+
+
+@pytest.mark.parametrize("tokens", [b"text", bytearray(b"text"), 7])
+def test_logits_take_neither_bytes_nor_a_lone_id(model, tokens):
+    with pytest.raises(narrowgauge.InvalidArgument, match=type(tokens).__name__):
+        model.logits(tokens)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 5}, {"top_p": 0.5}])
+def test_warns_of_options_that_greedy_generation_ignores(model, options):
+    with pytest.warns(UserWarning, match="no effect at temperature 0"):
+        tokens = model.generate(PROMPT, max_tokens=3, **options)
+    assert tokens == model.generate(PROMPT, max_tokens=3)

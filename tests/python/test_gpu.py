@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -135,3 +136,35 @@ def test_a_prepared_linear_can_be_captured(layer):
     x.copy_(on_gpu(70, K, seed=1))
     graph.replay()
     assert torch.equal(y, layer(x))
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_capturing_on_an_unprepared_stream_says_what_to_do(layer):
+    x, graph = on_gpu(5, K), torch.cuda.CUDAGraph()
+    layer.prepare(5, x.dtype)
+    refusal = pytest.raises(narrowgauge.InvalidArgument, match=r"graph\(g, stream=s\)")
+    with torch.cuda.graph(graph), refusal:
+        layer(x)
+
+
+def test_a_graph_outlives_the_thread_that_captured_it(layer):
+    x, stream, graph = on_gpu(70, K), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+
+    def capture():
+        with torch.cuda.stream(stream):
+            layer.prepare(70, x.dtype)
+        with torch.cuda.graph(graph, stream=stream):
+            return layer(x)
+
+    with ThreadPoolExecutor(1) as pool:
+        y = pool.submit(capture).result()
+    graph.replay()
+    assert torch.equal(y, layer(x))
+
+
+def test_explain_knows_the_type_of_an_unquantized_weight():
+    def kernel(dtype):
+        weight = narrowgauge.quantize(on_gpu(N, K, dtype=dtype), "none")
+        return narrowgauge.Linear(weight, device="cuda").explain(1, torch.bfloat16).kernel
+
+    assert (kernel(torch.bfloat16), kernel(torch.float32)) == ("cuda.few_rows", "cuda.fma")

@@ -1,3 +1,4 @@
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
@@ -87,11 +88,25 @@ def test_threads_may_share_a_layer():
             np.testing.assert_array_equal(y, layer(x))
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_may_use_threads_after_its_parent(weight):
+    layer, x = narrowgauge.Linear(weight, threads=2), normal(130, K)
+    expected = layer(x)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: np.testing.assert_array_equal(layer(x), expected)
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+    np.testing.assert_array_equal(layer(x), expected)
+
+
 def test_explains_its_choice_of_kernel(weight):
     layer = narrowgauge.Linear(weight)
     layer.prepare(4096, np.float32)
     few, many = layer.explain(1, "float32"), layer.explain(4096, torch.float32)
-    assert few.kernel != many.kernel
+    assert (few.kernel, many.kernel) == ("cpu.few_rows", "cpu.many_rows")
     assert "rows" in many.refusals[few.kernel]
 
 
@@ -104,3 +119,7 @@ def test_bad_arguments(weight):
         narrowgauge.Linear(weight, device="tpu")
     with pytest.raises(narrowgauge.InvalidArgument, match="result of quantize"):
         narrowgauge.Linear(normal(N, K))
+    with pytest.raises(narrowgauge.InvalidArgument, match="1 and 1024"):
+        narrowgauge.Linear(weight, threads=1025)
+    with pytest.raises(narrowgauge.InvalidArgument, match="float16, bfloat16, but is 'auto'"):
+        narrowgauge.Linear(weight).prepare(1, "auto")

@@ -74,3 +74,15 @@ def test_the_source_may_be_any_float_array():
 def test_bad_arguments(weight, options, message):
     with pytest.raises(narrowgauge.InvalidArgument, match=message):
         narrowgauge.quantize(weight, **options)
+
+
+def test_an_unquantized_weight_is_a_copy():
+    values = normal(4, 32)
+    weight, expected = narrowgauge.quantize(values, "none"), values.copy()
+    values[:] = 0
+    np.testing.assert_array_equal(weight.dequantize(), expected)
+
+
+def test_a_scheme_is_a_name():
+    with pytest.raises(narrowgauge.InvalidArgument, match=r"w4a16.*but is None"):
+        narrowgauge.quantize(normal(4, 32), None)

@@ -119,6 +119,13 @@ def test_template_failures(tmp_path, template, error, message):
         tokenizer.encode_chat([{"role": "tool", "content": ""}])
 
 
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": 7}])
+def test_a_message_needs_text(tmp_path, content):
+    tokenizer = write_tokenizer(tmp_path, chat_template=TEMPLATE)
+    with pytest.raises(narrowgauge.InvalidArgument, match="both strings"):
+        tokenizer.encode_chat([{"role": "user", **content}])
+
+
 def test_the_tokenizer_is_read_only_for_text(folder):
     (folder / "tokenizer.json").write_text("damaged")
     model = narrowgauge.load(folder, device="cpu")

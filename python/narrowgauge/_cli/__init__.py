@@ -5,10 +5,11 @@ import io
 import os
 import signal
 import sys
+import warnings
 from typing import NoReturn
 
 from narrowgauge import _core
-from narrowgauge._cli import bench_linear, bench_model, doctor, inspect, run
+from narrowgauge._cli import bench_linear, bench_model, doctor, inspect, output, run
 from narrowgauge._errors import Error
 
 
@@ -43,6 +44,7 @@ def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    warnings.showwarning = lambda message, *_, **__: output.note(f"warning: {message}")
     arguments = _parser().parse_args()
     try:
         arguments.command(arguments)

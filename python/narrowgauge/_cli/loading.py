@@ -32,7 +32,7 @@ def add_compute_flags(parser: argparse.ArgumentParser) -> None:
     flag("--weight-only", action="store_true", help="leave activations unquantized")
     flag(
         "--dtype",
-        choices=("float32", "float16", "bfloat16"),
+        choices=_options.DTYPES,
         help="of activations (default: float32 on a CPU, the model's type on a GPU)",
     )
     flag("--threads", type=positive_integer, metavar="N", help="CPU threads (default: all)")

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/matmul_params.h"
+#include "formats/limits.h"
 #include "narrowgauge/device.h"
 #include "ops/program.h"
 #include "ops/prologue.h"
@@ -15,9 +16,6 @@ namespace narrowgauge::cuda {
 
 [[nodiscard]] device::InputParams input_params(const Prologue::Problem& problem,
                                                const Input& input);
-
-/// Kernels count rows and columns in 32 bits, and round them up to whole tiles.
-constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
 
 /// The most dynamic shared memory, after room for the kernels' few static arrays.
 [[nodiscard]] inline std::int64_t shared_budget(const Hardware& hardware) {

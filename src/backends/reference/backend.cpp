@@ -18,7 +18,7 @@ class PlainLoops final : public Kernel<Op> {
   using typename Kernel<Op>::Problem;
   using typename Kernel<Op>::Operands;
 
-  [[nodiscard]] std::string_view name() const override { return "reference"; }
+  [[nodiscard]] std::string_view name() const override { return "reference.loops"; }
 
   [[nodiscard]] Refusal refusal(const Problem& problem,
                                 const Hardware& /*hardware*/) const override {

@@ -252,7 +252,7 @@ class Decoding {
 
 class Decode final : public Kernel<Attention> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "decode"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.decode"; }
 
   [[nodiscard]] Refusal refusal(const Problem& problem,
                                 const Hardware& /*hardware*/) const override {

@@ -200,7 +200,7 @@ class PrefillTask {
 
 class Prefill final : public Kernel<Attention> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "prefill"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.prefill"; }
 
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& /*problem*/,
                                            const Hardware& hardware) const override {

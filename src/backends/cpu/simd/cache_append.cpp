@@ -43,7 +43,7 @@ class Turn {
 
 class TokenAppend final : public Kernel<CacheAppend> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "tokens"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.tokens"; }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {

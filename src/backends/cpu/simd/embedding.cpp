@@ -8,7 +8,7 @@ namespace {
 
 class RowEmbedding final : public Kernel<Embedding> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "rows"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.rows"; }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {

@@ -238,7 +238,7 @@ class StreamedProduct {
 
 class FewRows final : public Kernel<Matmul> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "few_rows"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.few_rows"; }
 
   [[nodiscard]] Refusal refusal(const Problem& problem,
                                 const Hardware& /*hardware*/) const override {

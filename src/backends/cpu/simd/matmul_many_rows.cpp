@@ -175,7 +175,7 @@ class BlockedProduct {
 
 class ManyRows final : public Kernel<Matmul> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "many_rows"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.many_rows"; }
 
   [[nodiscard]] Refusal refusal(const Problem& problem,
                                 const Hardware& /*hardware*/) const override {

@@ -72,7 +72,7 @@ class NormedRow {
 
 class RowPrologue final : public Kernel<Prologue> {
  public:
-  [[nodiscard]] std::string_view name() const override { return "rows"; }
+  [[nodiscard]] std::string_view name() const override { return "cpu.rows"; }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
