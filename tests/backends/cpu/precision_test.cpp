@@ -230,7 +230,8 @@ TEST(PrecisionCases, cpu_4_bit_product_does_not_overflow_at_the_extremes) {
   extremes.resize(64, 7);
   const Tensor codes = tensor_of(DType::i4, {2, 32}, extremes);
   // As integers, these have limbs at both ends of their range, or only just fit or do not.
-  for (const float value : {0x7DFFFF, 0x7E0000, 0x7F7F7F, 0x7F7F80, 0x7FFFFF, 0x7C7F7F, 0x7C7F80}) {
+  for (const int integer : {0x7DFFFF, 0x7E0000, 0x7F7F7F, 0x7F7F80, 0x7FFFFF, 0x7C7F7F, 0x7C7F80}) {
+    const auto value = static_cast<float>(integer);
     expect_4_bit_product_within_bound(std::vector(32, value), codes);
     expect_4_bit_product_within_bound(std::vector(32, -value), codes);
   }
