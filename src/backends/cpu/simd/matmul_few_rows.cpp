@@ -6,7 +6,7 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
 struct FewRows {
-  static constexpr std::string_view kName = "few_rows";
+  static constexpr std::string_view kName = "cpu.few_rows";
 
   [[nodiscard]] static Refusal refusal(const Matmul::Problem& problem) {
     if (problem.rows.count > kStreamedRows) {
