@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backends/cpu/simd/activations.h"
-#include "backends/cpu/simd/codes.h"
+#include "backends/cpu/simd/small_integers.h"
 
 // A weight format is a decoder. It names the `Block` of activations that it is multiplied with, and
 // `decode` turns one strip of a step's cells into the operand for each of `kParts` words of it.
