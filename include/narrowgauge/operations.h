@@ -44,8 +44,8 @@ struct QuantizeOptions {
 struct NormOptions {
   NormKind kind = NormKind::rms;
   float epsilon = 1e-5F;
-  /// How many trailing axes are normalised together. Quantized output still has its blocks along
-  /// the last axis.
+  /// How many trailing axes are normalised together. `y` may have them merged into one, and a
+  /// scale per token then covers them all.
   int axes = 1;
   /// Shaped like those axes, both fp32 or both of x's type. Absent, they are 1 and 0.
   std::optional<Tensor> weight = {};

@@ -28,7 +28,8 @@ struct QuantizedFormat {
 };
 
 /// Quantized activations on one device: value = (code - zero) x scale x outer scale. Whatever takes
-/// one checks its types and shapes. All tensors but the codes are dense.
+/// one checks its types and shapes, and on the host that its scales are finite. All tensors but the
+/// codes are dense.
 struct QuantizedTensor {
   QuantizedFormat format;
   /// In the shape of the values.

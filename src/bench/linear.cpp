@@ -33,7 +33,10 @@ Matmul::Problem problem_of(const LinearCase& linear, std::int64_t rows) {
                              .n = linear.out_features,
                              .k = linear.in_features};
   validate(weight);
-  return {.rows = {.count = rows}, .weight = weight, .input = linear.dtype, .output = linear.dtype};
+  return {.rows = {.count = rows},
+          .weight = packed_spec(weight, Math::exact),
+          .input = linear.dtype,
+          .output = linear.dtype};
 }
 
 /// For each row count, its kernel or the refusal, and no times yet.
@@ -51,31 +54,10 @@ std::vector<LinearTiming> choose_kernels(const LinearCase& linear, const Hardwar
   return timings;
 }
 
-/// Activations on the device, and their scales if they are quantized.
-struct Activations {
-  Tensor values;
-  std::optional<Tensor> scales = {};
-
-  [[nodiscard]] float* scale_data() const {
-    return scales ? static_cast<float*>(scales->data()) : nullptr;
-  }
-};
-
-Activations random_input(Context& context, const LinearCase& linear, std::int64_t rows) {
+Tensor random_input(Context& context, const LinearCase& linear, std::int64_t rows) {
   const Tensor values =
       random_matrix(rows, round_up(linear.in_features, kRowAlignment), kInputSeed);
-  return {upload(convert(values, linear.dtype), context.device())};
-}
-
-Activations quantize_input(Context& context, const Prologue::Problem& prologue,
-                           const Tensor& input) {
-  Activations quantized = {.values = context.allocate(prologue.output(), input.shape()),
-                           .scales = context.allocate(DType::f32, {prologue.rows.count})};
-  run<Prologue>(context, prologue,
-                {.input = {.values = as_matrix(input, "bench: the input")},
-                 .output = as_matrix(quantized.values, "bench: the input"),
-                 .scales = quantized.scale_data()});
-  return quantized;
+  return upload(convert(values, linear.dtype), context.device());
 }
 
 /// The copies of one packed weight, and the calls that are timed on them.
@@ -87,37 +69,38 @@ class LinearBench {
         weights_(projection, projection.packed_bytes(), &Projection::clone) {}
 
   void measure(LinearTiming& timing) {
-    const Activations input = random_input(context_, linear_, timing.rows);
-    timing.seconds = seconds(input);
-    if (const Matmul::Problem call = problem_of(linear_, timing.rows); call.quantizes()) {
-      timing.prequantized_seconds =
-          seconds(quantize_input(context_, call.prologue(), input.values));
+    const Tensor input = random_input(context_, linear_, timing.rows);
+    const Tensor output = context_.allocate(linear_.dtype, {timing.rows, linear_.out_features});
+    const Matrix output_rows = as_matrix(output, "bench: the output");
+    const CallShape shape = {
+        .rows = {.count = timing.rows}, .input = linear_.dtype, .output = linear_.dtype};
+    timing.seconds = seconds(input, [&](const Tensor& values) {
+      weights_.next().forward(
+          context_, shape, {.input = as_matrix(values, "bench: the input"), .output = output_rows});
+    });
+
+    if (const std::optional<InputForm> form = weights_.front().input_form()) {
+      QuantizedTensor quantized = QuantizedTensor::allocate(context_, form->format, input.shape());
+      quantize(context_, input, quantized, form->options);
+      timing.prequantized_seconds = seconds(quantized.codes, [&](const Tensor& codes) {
+        quantized.codes = codes;
+        weights_.next().forward(context_, quantized, linear_.dtype, output_rows);
+      });
     }
   }
 
  private:
-  double seconds(const Activations& input) {
-    const Tensor& values = input.values;
+  template <class Call>
+  double seconds(const Tensor& input, const Call& call) {
     const auto copy = [&](const Tensor& first) {
       Tensor another = context_.allocate(first.dtype(), first.shape());
       context_.copy(first, another);
       return another;
     };
     // An input takes turns only as often as a weight does, however small it is.
-    const std::int64_t bytes = std::ssize(bytes_in(values));
-    Ring<Tensor> inputs(values, std::max(bytes, weights_.front().packed_bytes()), copy);
-
-    const CallShape shape = {
-        .rows = {.count = values.shape()[0]}, .input = values.dtype(), .output = linear_.dtype};
-    const Tensor output =
-        context_.allocate(linear_.dtype, {shape.rows.count, linear_.out_features});
-    const Matrix output_rows = as_matrix(output, "bench: the output");
-    return seconds_per_call(context_, weights_.size(), [&] {
-      weights_.next().forward(context_, shape,
-                              {.input = as_matrix(inputs.next(), "bench: the input"),
-                               .input_scales = input.scale_data(),
-                               .output = output_rows});
-    });
+    const std::int64_t bytes = std::ssize(bytes_in(input));
+    Ring<Tensor> inputs(input, std::max(bytes, weights_.front().packed_bytes()), copy);
+    return seconds_per_call(context_, weights_.size(), [&] { call(inputs.next()); });
   }
 
   Context& context_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "layers/staging.h"
 
 namespace narrowgauge {
 namespace {
@@ -71,32 +72,6 @@ Offer<Op> select(const typename Op::Problem& problem, const Hardware& hardware,
   throw InvalidArgument(message);
 }
 
-/// Where a prologue's result lies in scratch: rows that start on cache lines, then their scales.
-struct Staging {
-  std::int64_t row_bytes = 0;
-  std::int64_t scales_offset = 0;
-  std::int64_t bytes = 0;
-
-  explicit Staging(const Prologue::Problem& problem)
-      : row_bytes(round_up(bytes_of(problem.output(), problem.columns), 128)),
-        scales_offset(round_up(problem.rows.count * row_bytes, 256)),
-        bytes(scales_offset + round_up(bytes_of(DType::f32, problem.rows.count), 256)) {}
-};
-
-/// Runs the prologue, and returns the operands of what is left.
-Matmul::Operands stage(Context& context, const Prologue::Problem& prologue,
-                       Matmul::Operands operands) {
-  const Staging staging(prologue);
-  std::byte* scratch = context.impl().scratch(Scratch::prologue, staging.bytes);
-  const Matrix rows = {.data = scratch, .row_bytes = staging.row_bytes};
-  float* scales =
-      prologue.quantization ? reinterpret_cast<float*>(scratch + staging.scales_offset) : nullptr;
-  run<Prologue>(context, prologue, {.input = operands.input, .output = rows, .scales = scales});
-  operands.input = {.values = rows};
-  operands.input_scales = {scales};
-  return operands;
-}
-
 }  // namespace
 
 template <class Op>
@@ -113,7 +88,7 @@ void run(Context& context, const typename Op::Problem& problem,
   };
   if constexpr (kCanStage<Op>) {
     if (offer.staged) {
-      launch(problem.after_prologue(), stage(context, problem.prologue(), operands));
+      launch(problem.after_prologue(), stage(context, problem, operands));
       return;
     }
   }
@@ -148,8 +123,7 @@ void Preparation::add(const typename Op::Problem& problem, std::string_view forc
   typename Op::Problem accepted = problem;
   if constexpr (kCanStage<Op>) {
     if (offer.staged) {
-      add<Prologue>(problem.prologue());
-      reserve(Scratch::prologue, Staging(problem.prologue()).bytes);
+      prepare_stage(*this, problem);
       accepted = problem.after_prologue();
     }
   }
@@ -182,5 +156,7 @@ NARROWGAUGE_DISPATCH(CacheAppend);
 NARROWGAUGE_DISPATCH(Attention);
 NARROWGAUGE_DISPATCH(Embedding);
 NARROWGAUGE_DISPATCH(Sampling);
+NARROWGAUGE_DISPATCH(BlockQuantize);
+NARROWGAUGE_DISPATCH(BlockDequantize);
 
 }  // namespace narrowgauge

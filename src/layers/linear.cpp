@@ -1,60 +1,64 @@
 #include "narrowgauge/linear.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "core/check.h"
-#include "formats/limits.h"
+#include "layers/arguments.h"
 #include "layers/projection.h"
+#include "layers/quantized_tensor.h"
 
 namespace narrowgauge {
 namespace {
 
-void check_float(DType dtype, std::string_view what) {
-  require(is_float(dtype), what, " must be float32, float16 or bfloat16, got ", dtype);
+void check_columns(const Tensor& tensor, std::string_view what, std::int64_t columns) {
+  require(!tensor.shape().empty() && tensor.shape().back() == columns, what,
+          " must have the shape [..., ", columns, "], got ", tensor.shape());
 }
 
-/// The rows of an argument of `forward`.
-struct CheckedRows {
-  Matrix matrix;
-  std::int64_t count = 0;
-  /// The bytes of a row that belong to the tensor.
-  std::int64_t width = 0;
+Matrix checked_output(const Linear& layer, const CheckedRows& input, const Tensor& y) {
+  if (y.dtype() != DType::i32) {
+    check_float(y.dtype(), "Linear: y");
+  }
+  check_columns(y, "Linear: y", layer.out_features());
+  const Tensor& x = input.tensor;
+  require(
+      std::equal(x.shape().begin(), x.shape().end() - 1, y.shape().begin(), y.shape().end() - 1),
+      "Linear: x and y must agree in all axes but the last, got ", x.shape(), " and ", y.shape());
+  const CheckedRows output = CheckedRows::output(y, "Linear: y", layer.device());
+  require(!input.may_overlap(output), "Linear: x and y must not overlap, got ", x.shape(), " at ",
+          x.data(), " and ", y.shape(), " at ", y.data());
+  return output.matrix;
+}
 
-  CheckedRows(const Tensor& tensor, std::string_view what, std::int64_t columns, Device device) {
-    check_float(tensor.dtype(), what);
-    require(!tensor.shape().empty() && tensor.shape().back() == columns, what,
-            " must have the shape [..., ", columns, "], got ", tensor.shape());
-    require(share_memory(tensor.device(), device), what, " must be on the layer's device, ", device,
-            ", got ", tensor.device());
-    require(is_element_aligned(tensor), what, " must be aligned to the size of a ", tensor.dtype(),
-            ", got the address ", tensor.data());
-    matrix = as_matrix(tensor, what);
-    count = rows_of(tensor);
-    width = bytes_of(tensor.dtype(), columns);
-    require(count <= kMaxExtent, what, " may have at most 2^30 rows, got ", count);
+/// Without what a product can take either way: how scales were found, and whether tokens share one.
+Quantization essentials(Quantization quantization) {
+  quantization.scale_rule = {};
+  Block& outermost = quantization.outer_block ? *quantization.outer_block : quantization.block;
+  if (outermost.columns == Block::kWhole) {
+    outermost.rows = 1;
   }
+  return quantization;
+}
 
-  [[nodiscard]] std::intptr_t lowest() const {
-    return reinterpret_cast<std::intptr_t>(matrix.row(matrix.row_bytes < 0 ? count - 1 : 0));
+void check_form(const QuantizedTensor& x, const Projection& projection) {
+  const std::optional<InputForm> form = projection.input_form();
+  const Quantization& given = x.format.quantization;
+  if (!form) {
+    throw InvalidArgument(concat("Linear: x must be float32, float16 or bfloat16, since ",
+                                 projection.spec().scheme.activations
+                                     ? "the weight reorders or multiplies its input"
+                                     : "the scheme leaves activations unquantized",
+                                 ", got ", describe_activations(given)));
   }
-
-  [[nodiscard]] std::intptr_t end() const {
-    return lowest() + (count - 1) * std::abs(matrix.row_bytes) + width;
+  const Quantization& wanted = form->format.quantization;
+  if (essentials(given) != essentials(wanted)) {
+    throw InvalidArgument(concat("Linear: a quantized x must be ", describe_activations(wanted),
+                                 ", got ", describe_activations(given)));
   }
-};
-
-/// Exact for separate buffers and for columns of one buffer; otherwise it errs towards yes.
-bool may_overlap(const CheckedRows& x, const CheckedRows& y) {
-  if (y.count == 0 || y.width == 0 || x.end() <= y.lowest() || y.end() <= x.lowest()) {
-    return false;
-  }
-  const std::int64_t distance = y.matrix.row_bytes;
-  if (std::abs(x.matrix.row_bytes) != distance) {
-    return true;
-  }
-  const std::int64_t shift = ((y.lowest() - x.lowest()) % distance + distance) % distance;
-  return shift < x.width || shift + y.width > distance;
+  const Shape& shape = x.codes.shape();
+  require(axis_of(x.format, shape) == std::ssize(shape) - 1,
+          "Linear: x must be quantized along its last axis, got axis ", x.format.axis, " of ",
+          shape);
 }
 
 }  // namespace
@@ -64,8 +68,9 @@ struct Linear::Impl {
 };
 
 Linear::Linear(const QuantizedWeight& weight, Device device, const LinearOptions& options)
-    : impl_(std::make_shared<const Impl>(
-          Impl{Projection(weight, device, {.bias = options.bias, .kernel = options.kernel})})) {}
+    : impl_(std::make_shared<const Impl>(Impl{
+          Projection(weight, device,
+                     {.bias = options.bias, .kernel = options.kernel, .math = options.math})})) {}
 
 Device Linear::device() const {
   return impl_->projection.device();
@@ -84,20 +89,29 @@ QuantizedWeight Linear::weight() const {
 }
 
 void Linear::forward(Context& context, const Tensor& x, const Tensor& y) const {
-  const CheckedRows input(x, "Linear: x", in_features(), device());
-  const CheckedRows output(y, "Linear: y", out_features(), device());
-  require(
-      std::equal(x.shape().begin(), x.shape().end() - 1, y.shape().begin(), y.shape().end() - 1),
-      "Linear: x and y must agree in all axes but the last, got ", x.shape(), " and ", y.shape());
-  require(output.matrix.row_bytes >= output.width,
-          "Linear: the rows of y must follow one another without overlap, got shape ", y.shape(),
-          " with strides ", y.strides());
-  require(!may_overlap(input, output), "Linear: x and y must not overlap, got ", x.shape(), " at ",
-          x.data(), " and ", y.shape(), " at ", y.data());
-
+  check_float(x.dtype(), "Linear: x");
+  check_columns(x, "Linear: x", in_features());
+  const CheckedRows input = CheckedRows::strided_input(x, "Linear: x", device());
+  const Matrix output = checked_output(*this, input, y);
   impl_->projection.forward(
-      context, {.rows = {.count = input.count}, .input = x.dtype(), .output = y.dtype()},
-      {.input = input.matrix, .output = output.matrix});
+      context,
+      {.rows = {.count = input.count},
+       .input = x.dtype(),
+       .output = y.dtype(),
+       .strided = input.column_bytes.has_value()},
+      {.input = input.matrix, .column_bytes = input.column_bytes.value_or(0), .output = output});
+}
+
+std::optional<InputForm> Linear::input_form() const {
+  return impl_->projection.input_form();
+}
+
+void Linear::forward(Context& context, const QuantizedTensor& x, const Tensor& y) const {
+  check_columns(x.codes, "Linear: x", in_features());
+  validate_input(x, "Linear", device());
+  check_form(x, impl_->projection);
+  const CheckedRows codes = CheckedRows::input(x.codes, "Linear: the codes of x", device());
+  impl_->projection.forward(context, x, y.dtype(), checked_output(*this, codes, y));
 }
 
 void Linear::prepare(Context& context, std::int64_t max_rows, DType dtype) const {
@@ -134,10 +148,11 @@ KernelChoice explain(const LinearProblem& problem, const Hardware& hardware) {
   validate(weight);
   const Matrix dense_input = {.row_bytes = bytes_of(problem.dtype, weight.k)};
   return choose<Matmul>({.rows = {.count = problem.rows},
-                         .weight = weight,
+                         .weight = packed_spec(weight, problem.math),
                          .input = problem.dtype,
                          .input_aligned = dense_input.is_aligned(),
-                         .output = problem.dtype},
+                         .output = problem.dtype,
+                         .math = problem.math},
                         hardware);
 }
 

@@ -2,9 +2,23 @@
 
 #include "core/check.h"
 #include "formats/numbers.h"
+#include "layers/arguments.h"
+#include "layers/staging.h"
 
 namespace narrowgauge {
 namespace {
+
+/// Under `Math::fast`, MX activations become e4m3 per token, which FP8 tensor cores take.
+Scheme scheme_under(Math math, Scheme scheme) {
+  if (math == Math::fast && scheme.activations && scheme.activations->scale_type == DType::e8m0) {
+    scheme.activations = Quantization{.element = DType::e4m3};
+  }
+  return scheme;
+}
+
+QuantizedWeight with_scheme(const QuantizedWeight& weight, const Scheme& scheme) {
+  return weight.scheme() == scheme ? weight : QuantizedWeight(scheme, weight.tensors());
+}
 
 Tensor pack(const QuantizedWeight& weight, Device device) {
   const WeightLayout& layout = backend_of(device.kind).layout;
@@ -17,6 +31,10 @@ Tensor pack(const QuantizedWeight& weight, Device device) {
   const Tensor staged = Tensor::allocate(DType::u8, bytes);
   layout.pack(weight, bytes_in(staged));
   return upload(staged, device);
+}
+
+std::optional<Tensor> upload_any(const std::optional<Tensor>& tensor, Device device) {
+  return tensor ? std::optional(upload(*tensor, device)) : std::nullopt;
 }
 
 /// An fp32 copy on the device of a float vector on the host.
@@ -32,30 +50,89 @@ std::optional<Tensor> upload_vector(const std::optional<Tensor>& vector, std::st
   return upload(convert(*vector, DType::f32), device);
 }
 
-const float* floats_of(const std::optional<Tensor>& vector) {
-  return vector ? static_cast<const float*>(vector->data()) : nullptr;
+/// In fp32, and in the order of the packed weight's columns.
+std::optional<Tensor> ordered_multipliers(const WeightRemainder& remainder) {
+  if (!remainder.input_multipliers) {
+    return std::nullopt;
+  }
+  Tensor original = convert(*remainder.input_multipliers, DType::f32);
+  if (!remainder.column_order) {
+    return original;
+  }
+  Tensor ordered = Tensor::allocate(DType::f32, remainder.column_order->shape());
+  const auto* order = static_cast<const std::int32_t*>(remainder.column_order->data());
+  const auto* source = static_cast<const float*>(original.data());
+  for (std::int64_t column = 0; column < ordered.elements(); ++column) {
+    static_cast<float*>(ordered.data())[column] = order[column] < 0 ? 0 : source[order[column]];
+  }
+  return ordered;
+}
+
+/// Broadcast or reversed rows are beyond a GPU's bulk copies, like unaligned ones.
+bool has_aligned_rows(const Matrix& matrix, DType dtype, std::int64_t columns) {
+  return matrix.is_aligned() && matrix.row_bytes >= bytes_of(dtype, columns);
+}
+
+/// Block-scaled input as it is expanded: the outer scale is left to the product.
+BlockView expansion_of(const Matmul::Problem& call, ScaleLayout layout) {
+  Quantization quantization = call.weight.scheme.activations.value();
+  quantization.outer_block.reset();
+  return {.outer = call.rows.count,
+          .axis = call.weight.k,
+          .values = DType::bf16,
+          .quantization = quantization,
+          .scale_layout = layout};
+}
+
+CodeRows code_rows_of(const Matmul::Problem& call) {
+  return {.count = call.rows.count, .columns = call.weight.k, .element = call.input};
 }
 
 }  // namespace
 
+WeightSpec packed_spec(const WeightSpec& spec, Math math) {
+  WeightSpec changed = spec;
+  changed.scheme = scheme_under(math, spec.scheme);
+  return canonical(changed);
+}
+
 Projection::Projection(const QuantizedWeight& weight, Device device,
                        const ProjectionOptions& options)
-    : spec_(spec_of(weight)),
-      packed_(pack(weight, device)),
-      bias_(upload_vector(options.bias, "Linear: the bias", spec_.n, device)),
+    : Projection(canonical(with_scheme(weight, scheme_under(options.math, weight.scheme()))),
+                 device, options) {
+  spec_.scheme = weight.scheme();
+}
+
+Projection::Projection(const CanonicalWeight& canonical, Device device,
+                       const ProjectionOptions& options)
+    : spec_(canonical.remainder.spec),
+      packed_spec_(spec_of(canonical.weight)),
+      remainder_(canonical.remainder),
       epilogue_(options.epilogue),
-      kernel_(options.kernel) {
+      kernel_(options.kernel),
+      math_(options.math),
+      packed_(pack(canonical.weight, device)),
+      bias_(upload_vector(options.bias, "Linear: the bias", spec_.n, device)),
+      column_order_(upload_any(remainder_.column_order, device)),
+      multipliers_(upload_any(ordered_multipliers(remainder_), device)),
+      weight_sums_(upload_any(remainder_.weight_sums, device)) {
   require(!epilogue_.gated || spec_.n % 2 == 0, "Linear: gating needs an even N, got ", spec_.n);
   if (options.norm) {
     norm_ = options.norm->norm;
     norm_weight_ = upload_vector(options.norm->weight, "norm: the weight", spec_.k, device);
     norm_bias_ = upload_vector(options.norm->bias, "norm: the bias", spec_.k, device);
   }
+  if (packed_spec_.scheme.activations && !packed_spec_.code_operand()) {
+    constexpr float kOne = 1;
+    unit_scale_ = upload(Tensor::view(&kOne, DType::f32, {1}), device);
+  }
 }
 
 QuantizedWeight Projection::unpack() const {
   const Tensor packed = device().is_host() ? packed_ : transfer(packed_, Device::cpu());
-  return backend_of(device().kind).layout.unpack(spec_, bytes_in(packed));
+  const WeightLayout& layout = backend_of(device().kind).layout;
+  return with_scheme(restore(layout.unpack(packed_spec_, bytes_in(packed)), remainder_),
+                     spec_.scheme);
 }
 
 Projection Projection::clone() const {
@@ -66,11 +143,16 @@ Projection Projection::clone() const {
 
 Matmul::Problem Projection::problem(const CallShape& shape) const {
   return {.rows = shape.rows,
-          .weight = spec_,
+          .weight = packed_spec_,
           .input = shape.input,
           .norm = norm_,
           .epilogue = epilogue_,
-          .output = shape.output};
+          .output = shape.output,
+          .math = math_,
+          .column_map = {.strided = shape.strided,
+                         .reordered_from = column_order_ ? std::optional(spec_.k) : std::nullopt,
+                         .multiplied = multipliers_.has_value()},
+          .static_scale = packed_spec_.scheme.activations && remainder_.input_scale};
 }
 
 KernelChoice Projection::explain(const CallShape& shape, const Hardware& hardware) const {
@@ -79,41 +161,117 @@ KernelChoice Projection::explain(const CallShape& shape, const Hardware& hardwar
   return choose<Matmul>(call, hardware, kernel_);
 }
 
+Matmul::Problem Projection::quantized_problem(std::int64_t rows, DType output) const {
+  return problem({.rows = {.count = rows}, .output = output}).after_prologue();
+}
+
+std::optional<InputForm> Projection::input_form() const {
+  const Prologue::Problem prologue = problem({}).prologue();
+  if (!prologue.quantization || prologue.norm || prologue.column_map != ColumnMap{}) {
+    return std::nullopt;
+  }
+  InputForm form = {.format = {.quantization = *prologue.quantization}, .options = {}};
+  if (remainder_.input_scale) {
+    form.options.scale =
+        StaticScale{.value = *remainder_.input_scale, .zero_point = remainder_.input_zero_point};
+  }
+  return form;
+}
+
 void Projection::forward(Context& context, const CallShape& shape,
                          const CallOperands& operands) const {
-  require(context.device() == device(), "forward: the layer was built for ", device(),
-          ", but the context is on ", context.device());
+  check_context(context);
   Matmul::Problem call = problem(shape);
-  // Broadcast or reversed rows are beyond a GPU's bulk copies, like unaligned ones.
-  call.input_aligned =
-      operands.input.is_aligned() && operands.input.row_bytes >= bytes_of(shape.input, spec_.k);
+  call.input_aligned = !shape.strided && has_aligned_rows(operands.input, shape.input, spec_.k);
   const Input input = {.values = operands.input,
                        .gather = operands.gather,
-                       .norm_weight = floats_of(norm_weight_),
-                       .norm_bias = floats_of(norm_bias_)};
-  run<Matmul>(context, call,
-              {.input = input,
-               .input_scales = {operands.input_scales},
-               .weight = static_cast<const std::byte*>(packed_.data()),
-               .bias = floats_of(bias_),
-               .residual = operands.residual,
-               .output = operands.output},
-              kernel_);
+                       .norm_weight = data_of<float>(norm_weight_),
+                       .norm_bias = data_of<float>(norm_bias_),
+                       .column_bytes = operands.column_bytes,
+                       .order = data_of<std::int32_t>(column_order_),
+                       .multipliers = data_of<float>(multipliers_),
+                       .given = {.value = remainder_.input_scale.value_or(1),
+                                 .zero_point = remainder_.input_zero_point}};
+  multiply(context, call,
+           {.input = input, .residual = operands.residual, .output = operands.output});
+}
+
+void Projection::forward(Context& context, const QuantizedTensor& input, DType output_type,
+                         const Matrix& output) const {
+  check_context(context);
+  const Matmul::Problem call = quantized_problem(rows_of(input.codes), output_type);
+  const Quantization& format = input.format.quantization;
+  Matrix values = as_matrix(input.codes, "Linear: the codes of x");
+  TokenScales scales;
+  if (call.input_expanded) {
+    values =
+        expand(context, expansion_of(call, input.format.scale_layout), values, input.scales.data());
+    const bool per_token = format.outer_block && format.outer_block->rows != Block::kWhole;
+    scales = {.scales = data_of<float>(format.outer_block ? input.outer_scales : unit_scale_),
+              .token_stride = per_token ? 1 : 0};
+  } else {
+    if (!has_aligned_rows(values, call.input, spec_.k)) {
+      values = align(context, code_rows_of(call), values);
+    }
+    const std::int64_t group = call.token_group_columns();
+    const std::int64_t per_token = group != 0 ? ceil_div(spec_.k, group) : 1;
+    scales = {.scales = static_cast<const float*>(input.scales.data()),
+              .zeros = data_of<std::int32_t>(input.zeros),
+              .token_stride = format.block.rows == Block::kWhole ? 0 : per_token,
+              .group_stride = group != 0 ? 1 : 0};
+  }
+  multiply(context, call, {.input = {.values = values}, .input_scales = scales, .output = output});
+}
+
+void Projection::check_context(const Context& context) const {
+  require(context.device() == device(), "forward: the layer was built for ", device(),
+          ", but the context is on ", context.device());
+}
+
+void Projection::multiply(Context& context, const Matmul::Problem& call,
+                          Matmul::Operands operands) const {
+  if (call.output == DType::i32) {
+    require(call.operand() == DType::i8, "Linear: int32 output needs int8 activations, got scheme ",
+            spec_.scheme.name());
+    require(!bias_, "Linear: int32 output is the unscaled sums, so the layer must have no bias");
+  }
+  operands.weight = static_cast<const std::byte*>(packed_.data());
+  operands.weight_sums = data_of<std::int32_t>(weight_sums_);
+  operands.bias = data_of<float>(bias_);
+  run<Matmul>(context, call, operands, kernel_);
 }
 
 void Projection::prepare(Preparation& preparation, const CallShape& largest) const {
   require(0 <= largest.rows.count && largest.rows.count <= Preparation::kMaxRows,
           "prepare: the number of rows must be 0 to ", Preparation::kMaxRows, ", got ",
           largest.rows.count);
+  const bool takes_quantized = input_form().has_value();
   Matmul::Problem call = problem(largest);
   for (; call.rows.count > 0; --call.rows.count) {
-    call.input_aligned = true;
-    preparation.add<Matmul>(call, kernel_);
-    // Input that arrives quantized was written by the library, in aligned rows.
-    if (is_float(call.input)) {
-      call.input_aligned = false;
+    for (const bool aligned : {true, false}) {
+      call.input_aligned = aligned;
       preparation.add<Matmul>(call, kernel_);
     }
+    Matmul::Problem transposed = call;
+    transposed.column_map.strided = true;
+    preparation.add<Matmul>(transposed, kernel_);
+    if (takes_quantized) {
+      prepare_quantized(preparation, call.rows.count, call.output);
+    }
+  }
+}
+
+void Projection::prepare_quantized(Preparation& preparation, std::int64_t rows,
+                                   DType output) const {
+  const Matmul::Problem call = quantized_problem(rows, output);
+  preparation.add<Matmul>(call, kernel_);
+  if (!call.input_expanded) {
+    prepare_align(preparation, code_rows_of(call));
+    return;
+  }
+  for (const ScaleLayout layout :
+       {ScaleLayout::row_major, ScaleLayout::swizzled_128x4, ScaleLayout::swizzled_8x4}) {
+    prepare_expand(preparation, expansion_of(call, layout));
   }
 }
 

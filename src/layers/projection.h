@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "formats/canonical.h"
 #include "layers/dispatch.h"
 
 namespace narrowgauge {
@@ -22,23 +23,30 @@ struct ProjectionOptions {
   Epilogue epilogue = {};
   /// Forces a kernel by name.
   std::string kernel = {};
+  Math math = Math::exact;
 };
 
 /// What varies between the calls of a projection, less the pointers.
 struct CallShape {
   Rows rows;
+  /// A float type.
   DType input = DType::f32;
   DType output = DType::f32;
+  /// Whether the input's columns are `CallOperands::column_bytes` apart.
+  bool strided = false;
 };
 
 /// The activations of one call; see `Matmul::Operands`.
 struct CallOperands {
   Matrix input;
-  const float* input_scales = nullptr;
+  std::int64_t column_bytes = 0;
   const std::int32_t* gather = nullptr;
   Matrix residual = {};
   Matrix output;
 };
+
+/// What back ends see of a weight whose groups are even.
+[[nodiscard]] WeightSpec packed_spec(const WeightSpec& spec, Math math);
 
 /// A packed weight on a device, with the norm before it and the epilogue after it. Every layer that
 /// multiplies by a weight is made of these.
@@ -47,6 +55,7 @@ class Projection {
   Projection(const QuantizedWeight& weight, Device device, const ProjectionOptions& options = {});
 
   [[nodiscard]] Device device() const { return packed_.device(); }
+  /// Of the weight that it was built from.
   [[nodiscard]] const WeightSpec& spec() const { return spec_; }
   [[nodiscard]] std::int64_t packed_bytes() const { return packed_.elements(); }
   [[nodiscard]] QuantizedWeight unpack() const;
@@ -60,20 +69,47 @@ class Projection {
   /// The kernel that `forward` gives dense rows.
   [[nodiscard]] KernelChoice explain(const CallShape& shape, const Hardware& hardware) const;
 
+  /// Empty if the input must be floats.
+  [[nodiscard]] std::optional<InputForm> input_form() const;
+
   void forward(Context& context, const CallShape& shape, const CallOperands& operands) const;
 
-  /// Adds every call of up to `largest.rows.count` rows, aligned or not.
+  /// `input` is known to be sound and to suit `input_form()`.
+  void forward(Context& context, const QuantizedTensor& input, DType output_type,
+               const Matrix& output) const;
+
+  /// Adds every call of up to `largest.rows.count` rows: aligned or not, and quantized in any form.
   void prepare(Preparation& preparation, const CallShape& largest) const;
 
  private:
+  Projection(const CanonicalWeight& canonical, Device device, const ProjectionOptions& options);
+
+  [[nodiscard]] Matmul::Problem quantized_problem(std::int64_t rows, DType output) const;
+  void prepare_quantized(Preparation& preparation, std::int64_t rows, DType output) const;
+
+  void check_context(const Context& context) const;
+
+  /// Adds what belongs to the weight, and runs.
+  void multiply(Context& context, const Matmul::Problem& call, Matmul::Operands operands) const;
+
   WeightSpec spec_;
-  Tensor packed_;
+  WeightSpec packed_spec_;
+  WeightRemainder remainder_;
+  Epilogue epilogue_;
   std::optional<Norm> norm_;
+  std::string kernel_;
+  Math math_;
+
+  // On the device.
+  Tensor packed_;
   std::optional<Tensor> norm_weight_;
   std::optional<Tensor> norm_bias_;
   std::optional<Tensor> bias_;
-  Epilogue epilogue_;
-  std::string kernel_;
+  std::optional<Tensor> column_order_;
+  std::optional<Tensor> multipliers_;
+  std::optional<Tensor> weight_sums_;
+  /// The token scale of expanded input that has no outer scale.
+  std::optional<Tensor> unit_scale_;
 };
 
 }  // namespace narrowgauge

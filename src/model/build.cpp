@@ -89,7 +89,7 @@ NormWeights read_norm(const NormPlan& plan, const WeightSource& source) {
 }
 
 Projection build_projection(const ProjectionPlan& plan, const WeightSource& source, Device device) {
-  ProjectionOptions options = {.epilogue = plan.epilogue};
+  ProjectionOptions options = {.epilogue = plan.epilogue, .math = plan.math};
   if (plan.norm) {
     options.norm = read_norm(*plan.norm, source);
   }

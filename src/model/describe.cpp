@@ -9,11 +9,12 @@ ProjectionDescription describe(const ProjectionPlan& projection, const DecoderPl
   const WeightSpec& spec = projection.spec;
   const Matmul::Problem problem = {
       .rows = {},
-      .weight = spec,
+      .weight = packed_spec(spec, projection.math),
       .input = plan.dtype,
       .norm = projection.norm ? std::optional(projection.norm->norm) : std::nullopt,
       .epilogue = projection.epilogue,
       .output = &projection == &plan.head ? DType::f32 : plan.dtype,
+      .math = projection.math,
   };
   return {
       .name = std::string(projection.name),
@@ -21,7 +22,7 @@ ProjectionDescription describe(const ProjectionPlan& projection, const DecoderPl
       .in_features = spec.k,
       .scheme = spec.scheme,
       .element = spec.element,
-      .bytes = backend_of(plan.device.kind).layout.packed_bytes(spec),
+      .bytes = backend_of(plan.device.kind).layout.packed_bytes(problem.weight),
       .explain =
           [problem](std::int64_t rows, const Hardware& hardware) {
             Matmul::Problem call = problem;

@@ -140,7 +140,7 @@ class Planner {
 
   ProjectionPlan projection(std::string_view name, const std::string& block,
                             const Modules& modules) {
-    ProjectionPlan plan = {.name = name};
+    ProjectionPlan plan = {.name = name, .math = options_.math};
     const std::int64_t total = std::reduce(modules.outputs.begin(), modules.outputs.end());
     std::optional<DType> stored;
     for (std::size_t part = 0; part < modules.names.size(); ++part) {
@@ -204,6 +204,7 @@ class Planner {
         .spec = spec(options_.head_scheme, claim(weight), weight.shape),
         .weights = {weight},
         .norm = norm(concat(prefix_, names_.final_norm)),
+        .math = options_.math,
     };
   }
 

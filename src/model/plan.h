@@ -30,6 +30,7 @@ struct ProjectionPlan {
   std::vector<TensorRequest> biases = {};
   std::optional<NormPlan> norm = {};
   Epilogue epilogue = {};
+  Math math = Math::exact;
 };
 
 struct BlockPlan {

@@ -53,16 +53,12 @@ Runtime& runtime(int /*index*/) {
 
 const Backend& backend() {
   static const PlainLayout layout;
-  static const Backend backend = {.runtime = runtime,
-                                  .layout = layout,
-                                  .kernel_lists = {only_kernel<Prologue>(),
-                                                   only_kernel<Matmul>(),
-                                                   only_kernel<CacheAppend>(),
-                                                   only_kernel<Attention>(),
-                                                   only_kernel<Embedding>(),
-                                                   only_kernel<Sampling>(),
-                                                   {},
-                                                   {}}};
+  static const Backend backend = {
+      .runtime = runtime,
+      .layout = layout,
+      .kernel_lists = {only_kernel<Prologue>(), only_kernel<Matmul>(), only_kernel<CacheAppend>(),
+                       only_kernel<Attention>(), only_kernel<Embedding>(), only_kernel<Sampling>(),
+                       only_kernel<BlockQuantize>(), only_kernel<BlockDequantize>()}};
   return backend;
 }
 

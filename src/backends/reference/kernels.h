@@ -16,6 +16,15 @@ void compute(const CacheAppend::Problem& problem, const CacheAppend::Operands& o
 void compute(const Attention::Problem& problem, const Attention::Operands& operands, int threads);
 void compute(const Embedding::Problem& problem, const Embedding::Operands& operands, int threads);
 void compute(const Sampling::Problem& problem, const Sampling::Operands& operands, int threads);
+void compute(const BlockQuantize::Problem& problem, const BlockQuantize::Operands& operands,
+             int threads);
+void compute(const BlockView& view, const BlockDequantize::Operands& operands, int threads);
+
+[[nodiscard]] double activate(Activation activation, double x);
+
+[[nodiscard]] inline std::byte* bytes(void* array) {
+  return static_cast<std::byte*>(array);
+}
 
 [[nodiscard]] inline std::vector<float> read(const std::byte* array, DType type,
                                              std::int64_t count) {
@@ -24,7 +33,8 @@ void compute(const Sampling::Problem& problem, const Sampling::Operands& operand
   return values;
 }
 
-[[nodiscard]] inline double dot(std::span<const float> a, std::span<const float> b) {
+template <class First, class Second>
+[[nodiscard]] double dot(const First& a, const Second& b) {
   double sum = 0;
 #pragma omp simd reduction(+ : sum) simdlen(8)
   for (std::size_t i = 0; i < a.size(); ++i) {

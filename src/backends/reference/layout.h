@@ -4,12 +4,15 @@
 
 namespace narrowgauge::reference {
 
-/// The dense rows of the codes, followed by the dense rows of the scales.
+/// The dense rows of the codes, then those of the scales, the zeros and the outer scales.
 class PlainLayout final : public WeightLayout {
  public:
+  /// A part that the scheme lacks has rows of no bytes.
   struct Parts {
     Matrix codes;
     Matrix scales;
+    Matrix zeros;
+    Matrix outer_scales;
   };
 
   [[nodiscard]] static Parts parts_of(const WeightSpec& spec, const std::byte* packed);

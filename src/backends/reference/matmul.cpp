@@ -6,8 +6,79 @@
 #include "backends/reference/layout.h"
 #include "core/parallel.h"
 
+// Both operands are decoded to double, which holds a code times its scales without rounding.
 namespace narrowgauge::reference {
 namespace {
+
+using Values = std::vector<double>;
+
+/// Raw sums leave out the scales of tokens and of channels, but not those of groups.
+bool wants_raw_sums(const Matmul::Problem& problem) {
+  return problem.output == DType::i32;
+}
+
+Values decode_token(const Matmul::Problem& problem, const Matmul::Operands& operands,
+                    std::int64_t row) {
+  const std::vector codes = read(operands.input.values.row(row), problem.input, problem.weight.k);
+  Values values(codes.begin(), codes.end());
+  if (!problem.has_token_scales()) {
+    return values;
+  }
+  const TokenScales& terms = operands.input_scales;
+  const std::int64_t group_columns = problem.token_group_columns();
+  for (std::int64_t column = 0; column < problem.weight.k; ++column) {
+    const std::int64_t group = group_columns != 0 ? column / group_columns : 0;
+    const std::int64_t index = row * terms.token_stride + group * terms.group_stride;
+    values[column] -= problem.has_token_zeros() ? terms.zeros[index] : 0;
+    values[column] *= wants_raw_sums(problem) ? 1 : terms.scales[index];
+  }
+  return values;
+}
+
+Values decode_channel(const Matmul::Problem& problem, const std::byte* packed,
+                      std::int64_t channel) {
+  const WeightSpec& spec = problem.weight;
+  const PlainLayout::Parts parts = PlainLayout::parts_of(spec, packed);
+  const std::vector codes = read(parts.codes.row(channel), spec.element, spec.k);
+  Values values(codes.begin(), codes.end());
+  if (!spec.scheme.weights) {
+    return values;
+  }
+
+  const Quantization& format = *spec.scheme.weights;
+  const bool raw = wants_raw_sums(problem);
+  const double outer =
+      format.outer_block && !raw ? load_number(parts.outer_scales.row(channel), DType::f32, 0) : 1;
+  const std::int64_t size = spec.group_size();
+  for (std::int64_t group = 0; group * size < spec.k; ++group) {
+    const auto term = [&](const Matrix& part, DType type) -> double {
+      return load_number(part.row(channel), type, group);
+    };
+    const ZeroPoints kind = format.zero_points;
+    const double zero = kind == ZeroPoints::integer ? term(parts.zeros, DType::i8) : 0;
+    const double offset = kind == ZeroPoints::offset ? term(parts.zeros, format.scale_type) : 0;
+    const double scale =
+        raw && !spec.has_group_scales() ? 1 : term(parts.scales, format.scale_type);
+    const std::int64_t count = std::min(size, spec.k - group * size);
+    for (double& value : std::span(values).subspan(group * size, count)) {
+      value = ((value - zero) * scale + offset) * outer;
+    }
+  }
+  return values;
+}
+
+/// One channel of the product, for every row, up to and including the bias.
+Values channel_sums(const Matmul::Problem& problem, const Matmul::Operands& operands,
+                    const std::vector<Values>& tokens, std::int64_t channel) {
+  const Values weights = decode_channel(problem, operands.weight, channel);
+  const double bias = operands.bias != nullptr ? operands.bias[channel] : 0;
+  Values sums(tokens.size());
+  std::ranges::transform(tokens, sums.begin(),
+                         [&](const Values& token) { return dot(token, weights) + bias; });
+  return sums;
+}
+
+}  // namespace
 
 double activate(Activation activation, double x) {
   using std::numbers::inv_sqrtpi;
@@ -27,57 +98,26 @@ double activate(Activation activation, double x) {
   return x;
 }
 
-/// One channel of the product, for every row, up to and including the bias. Scales multiply the sum
-/// of their group, so no decoded weight is ever rounded.
-std::vector<double> channel_sums(const Matmul::Problem& problem, const Matmul::Operands& operands,
-                                 std::span<const float> inputs, std::int64_t channel) {
-  const WeightSpec& spec = problem.weight;
-  const PlainLayout::Parts weight = PlainLayout::parts_of(spec, operands.weight);
-  const std::vector<float> codes = read(weight.codes.row(channel), spec.element, spec.k);
-  const std::vector<float> scales =
-      spec.scheme.weights
-          ? read(weight.scales.row(channel), spec.scheme.weights->scale_type, scale_shape(spec)[1])
-          : std::vector{1.0F};
-  const std::int64_t group_size = spec.group_size();
-
-  std::vector<double> sums(problem.rows.count);
-  for (std::int64_t row = 0; row < problem.rows.count; ++row) {
-    for (std::int64_t group = 0; group < std::ssize(scales); ++group) {
-      const std::int64_t begin = group * group_size;
-      const std::int64_t count = std::min(group_size, spec.k - begin);
-      sums[row] += scales[group] * dot(inputs.subspan(row * spec.k + begin, count),
-                                       std::span(codes).subspan(begin, count));
-    }
-    if (spec.scheme.activations) {
-      sums[row] *= operands.input_scales.scales[row];
-    }
-    if (operands.bias != nullptr) {
-      sums[row] += operands.bias[channel];
-    }
-  }
-  return sums;
-}
-
-}  // namespace
-
 void compute(const Matmul::Problem& problem, const Matmul::Operands& operands, int threads) {
   const std::int64_t rows = problem.rows.count;
-  const std::int64_t k = problem.weight.k;
-  std::vector<float> inputs(rows * k);
+  std::vector<Values> tokens(rows);
   for (std::int64_t row = 0; row < rows; ++row) {
-    load_numbers(operands.input.values.row(row), problem.input,
-                 std::span(inputs).subspan(row * k, k));
+    tokens[row] = decode_token(problem, operands, row);
   }
 
   const bool gated = problem.epilogue.gated;
   const Workload columns = {
-      .items = problem.output_columns(), .item_cost = rows * k, .threads = threads};
+      .items = problem.output_columns(), .item_cost = rows * problem.weight.k, .threads = threads};
   parallel_for(columns, [&](std::int64_t column) {
-    const std::vector<double> sums =
-        channel_sums(problem, operands, inputs, gated ? 2 * column : column);
-    const std::vector<double> factors =
-        gated ? channel_sums(problem, operands, inputs, 2 * column + 1) : std::vector(rows, 1.0);
+    const Values sums = channel_sums(problem, operands, tokens, gated ? 2 * column : column);
+    const Values factors =
+        gated ? channel_sums(problem, operands, tokens, 2 * column + 1) : Values(rows, 1.0);
     for (std::int64_t row = 0; row < rows; ++row) {
+      if (wants_raw_sums(problem)) {
+        operands.output.row<std::int32_t>(row)[column] =
+            static_cast<std::int32_t>(std::llround(sums[row]));
+        continue;
+      }
       double value = activate(problem.epilogue.activation, sums[row]) * factors[row];
       if (operands.residual.data != nullptr) {
         value += load_number(operands.residual.row(row), problem.output, column);

@@ -1,15 +1,62 @@
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
+#include "backends/reference/encoding.h"
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
-#include "ops/row_scaling.h"
+#include "ops/scale_layouts.h"
 
 namespace narrowgauge::reference {
 namespace {
 
-void normalise(std::span<float> values, const Norm& norm, const Input& input, DType type) {
+using Problem = Prologue::Problem;
+using Operands = Prologue::Operands;
+using Row = std::vector<float>;
+
+Row load(const Problem& problem, const Input& input, std::int64_t row) {
+  const std::byte* source = input.values.row(problem.rows.gathered ? input.gather[row] : row);
+  const std::int64_t columns = problem.input_columns() * (problem.gate ? 2 : 1);
+  if (!problem.column_map.strided) {
+    return read(source, problem.input, columns);
+  }
+  Row values(columns);
+  for (std::int64_t column = 0; column < columns; ++column) {
+    values[column] = load_number(source + column * input.column_bytes, problem.input, 0);
+  }
+  return values;
+}
+
+void gate(Row& values, Activation activation, DType type) {
+  const std::size_t half = values.size() / 2;
+  for (std::size_t i = 0; i < half; ++i) {
+    const double product = activate(activation, values[i]) * values[half + i];
+    values[i] = round_to(type, static_cast<float>(product));
+  }
+  values.resize(half);
+}
+
+void add_residual(Row& values, const Problem& problem, const Operands& operands, std::int64_t row) {
+  const Row residual = read(operands.input.residual.row(row), problem.input, std::ssize(values));
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    values[i] = round_to(problem.input, values[i] + residual[i]);
+  }
+  if (operands.residual_sum.data != nullptr && !problem.measures) {
+    store_numbers(operands.residual_sum.row(row), problem.input, values);
+  }
+}
+
+/// In double, one pass and two give the same variance.
+void normalise(Row& values, const Norm& norm, const Input& input, DType type) {
+  const auto parameters = [&](const void* array, float absent) {
+    return array != nullptr
+               ? read(static_cast<const std::byte*>(array), norm.parameters, std::ssize(values))
+               : Row(values.size(), absent);
+  };
+  const Row weight = parameters(input.norm_weight, 1);
+  const Row bias = parameters(input.norm_bias, 0);
+
   const auto count = static_cast<double>(values.size());
   const double mean = norm.kind == Norm::Kind::layer
                           ? std::accumulate(values.begin(), values.end(), 0.0) / count
@@ -20,44 +67,125 @@ void normalise(std::span<float> values, const Norm& norm, const Input& input, DT
   }
   const double deviation = std::sqrt(squares / count + norm.epsilon);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    const double bias =
-        input.norm_bias != nullptr ? static_cast<const float*>(input.norm_bias)[i] : 0;
-    const double normed =
-        (values[i] - mean) / deviation * static_cast<const float*>(input.norm_weight)[i] + bias;
+    const double normed = (values[i] - mean) / deviation * weight[i] + bias[i];
     values[i] = round_to(type, static_cast<float>(normed));
   }
 }
 
-float largest_magnitude(std::span<const float> values, DType type) {
-  float largest = RowScaling::floor(type);
-  for (const float value : values) {
-    if (std::isnan(value)) {
-      return value;
+Row map_columns(const Row& values, const Problem& problem, const Input& input) {
+  Row mapped(problem.columns);
+  for (std::int64_t column = 0; column < problem.columns; ++column) {
+    const std::int64_t source = problem.column_map.reordered_from ? input.order[column] : column;
+    if (source >= 0) {
+      const float multiplier = problem.column_map.multiplied ? input.multipliers[column] : 1;
+      mapped[column] = round_to(problem.input, values[source] * multiplier);
     }
-    largest = std::max(largest, std::abs(value));
   }
-  return largest;
+  return mapped;
+}
+
+/// Every step before quantizing.
+Row prepare_row(const Problem& problem, const Operands& operands, std::int64_t row) {
+  Row values = load(problem, operands.input, row);
+  if (problem.gate) {
+    gate(values, *problem.gate, problem.input);
+  }
+  if (problem.residual) {
+    add_residual(values, problem, operands, row);
+  }
+  if (problem.norm) {
+    normalise(values, *problem.norm, operands.input, problem.input);
+  }
+  if (problem.column_map != ColumnMap{}) {
+    values = map_columns(values, problem, operands.input);
+  }
+  if (problem.clamp) {
+    for (float& value : values) {
+      value = std::clamp(value, problem.clamp->low, problem.clamp->high);
+    }
+  }
+  return values;
+}
+
+/// A scale for the whole tensor has only the place of row 0.
+bool owns_scale(const Block& block, std::int64_t row) {
+  return block.rows != Block::kWhole || row == 0;
+}
+
+void quantize_row(Row& values, const Problem& problem, const Operands& operands, std::int64_t row) {
+  const Quantization& quantization = problem.quantization.value();
+  if (problem.sums) {
+    const double sum = std::accumulate(values.begin(), values.end(), 0.0);
+    store_number(bytes(operands.sums), *problem.sums, row, static_cast<float>(sum));
+  }
+  const Encoding encoding = row_encoding(problem, operands.input.given, values);
+  if (owns_scale(quantization.block, row)) {
+    store_number(bytes(operands.scales), quantization.scale_type, row, encoding.scale);
+    if (encoding.zero) {
+      operands.zeros[row] = *encoding.zero;
+    }
+  }
+  std::ranges::transform(values, values.begin(), encoding);
+}
+
+ScaleMatrix block_scales_of(const Problem& problem) {
+  return {.layout = problem.scale_layout,
+          .rows = problem.rows.count,
+          .columns = problem.scales_per_row()};
+}
+
+void quantize_blocks(Row& values, const Problem& problem, const Operands& operands,
+                     std::int64_t row) {
+  const Quantization& format = problem.quantization.value();
+  const BlockScaling scaling = {
+      .quantization = format,
+      .power_of_two = problem.power_of_two_scales,
+      .outer = outer_scale(format, problem.scaling, operands.input.given, values)};
+  if (problem.expands || (format.outer_block && owns_scale(*format.outer_block, row))) {
+    operands.outer_scales[row] = scaling.outer;
+  }
+
+  const ScaleMatrix scales = block_scales_of(problem);
+  for (std::int64_t index = 0; index < scales.columns; ++index) {
+    const std::int64_t begin = index * format.block.columns;
+    const std::span block =
+        std::span(values).subspan(begin, std::min(format.block.columns, problem.columns - begin));
+    const Encoding encoding = scaling.encoding(block);
+    std::ranges::transform(block, block.begin(), encoding);
+    if (!problem.expands) {
+      store_number(bytes(operands.scales), format.scale_type, scales.index(row, index),
+                   encoding.scale);
+      continue;
+    }
+    for (float& value : block) {
+      value = round_to(format.element, value) * encoding.scale;
+    }
+  }
 }
 
 }  // namespace
 
-void compute(const Prologue::Problem& problem, const Prologue::Operands& operands, int threads) {
-  const Input& input = operands.input;
+void compute(const Problem& problem, const Operands& operands, int threads) {
   const Workload rows = {
       .items = problem.rows.count, .item_cost = problem.columns, .threads = threads};
+  if (problem.measures) {
+    Row largest(problem.rows.count);
+    parallel_for(rows, [&](std::int64_t row) {
+      largest[row] = largest_magnitude(prepare_row(problem, operands, row));
+    });
+    *operands.largest = largest_magnitude(largest);
+    return;
+  }
+
+  if (problem.scale_layout != ScaleLayout::row_major) {
+    std::memset(operands.scales, 0, block_scales_of(problem).size());
+  }
   parallel_for(rows, [&](std::int64_t row) {
-    const std::int64_t source = problem.rows.gathered ? input.gather[row] : row;
-    std::vector<float> values = read(input.values.row(source), problem.input, problem.columns);
-    if (problem.norm) {
-      normalise(values, *problem.norm, input, problem.input);
-    }
-    if (problem.quantization) {
-      const auto scaling =
-          RowScaling::of(largest_magnitude(values, problem.input), problem.output());
-      static_cast<float*>(operands.scales)[row] = scaling.scale;
-      for (float& value : values) {
-        value *= scaling.multiplier;
-      }
+    Row values = prepare_row(problem, operands, row);
+    if (problem.block_columns() != 0) {
+      quantize_blocks(values, problem, operands, row);
+    } else if (problem.quantization) {
+      quantize_row(values, problem, operands, row);
     }
     store_numbers(operands.output.row(row), problem.output(), values);
   });
