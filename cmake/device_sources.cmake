@@ -25,6 +25,7 @@ std::span<const SourceFile> embedded_files() {
 endif()
 
 file(GLOB device_files CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/src/backends/cuda/kernels/*")
+list(APPEND device_files "${PROJECT_SOURCE_DIR}/src/formats/swizzles.h")
 set(embedded_files "${PROJECT_BINARY_DIR}/generated/embedded_files.cpp")
 add_custom_command(
   OUTPUT "${embedded_files}"

@@ -7,14 +7,9 @@ const Backend& backend() {
   static const Backend kBackend = {
       .runtime = gpu_runtime,
       .layout = weight_layout(),
-      .kernel_lists = {prologue_kernels(),
-                       matmul_kernels(),
-                       cache_append_kernels(),
-                       attention_kernels(),
-                       embedding_kernels(),
-                       sampling_kernels(),
-                       {},
-                       {}},
+      .kernel_lists = {prologue_kernels(), matmul_kernels(), cache_append_kernels(),
+                       attention_kernels(), embedding_kernels(), sampling_kernels(),
+                       block_quantize_kernels(), block_dequantize_kernels()},
   };
   return kBackend;
 }

@@ -12,5 +12,7 @@ namespace narrowgauge::cuda {
 [[nodiscard]] KernelList<Attention> attention_kernels();
 [[nodiscard]] KernelList<Embedding> embedding_kernels();
 [[nodiscard]] KernelList<Sampling> sampling_kernels();
+[[nodiscard]] KernelList<BlockQuantize> block_quantize_kernels();
+[[nodiscard]] KernelList<BlockDequantize> block_dequantize_kernels();
 
 }  // namespace narrowgauge::cuda

@@ -1,6 +1,8 @@
 #include "backends/cuda/prologue.h"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 
 #include "backends/cuda/kernel_lists.h"
 #include "backends/cuda/launch.h"
@@ -12,23 +14,76 @@ std::string_view norm_tag(const std::optional<Norm>& norm) {
   if (!norm) {
     return "NoNorm";
   }
-  return norm->kind == Norm::Kind::rms ? "RmsNorm" : "LayerNorm";
+  if (norm->kind == Norm::Kind::rms) {
+    return "RmsNorm";
+  }
+  return norm->one_pass ? "OnePassLayerNorm" : "LayerNorm";
 }
+
+constexpr std::int64_t kChunkBytes = 16;
+constexpr int kWarpLanes = 32;
 
 std::int64_t working_row_bytes(const Prologue::Problem& problem) {
-  return round_up(bytes_of(problem.input, problem.columns), 16);
+  return round_up(bytes_of(problem.input, problem.columns), kChunkBytes);
 }
 
-bool fits_shared_memory(const Prologue::Problem& problem, const Hardware& hardware) {
-  return working_row_bytes(problem) <= shared_budget(hardware);
+bool needs_whole_rows(const Prologue::Problem& problem) {
+  const bool has_row_scale =
+      problem.quantization && (problem.block_columns() == 0 || problem.quantization->outer_block) &&
+      (problem.scaling == Scaling::computed || problem.scaling == Scaling::bounded);
+  return problem.norm || problem.sums || has_row_scale;
 }
 
-Program program_of(const Prologue::Problem& problem, const Hardware& hardware) {
-  // Wide blocks finish a row soonest. Once rows fill the chip, narrow ones keep more in flight.
+/// How thread blocks hold the rows.
+struct RowsPlan {
+  enum class Place : std::uint8_t { registers, shared_memory, scratch };
+
+  Place place = Place::registers;
+  int warps = 16;
+  /// For each thread, in registers.
+  int chunks = 0;
+  /// The blocks that share a row.
+  std::int64_t segments = 1;
+};
+
+RowsPlan plan_rows(const Prologue::Problem& problem, const Hardware& hardware) {
+  constexpr std::int64_t kMaxWarps = 16;
+  constexpr std::int64_t kSegmentWarps = 4;
+  // Picking columns one by one takes the registers for their addresses.
+  const bool picks = problem.column_map.strided || problem.column_map.reordered_from;
+  const std::int64_t max_chunks = picks ? 1 : 4;
+  const std::int64_t row_bytes = working_row_bytes(problem);
+  const std::int64_t warp_chunks =
+      std::max<std::int64_t>(1, ceil_div(row_bytes, kWarpLanes * kChunkBytes));
+  const bool whole_rows = needs_whole_rows(problem);
+  if (whole_rows && warp_chunks > kMaxWarps * max_chunks) {
+    const bool fits = row_bytes <= shared_budget(hardware);
+    return {.place = fits ? RowsPlan::Place::shared_memory : RowsPlan::Place::scratch};
+  }
+
+  // Many threads finish a row soonest. Once rows fill the chip, fewer keep more bytes in flight.
   const bool few_rows = problem.rows.count <= std::int64_t{2} * hardware.processors;
+  const auto wanted_warps = static_cast<std::int64_t>(
+      std::bit_ceil(static_cast<std::uint64_t>(ceil_div(warp_chunks, few_rows ? 1 : max_chunks))));
+  const std::int64_t warps = std::min(wanted_warps, whole_rows ? kMaxWarps : kSegmentWarps);
+  const std::int64_t most_chunks = few_rows && !whole_rows ? 1 : max_chunks;
+  const std::int64_t chunks = std::min(ceil_div(warp_chunks, warps), most_chunks);
+  return {.warps = static_cast<int>(warps),
+          .chunks = static_cast<int>(chunks),
+          .segments = ceil_div(warp_chunks, warps * chunks)};
+}
+
+Program program_of(const Prologue::Problem& problem, const RowsPlan& plan) {
   Program program = {"prologue.cuh", "Prologue", prologue_constants(problem)};
-  program.constants.push_back({"kWarps", few_rows ? 16 : 4});
-  program.constants.push_back({"kInShared", fits_shared_memory(problem, hardware) ? 1 : 0});
+  program.constants.insert(
+      program.constants.end(),
+      {{"kWarps", plan.warps},
+       {"kChunks", plan.chunks},
+       {"kResidentWarps", 16},
+       flag("kInShared", plan.place == RowsPlan::Place::shared_memory),
+       flag("kMeasures", problem.measures),
+       type_or_absent("RowSum", problem.sums),
+       layout_constant(problem.expands ? ScaleLayout::row_major : problem.scale_layout)});
   return program;
 }
 
@@ -38,7 +93,8 @@ class RowsKernel final : public Kernel<Prologue> {
 
   [[nodiscard]] Refusal refusal(const Problem& problem,
                                 const Hardware& /*hardware*/) const override {
-    if (problem.rows.count > kMaxExtent || problem.columns > kMaxExtent) {
+    if (problem.rows.count > kMaxExtent ||
+        std::max(problem.columns, problem.input_columns()) > kMaxExtent) {
       return "more than 2^30 rows or columns";
     }
     return std::nullopt;
@@ -46,53 +102,98 @@ class RowsKernel final : public Kernel<Prologue> {
 
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
                                            const Hardware& hardware) const override {
-    return fits_shared_memory(problem, hardware) ? 0
-                                                 : problem.rows.count * working_row_bytes(problem);
+    const bool in_scratch = plan_rows(problem, hardware).place == RowsPlan::Place::scratch;
+    return in_scratch ? problem.rows.count * working_row_bytes(problem) : 0;
   }
 
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& hardware) const override {
-    return {program_of(problem, hardware)};
+    return {program_of(problem, plan_rows(problem, hardware))};
   }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
+    const RowsPlan plan = plan_rows(problem, execution.hardware);
     const device::PrologueParams params = {
         .input = input_params(problem, operands.input),
+        .segments = static_cast<device::u32>(plan.segments),
         .workspace = device_bytes(execution.scratch),
         .working_row_bytes = working_row_bytes(problem),
         .output = device_bytes(operands.output.data),
         .output_row_bytes = operands.output.row_bytes,
-        .scales = static_cast<float*>(operands.scales),
+        .residual_sum = device_bytes(operands.residual_sum.data),
+        .residual_sum_row_bytes = operands.residual_sum.row_bytes,
+        .scales = {operands.scales, problem.rows.count, problem.scales_per_row()},
+        .zeros = operands.zeros,
+        .outer_scales = operands.outer_scales,
+        .sums = operands.sums,
+        .largest = operands.largest,
+        .counters = execution.counters,
     };
-    const bool in_shared = fits_shared_memory(problem, execution.hardware);
-    const LaunchShape shape = {.grid = {problem.rows.count},
+    const bool in_shared = plan.place == RowsPlan::Place::shared_memory;
+    const LaunchShape shape = {.grid = {problem.rows.count * plan.segments},
                                .shared_bytes = in_shared ? params.working_row_bytes : 0};
-    launch(program_of(problem, execution.hardware), shape, &params, execution);
+    launch(program_of(problem, plan), shape, &params, execution);
   }
 };
 
 }  // namespace
 
+std::string_view activation_tag(Activation activation) {
+  // In the order of `Activation`.
+  constexpr std::array kTags = {"Identity", "Relu", "Silu", "Gelu", "GeluTanh"};
+  return kTags.at(static_cast<std::size_t>(activation));
+}
+
 std::vector<Program::Constant> prologue_constants(const Prologue::Problem& problem) {
-  return {
-      {"Input", problem.input}, {"Operand", problem.output()}, {"Norm", norm_tag(problem.norm)}};
+  std::vector<Program::Constant> constants =
+      scaling_constants(problem.quantization, problem.scaling);
+  constants.insert(constants.end(),
+                   {
+                       {"Input", problem.input},
+                       {"Operand", problem.output()},
+                       {"Gate", problem.gate ? activation_tag(*problem.gate) : "Absent"},
+                       flag("kResidual", problem.residual),
+                       {"Norm", norm_tag(problem.norm)},
+                       {"NormParameter", problem.norm ? problem.norm->parameters : DType::f32},
+                       flag("kStrided", problem.column_map.strided),
+                       flag("kReorders", problem.column_map.reordered_from.has_value()),
+                       flag("kMultiplies", problem.column_map.multiplied),
+                       flag("kClamps", problem.clamp.has_value()),
+                       {"kScaleColumns", problem.block_columns()},
+                       flag("kExpands", problem.expands),
+                   });
+  return constants;
 }
 
 bool can_fuse(const Prologue::Problem& problem) {
-  return !problem.quantization ||
-         *problem.quantization == Quantization{.element = problem.quantization->element};
+  if (problem.residual || problem.sums || problem.measures) {
+    return false;
+  }
+  return !problem.quantization || problem.expands ||
+         (problem.block_columns() == 0 && problem.quantization->scale_type == DType::f32);
 }
 
 device::InputParams input_params(const Prologue::Problem& problem, const Input& input) {
+  const Clamp clamp = problem.clamp.value_or(Clamp{});
   return {
       .values = device_bytes(input.values.data),
       .row_bytes = input.values.row_bytes,
-      .gather = problem.rows.gathered ? input.gather : nullptr,
-      .norm_weight = static_cast<const float*>(input.norm_weight),
-      .norm_bias = static_cast<const float*>(input.norm_bias),
-      .epsilon = problem.norm ? problem.norm->epsilon : 0,
       .columns = static_cast<int>(problem.columns),
+      .source_columns = static_cast<int>(problem.input_columns()),
+      .gather = problem.rows.gathered ? input.gather : nullptr,
+      .norm_weight = input.norm_weight,
+      .norm_bias = input.norm_bias,
+      .epsilon = problem.norm ? problem.norm->epsilon : 0,
+      .column_bytes = input.column_bytes,
+      .residual = device_bytes(input.residual.data),
+      .residual_row_bytes = input.residual.row_bytes,
+      .order = input.order,
+      .multipliers = input.multipliers,
+      .clamp_low = clamp.low,
+      .clamp_high = clamp.high,
+      .scaling = scaling_params(problem.quantization.value_or(Quantization{}), input.given,
+                                problem.power_of_two_scales),
   };
 }
 

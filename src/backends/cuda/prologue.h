@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "backends/cuda/kernels/matmul_params.h"
+#include "backends/cuda/scaling.h"
 #include "formats/limits.h"
 #include "narrowgauge/device.h"
 #include "ops/program.h"
@@ -11,11 +12,13 @@
 // What every kernel that runs `RowPrologue` needs from the host.
 namespace narrowgauge::cuda {
 
-/// `Input`, `Operand` and `Norm`.
+[[nodiscard]] std::string_view activation_tag(Activation activation);
+
+/// `Input`, `Operand`, and those that choose the steps.
 [[nodiscard]] std::vector<Program::Constant> prologue_constants(const Prologue::Problem& problem);
 
-/// Whether `RowPrologue` inside another kernel can do all of it: it yields only the operands and
-/// one scale for each row.
+/// Whether `RowPrologue` inside another kernel can do all of it: it yields only the operands, and
+/// an fp32 scale and a zero point for each row.
 [[nodiscard]] bool can_fuse(const Prologue::Problem& problem);
 
 [[nodiscard]] device::InputParams input_params(const Prologue::Problem& problem,

@@ -27,7 +27,8 @@ class FewRowsMatmul {
   static_assert(kRoundStrips * kTokens * kStripPairs <= kWarps * kWarpSize,
                 "each pair of outputs in a round needs a thread");
 
-  using Row = RowPrologue<Config, kWarps / kTokens>;
+  using Copy = MemoryRow<Input, kWarps / kTokens>;
+  using Row = RowPrologue<Config, Copy, /*kHoldsAllRows=*/true>;
   using PartialSums = Vector<Total, 2>[kRoundStrips][kWarps][kTokens][kStripPairs];
 
  public:
@@ -62,11 +63,11 @@ class FewRowsMatmul {
     u8* copy = dynamic_shared_memory() + shared_.input_offset + row * shared_.input_row_bytes;
 
     TokenTerms terms = load_token_terms<Config>(params_.epilogue, token);
-    const Row prologue(params_.input, reinterpret_cast<Input*>(copy), padded_columns);
+    Row prologue(params_.input, Copy(copy, padded_columns));
     prologue.load(token);
     if constexpr (Row::kQuantizes) {
       u8* codes = operands() + row * shared_.operand_row_bytes;
-      terms.scale = prologue.store(reinterpret_cast<Operand*>(codes), padded_columns);
+      terms = prologue.store(codes, padded_columns);
     }
     if (threadIdx.x % (kThreads / kTokens) == 0) {
       token_terms()[row] = terms;

@@ -1,24 +1,9 @@
 #pragma once
 
-#include "integers.h"
+#include "prologue_params.h"
 
-// What the host passes to the prologue and matmul kernels.
+// What the host passes to the matmul kernels.
 namespace narrowgauge::device {
-
-/// The values of a configuration's `Norm`.
-struct NoNorm;
-struct RmsNorm;
-struct LayerNorm;
-
-struct InputParams {
-  const u8* values;
-  i64 row_bytes;
-  const i32* gather;
-  const float* norm_weight;
-  const float* norm_bias;
-  float epsilon;
-  i32 columns;
-};
 
 struct WeightParams {
   const u8* tiles;
@@ -44,16 +29,6 @@ struct EpilogueParams {
   i32 channels;
   /// Whether the output and the residual are aligned to two elements.
   bool aligned_pairs;
-};
-
-struct PrologueParams {
-  InputParams input;
-  /// Room for every row, used if a row is too long for shared memory.
-  u8* workspace;
-  i64 working_row_bytes;
-  u8* output;
-  i64 output_row_bytes;
-  float* scales;
 };
 
 struct MatmulParams {

@@ -19,6 +19,10 @@ struct e4m3 {
   u8 bits;
 };
 
+struct e5m2 {
+  u8 bits;
+};
+
 /// Only tags: two of them share a byte.
 struct i4;
 struct e2m1;
@@ -45,6 +49,16 @@ struct Selection<false, IfTrue, IfFalse> {
 };
 template <bool kCondition, class IfTrue, class IfFalse>
 using Select = typename Selection<kCondition, IfTrue, IfFalse>::Type;
+
+template <class T>
+constexpr bool kPresent = !kSame<T, Absent>;
+
+template <class T>
+constexpr int kBitsOf = 8 * sizeof(T);
+template <>
+constexpr int kBitsOf<i4> = 4;
+template <>
+constexpr int kBitsOf<e2m1> = 4;
 
 /// The unsigned integer as wide as a `T` of 2, 4 or 8 bytes.
 template <class T>
@@ -104,6 +118,12 @@ __device__ inline float to_float(e4m3 value) {
   return to_float(f16{static_cast<u16>(widen_e4m3_pair(value.bits))});
 }
 
+__device__ inline float to_float(e8m0 value) {
+  // The first mantissa bit makes byte 0 the subnormal 2^-127, and byte 255 NaN.
+  const bool is_extreme = value.bits == 0 || value.bits == 0xFF;
+  return __uint_as_float(u32{value.bits} << 23 | (is_extreme ? 1U << 22 : 0));
+}
+
 __device__ inline float to_float(i8 value) {
   return value;
 }
@@ -125,24 +145,49 @@ __device__ inline u32 pack_pair(float low, float high) {
   return pair;
 }
 
-__device__ inline e4m3 round_to_e4m3(float value) {
-#if __CUDA_ARCH__ >= 890
-  u16 pair;
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(pair) : "f"(value));
-  return {static_cast<u8>(pair)};
-#else
+/// The code of an e4m3 or e5m2, for cards that have no instruction for it.
+template <class T>
+__device__ inline u32 round_to_fp8(float value) {
+  constexpr bool kE4m3 = kSame<T, e4m3>;
+  constexpr int kDroppedBits = kE4m3 ? 20 : 21;
+  constexpr float kSmallestNormal = kE4m3 ? 0x1p-6F : 0x1p-14F;
   if (value != value) {
-    return {0x7F};
+    return 0x7F;
   }
-  // Scaled by 2^-120, fp32's exponent field is e4m3's. Adding a number whose last place is the
-  // code's last place rounds the magnitude first.
-  const float magnitude = fminf(fabsf(value), 448.0F);
-  const float binade = __uint_as_float(__float_as_uint(fmaxf(magnitude, 0x1p-6F)) & 0x7F800000);
-  const float carrier = binade * 0x1p20F;
+  // Adding a number whose last place is the code's last place rounds the magnitude. Scaled so that
+  // the smallest normal numbers meet, fp32's exponent field is then the code's.
+  const float magnitude = fminf(fabsf(value), kE4m3 ? 448.0F : 57344.0F);
+  const u32 binade = __float_as_uint(fmaxf(magnitude, kSmallestNormal)) & 0x7F800000;
+  const float carrier = __uint_as_float(binade) * (1 << kDroppedBits);
   const float rounded = __fsub_rn(__fadd_rn(magnitude, carrier), carrier);
   const u32 sign = (__float_as_uint(value) >> 24) & 0x80;
-  return {static_cast<u8>(sign | (__float_as_uint(rounded * 0x1p-120F) >> 20))};
+  return sign | (__float_as_uint(rounded * (0x1p-126F / kSmallestNormal)) >> kDroppedBits);
+}
+
+/// Two floats as e4m3 or e5m2 codes, `low` in the low byte.
+template <class T>
+__device__ inline u16 pack_fp8_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 890
+  u16 pair;
+  if constexpr (kSame<T, e4m3>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+#else
+  return round_to_fp8<T>(low) | round_to_fp8<T>(high) << 8;
 #endif
+}
+
+/// Codes count halves up to 2, ones up to 4 and twos up to 6. Each stretch is one saturating ramp,
+/// added to a number whose last place is 1. The ramps take NaN to 0.
+__device__ inline u32 round_to_e2m1(float value) {
+  const float half = __fmul_rn(value, 0.5F);  // which also clears the sign of a NaN
+  float count = fmaf(__saturatef(fabsf(half)), 4.0F, 0x1p23F);
+  count = fmaf(__saturatef(fabsf(half) - 1.0F), 2.0F, count);
+  count += __saturatef(fabsf(half) - 2.0F);
+  return (__float_as_uint(count) & 7) | (__float_as_uint(half) >> 31 << 3);
 }
 
 /// Codes saturate, and i8 takes NaN to 0.
@@ -151,7 +196,7 @@ __device__ inline T from_float(float value) {
   if constexpr (kSame<T, f32>) {
     return value;
   } else if constexpr (kSame<T, e4m3>) {
-    return round_to_e4m3(value);
+    return {static_cast<u8>(pack_fp8_pair<T>(value, 0.0F))};
   } else if constexpr (kSame<T, i8>) {
     i32 code;
     asm("cvt.rni.sat.s8.f32 %0, %1;" : "=r"(code) : "f"(value));

@@ -1,188 +1,323 @@
 #pragma once
 
-#include "async_copy.cuh"
-#include "matmul_params.h"
-#include "memory.cuh"
-#include "threads.cuh"
+#include "epilogue.cuh"
+#include "row_norm.cuh"
+#include "scaling.cuh"
 
 namespace narrowgauge::device {
 
-/// Elements `[first, first + kCount)` of an array of any alignment; zero from `size` on.
-template <int kCount, class T>
-__device__ inline Vector<T, kCount> load_clipped(const T* array, int first, int size) {
-  using Chunk = Vector<T, kCount>;
-  if (first + kCount <= size && is_aligned<Chunk>(array)) {
-    return *reinterpret_cast<const Chunk*>(array + first);
-  }
-  Chunk chunk;
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    chunk[i] = first + i < size ? array[first + i] : T{};
-  }
-  return chunk;
-}
-
-template <int kCount, class T>
-__device__ inline void store_clipped(T* array, int first, int size, Vector<T, kCount> chunk) {
-  using Chunk = Vector<T, kCount>;
-  if (first + kCount <= size && is_aligned<Chunk>(array)) {
-    *reinterpret_cast<Chunk*>(array + first) = chunk;
-    return;
-  }
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    if (first + i < size) {
-      array[first + i] = chunk[i];
-    }
-  }
-}
-
-/// The `Prologue` operation on one row, by a team of `kTeamWarps` neighbouring warps. All the teams
-/// of a block go through it together. A thread keeps to its own chunks of the working copy, so only
-/// the reductions need a barrier.
-template <class Config, int kTeamWarps>
+/// The `Prologue` operation on one row, by the team that holds it in a `Row`. All the teams of a
+/// block go through it together. If they hold all the rows there are, they measure the tensor too.
+template <class Config, class Row, bool kHoldsAllRows = false>
 class RowPrologue {
   using Input = typename Config::Input;
-  using Operand = typename Config::Operand;
   using Norm = typename Config::Norm;
+  using NormParameter = typename Config::NormParameter;
+  using Element = typename Config::Element;
+  using Scale = typename Config::ElementScale;
+  using Scaling = typename Config::Scaling;
+  using Chunk = typename Row::Chunk;
 
-  static constexpr int kTeamThreads = kTeamWarps * kWarpSize;
-  static constexpr int kChunk = 16 / sizeof(Input);
-  using Chunk = Vector<Input, kChunk>;
+  static constexpr int kChunk = Row::kChunk;
+  static constexpr bool kNormalizes = !kSame<Norm, NoNorm>;
+  static constexpr bool kGates = kPresent<typename Config::Gate>;
+  static constexpr bool kMeasuresTensor = kHoldsAllRows && kSame<Scaling, Measured>;
+  static constexpr bool kMeasures =
+      kSame<Scaling, Computed> || kSame<Scaling, Bounded> || kMeasuresTensor;
+
+  using ChunkAffine = Affine<NormParameter, kChunk>;
+  using Order = Packed<i32, kChunk>;
 
  public:
-  static constexpr bool kQuantizes = !kSame<Input, Operand>;
+  static constexpr bool kQuantizes = kPresent<Element>;
 
-  /// `copy` is aligned room for `padded_columns`, a whole number of chunks.
-  __device__ RowPrologue(const InputParams& input, Input* copy, int padded_columns)
-      : input_(input), copy_(copy), padded_columns_(padded_columns) {}
+  __device__ RowPrologue(const InputParams& input, Row row) : input_(input), row_(row) {
+    if constexpr (!kSame<Scaling, Computed> && !kMeasuresTensor) {
+      given_ = given_number(input.scaling);
+    }
+  }
 
-  /// A norm's parameters are constants, so they can be on their way before the row exists.
+  /// A prefetch reads nothing, so these can be on their way before the previous kernel has ended.
   static __device__ void prefetch_parameters(const InputParams& input) {
-    if constexpr (!kSame<Norm, NoNorm>) {
-      constexpr int kLineFloats = 32;
-      for (int i = threadIdx.x * kLineFloats; i < input.columns; i += blockDim.x * kLineFloats) {
-        prefetch_to_l2(input.norm_weight + i);
-      }
+    if constexpr (kNormalizes) {
+      prefetch<NormParameter>(input.norm_weight, input.source_columns);
+      prefetch<NormParameter>(input.norm_bias, input.source_columns);
+    }
+    if constexpr (Config::kReorders) {
+      prefetch<i32>(input.order, input.columns);
+    }
+    if constexpr (Config::kMultiplies) {
+      prefetch<f32>(input.multipliers, input.columns);
     }
   }
 
-  /// Leaves the gathered and normalised row in the working copy, padded with zeros.
-  __device__ void load(int row) const {
+  /// Takes a row through every step but the last, and keeps it, padded with zeros.
+  __device__ void load(int row, u8* residual_sum = nullptr) {
     const i64 source_row = input_.gather == nullptr ? row : input_.gather[row];
-    const auto* source =
-        reinterpret_cast<const Input*>(input_.values + source_row * input_.row_bytes);
-    const bool can_copy_async = is_aligned<Chunk>(source) && __isShared(copy_);
-    for_each_chunk([&](int first, Chunk& chunk) {
-      if (can_copy_async && first + kChunk <= input_.columns) {
-        copy_async(shared_address(&chunk), source + first);
-      } else {
-        chunk = load_clipped<kChunk>(source, first, input_.columns);
-      }
-    });
-    close_copy_group();
-    wait_for_copy_groups<0>();
-    if constexpr (!kSame<Norm, NoNorm>) {
-      normalize();
+    source_ = input_.values + source_row * input_.row_bytes;
+
+    if constexpr (Config::kReorders) {
+      load_reordered();
+    } else if constexpr (kNormalizes) {
+      const ChunkAffine first_affine = load_affine(row_.start);
+      load_in_order(row, residual_sum);
+      normalize(first_affine);
+    } else {
+      load_in_order(row, residual_sum);
+    }
+    if constexpr (Config::kMultiplies) {
+      multiply();
+    }
+    if constexpr (Config::kClamps) {
+      clamp();
     }
   }
 
-  /// Writes the first `columns` operands of the loaded row, and returns their scale.
-  __device__ float store(Operand* output, int columns) const {
-    if constexpr (kQuantizes) {
-      return quantize(output, columns);
+  __device__ const Row& row() const { return row_; }
+
+  /// Writes the first `columns` outputs of the loaded row, and returns its outermost scale. One
+  /// thread for each block of columns calls `keep_scale(block, scale)`.
+  template <class KeepScale>
+  __device__ TokenTerms store(u8* output, int columns, KeepScale keep_scale) const {
+    if constexpr (!kQuantizes) {
+      row_.for_each([&](int first, Chunk chunk) { chunk.store(output, first, columns); });
+      return {};
+    } else if constexpr (Config::kScaleColumns == 0) {
+      return quantize_row(output, columns);
     } else {
-      for_each_chunk(
-          [&](int first, Chunk& chunk) { store_clipped(output, first, columns, chunk); });
-      return 1.0F;
+      return quantize_blocks(output, columns, keep_scale);
     }
+  }
+
+  __device__ TokenTerms store(u8* output, int columns) const {
+    return store(output, columns, [](int /*block*/, Scale /*scale*/) {});
   }
 
  private:
-  template <class Visit>
-  __device__ void for_each_chunk(Visit visit) const {
-    const int start = threadIdx.x % kTeamThreads * kChunk;
+  template <class T>
+  static __device__ void prefetch(const void* array, int count) {
+    constexpr int kLine = 128 / sizeof(T);
+    const int end = array == nullptr ? 0 : count;
 #pragma unroll 1
-    for (int first = start; first < padded_columns_; first += kTeamThreads * kChunk) {
-      visit(first, *reinterpret_cast<Chunk*>(copy_ + first));
+    for (int i = threadIdx.x * kLine; i < end; i += blockDim.x * kLine) {
+      prefetch_to_l2(static_cast<const T*>(array) + i);
     }
   }
 
-  /// Combines `term(value, column)` over the padded row. Each instantiation has a mailbox of its
-  /// own, which spares a second barrier.
-  template <class Combine, class Term>
-  __device__ float reduce(Combine combine, Term term) const {
-    __shared__ float mailbox[32];
-    float total = 0.0F;
-    for_each_chunk([&](int first, Chunk chunk) {
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        total = combine(total, term(to_float(chunk[i]), first + i));
-      }
-    });
-    const int warp = threadIdx.x / kWarpSize;
-    mailbox[warp] = reduce_lanes(total, combine);
-    __syncthreads();
-    const int teammate = warp / kTeamWarps * kTeamWarps + lane_index() % kTeamWarps;
-    return reduce_lanes<kTeamWarps>(mailbox[teammate], combine);
-  }
-
-  __device__ void normalize() const {
-    constexpr bool kCentres = kSame<Norm, LayerNorm>;
-    const int columns = input_.columns;
-    float mean = 0.0F;
-    if constexpr (kCentres) {
-      mean = reduce(Sum(), [](float x, int) { return x; }) / columns;
-    }
-    const float squares = reduce(Sum(), [&](float x, int column) {
-      return kCentres && column >= columns ? 0.0F : (x - mean) * (x - mean);
-    });
-    const float factor = rsqrtf(squares / columns + input_.epsilon);
-
-    const int bias_columns = input_.norm_bias == nullptr ? 0 : columns;
-    for_each_chunk([&](int first, Chunk& stored) {
-      const auto weights = load_clipped<kChunk>(input_.norm_weight, first, columns);
-      Vector<f32, kChunk> biases = {};
-      if (first < bias_columns) {
-        biases = load_clipped<kChunk>(input_.norm_bias, first, columns);
-      }
-      Chunk chunk = stored;
-#pragma unroll
-      for (int i = 0; i < kChunk; ++i) {
-        chunk[i] = from_float<Input>((to_float(chunk[i]) - mean) * factor * weights[i] + biases[i]);
-      }
-      stored = chunk;
+  /// Elements `index_at(i)` of an array, and 0 for negative indices.
+  template <class T, class IndexAt>
+  static __device__ Packed<T, kChunk> pick(const void* array, i64 element_bytes, IndexAt index_at) {
+    using Piece = typename Packed<T, kChunk>::Piece;
+    return Packed<T, kChunk>::of_pieces([&](int i) {
+      const int index = index_at(i);
+      const u8* element = static_cast<const u8*>(array) + index * element_bytes;
+      return index < 0 ? 0 : *reinterpret_cast<const Piece*>(element);
     });
   }
 
-  __device__ float quantize(Operand* output, int columns) const {
-    const MaxOrNan larger;
-    const float floor = to_float(from_float<Input>(1e-6F));
-    const float largest = larger(reduce(larger, [](float x, int) { return fabsf(x); }), floor);
-
-    constexpr float kLargestCode = kSame<Operand, i8> ? 127.0F : 448.0F;
-    float scale = largest / kLargestCode;
-    float multiplier = kLargestCode / largest;
-    if constexpr (kSame<Operand, e4m3>) {
-      constexpr float kLargestMultiplier = 448.0F * 512.0F;
-      scale = larger(scale, 1.0F / kLargestMultiplier);
-      multiplier = multiplier > kLargestMultiplier ? kLargestMultiplier : multiplier;
+  __device__ Chunk fetch(int first) const {
+    const int columns = input_.source_columns;
+    if constexpr (Config::kStrided) {
+      return pick<Input>(source_, input_.column_bytes,
+                         [&](int i) { return first + i < columns ? first + i : -1; });
+    } else {
+      return Chunk::load(source_, first, columns);
     }
+  }
 
-    for_each_chunk([&](int first, Chunk chunk) {
-      Vector<Operand, kChunk> codes;
+  __device__ void load_in_order(int row, u8* residual_sum) {
+    if constexpr (kGates || Config::kResidual || Config::kStrided) {
+      const u8* residual = input_.residual + row * input_.residual_row_bytes;
+      row_.fill([&](int first) { return fetch_terms(first, residual); },
+                [&](int first, const Terms& terms) { return combine(first, terms, residual_sum); });
+    } else {
+      row_.copy_from(source_, input_.columns);
+    }
+  }
+
+  struct Terms {
+    Chunk values;
+    Chunk ups;
+    Chunk residuals;
+  };
+
+  __device__ Terms fetch_terms(int first, const u8* residual) const {
+    Terms terms = {.values = fetch(first)};
+    if constexpr (kGates) {
+      terms.ups = Chunk::load(source_ + input_.columns * sizeof(Input), first, input_.columns);
+    }
+    if constexpr (Config::kResidual) {
+      terms.residuals = Chunk::load(residual, first, input_.columns);
+    }
+    return terms;
+  }
+
+  __device__ Chunk combine(int first, const Terms& terms, u8* residual_sum) const {
+    Chunk chunk = terms.values;
+    if constexpr (kGates) {
+      chunk = Chunk::of([&](int i) { return __fmul_rn(Config::Gate::of(chunk[i]), terms.ups[i]); });
+    }
+    if constexpr (Config::kResidual) {
+      chunk = Chunk::of([&](int i) { return chunk[i] + terms.residuals[i]; });
+      if (residual_sum != nullptr) {
+        chunk.store(residual_sum, first, input_.columns);
+      }
+    }
+    return chunk;
+  }
+
+  __device__ ChunkAffine load_affine(int first) const {
+    if (first >= input_.columns) {
+      return {};
+    }
+    return ChunkAffine::load(input_, [&](const void* array) {
+      return ChunkAffine::Chunk::load(array, first, input_.columns);
+    });
+  }
+
+  /// The parameters of a thread's first chunk have travelled with the row.
+  __device__ void normalize(const ChunkAffine& first_affine) {
+    const RowStatistics<Norm> statistics(row_, input_.columns, input_.epsilon);
+    ChunkAffine affine = first_affine;
+    row_.transform([&](int first, Chunk chunk) {
+      chunk = affine.apply(chunk, statistics);
+      affine = load_affine(first + Row::kStride);
+      return chunk.clipped(input_.columns - first);
+    });
+  }
+
+  /// Statistics are over the columns as they arrive. Each thread then picks its own from the
+  /// source.
+  __device__ void load_reordered() {
+    if constexpr (kNormalizes) {
+      const auto fetch_source = [&](int first) { return fetch(first); };
+      using Source = StreamedRow<RowTeam<Input, Row::kTeamWarps>, decltype(fetch_source)>;
+      const int columns = input_.source_columns;
+      const RowStatistics<Norm> statistics(Source{{}, fetch_source, columns}, columns,
+                                           input_.epsilon);
+      pick_columns([&](Chunk chunk, auto column_at) {
+        const auto affine = ChunkAffine::load(input_, [&](const void* array) {
+          return pick<NormParameter>(array, sizeof(NormParameter), column_at);
+        });
+        chunk = affine.apply(chunk, statistics);
+        return Chunk::of_pieces([&](int i) { return column_at(i) < 0 ? 0 : chunk.piece(i); });
+      });
+    } else {
+      pick_columns([](Chunk chunk, auto /*column_at*/) { return chunk; });
+    }
+  }
+
+  template <class Finish>
+  __device__ void pick_columns(Finish finish) {
+    const i64 column_bytes = Config::kStrided ? input_.column_bytes : sizeof(Input);
+    row_.fill([&](int first) { return Order::load(input_.order, first, input_.columns); },
+              [&](int first, const Order& order) {
+                const auto column_at = [&](int i) {
+                  return first + i < input_.columns ? static_cast<int>(order.piece(i)) : -1;
+                };
+                return finish(pick<Input>(source_, column_bytes, column_at), column_at);
+              });
+  }
+
+  __device__ void multiply() {
+    row_.transform([&](int first, Chunk chunk) {
+      const auto multipliers = Packed<f32, kChunk>::load(input_.multipliers, first, input_.columns);
+      return Chunk::of([&](int i) { return __fmul_rn(chunk[i], multipliers[i]); });
+    });
+  }
+
+  __device__ void clamp() {
+    row_.transform([&](int first, Chunk chunk) {
+      const auto clamped = [&](int i) {
+        return at_most(at_least(chunk[i], input_.clamp_low), input_.clamp_high);
+      };
+      return Chunk::of(clamped).clipped(input_.columns - first);
+    });
+  }
+
+  /// The largest magnitude under the outermost scale, unless a number is given in its place.
+  __device__ float largest_or_given() const {
+    if constexpr (kMeasuresTensor) {
+      return largest_magnitude<Config::kWarps>(row_);
+    } else if constexpr (kMeasures) {
+      return largest_magnitude<Row::kTeamWarps>(row_);
+    } else {
+      return given_;
+    }
+  }
+
+  template <class Combine>
+  __device__ float extreme(Combine combine, float neutral) const {
+    return reduce_rows<Row::kTeamWarps>(row_, neutral, combine, [&](float x, int column) {
+      return column < input_.columns ? x : neutral;
+    });
+  }
+
+  __device__ auto row_scale() const {
+    using Result = RowScale<Element, Scaling, Config::kZeroPoint>;
+    if constexpr (kSame<Scaling, GivenDivisor> || kSame<Scaling, GivenMultiplier>) {
+      return Result::of_given(given_, input_.scaling.zero_point);
+    } else if constexpr (Config::kZeroPoint) {
+      const float infinity = __uint_as_float(0x7F800000);
+      return Result::of_range(extreme(MinOrNan(), infinity), extreme(MaxOrNan(), -infinity));
+    } else if constexpr (kSame<Scaling, Bounded>) {
+      return Result::of_largest(at_most(largest_or_given(), given_));
+    } else {
+      constexpr bool kCouldStoreZero = kSame<Element, i8> && kSame<Scale, f16>;
+      const float floor = fmaxf(to_float(from_float<Input>(1e-6F)),
+                                kCouldStoreZero ? kLargestCode<i8> * kSmallestHalf : 0.0F);
+      return Result::of_largest(at_least(largest_or_given(), floor));
+    }
+  }
+
+  __device__ TokenTerms quantize_row(u8* output, int columns) const {
+    const auto scale = row_scale();
+    row_.for_each([&](int first, Chunk chunk) {
+      auto codes = scale.encode(unpack(chunk));
+      if constexpr (Config::kZeroPoint) {
+        codes = codes.clipped(input_.columns - first);
+      }
+      codes.store(output, first, columns);
+    });
+    return {.scale = scale.scale, .zero = scale.zero};
+  }
+
+  template <class KeepScale>
+  __device__ TokenTerms quantize_blocks(u8* output, int columns, KeepScale keep_scale) const {
+    constexpr int kBlockColumns = Config::kScaleColumns;
+    float outer = 1.0F;
+    if constexpr (Config::kOuterScale) {
+      outer = outer_scale_of<Element, Scaling>(largest_or_given());
+    }
+    row_.for_each([&](int first, Chunk chunk) {
+      const Floats<kChunk> values = unpack(chunk);
+      float largest = 0.0F;
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        codes[i] = from_float<Operand>(to_float(chunk[i]) * multiplier);
+        largest = at_least(largest, fabsf(values[i]));
       }
-      store_clipped(output, first, columns, codes);
+      largest = reduce_lanes<kBlockColumns / kChunk>(largest, MaxOrNan());
+
+      const BlockScale<Element, Scale, Config::kOuterScale> scale(largest, outer, input_.scaling);
+      const Floats<kChunk> quotients = scale.quotients(values);
+      const auto codes = Packed<Element, kChunk>::of([&](int i) { return quotients[i]; });
+      if constexpr (Config::kExpands) {
+        const auto expanded = [&](int i) { return codes[i] * scale.value(); };
+        Packed<bf16, kChunk>::of(expanded).store(output, first, columns);
+      } else {
+        codes.store(output, first, columns);
+        if (first % kBlockColumns == 0 && first < columns) {
+          keep_scale(first / kBlockColumns, scale.stored());
+        }
+      }
     });
-    return scale;
+    return {.scale = outer};
   }
 
   const InputParams& input_;
-  Input* copy_;
-  int padded_columns_;
+  Row row_;
+  const u8* source_ = nullptr;
+  float given_ = 1.0F;
 };
 
 }  // namespace narrowgauge::device

@@ -31,6 +31,14 @@ struct MaxOrNan {
   }
 };
 
+struct MinOrNan {
+  __device__ float operator()(float a, float b) const {
+    float smaller;
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(smaller) : "f"(a), "f"(b));
+    return smaller;
+  }
+};
+
 /// Combines over each run of `kLanes` neighbouring lanes; all of them get the result.
 template <int kLanes = kWarpSize, class Combine>
 __device__ inline float reduce_lanes(float value, Combine combine) {

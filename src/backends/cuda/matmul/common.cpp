@@ -7,22 +7,12 @@
 namespace narrowgauge::cuda {
 namespace {
 
-std::string_view activation_tag(Activation activation) {
-  // In the order of `Activation`.
-  constexpr std::array kTags = {"Identity", "Relu", "Silu", "Gelu", "GeluTanh"};
-  return kTags.at(static_cast<std::size_t>(activation));
-}
-
 /// Input that arrives quantized is only copied.
 Prologue::Problem prologue_of(const Matmul::Problem& problem) {
   if (problem.input_quantized()) {
     return {.rows = problem.rows, .columns = problem.weight.k, .input = problem.input};
   }
   return problem.prologue();
-}
-
-Program::Constant type_or_absent(std::string_view name, std::optional<DType> type) {
-  return type ? Program::Constant{name, *type} : Program::Constant{name, "Absent"};
 }
 
 bool has_aligned_pairs(const Matrix& matrix, DType type) {
