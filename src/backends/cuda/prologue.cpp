@@ -39,6 +39,8 @@ struct RowsPlan {
   enum class Place : std::uint8_t { registers, shared_memory, scratch };
 
   Place place = Place::registers;
+  /// Whether every row is aligned and ends with a whole chunk.
+  bool regular = false;
   int warps = 16;
   /// For each thread, in registers.
   int chunks = 0;
@@ -46,13 +48,19 @@ struct RowsPlan {
   std::int64_t segments = 1;
 };
 
-RowsPlan plan_rows(const Prologue::Problem& problem, const Hardware& hardware) {
+bool is_aligned(const Prologue::Operands& operands) {
+  return operands.input.values.is_aligned() && operands.input.residual.is_aligned() &&
+         operands.output.is_aligned() && operands.residual_sum.is_aligned();
+}
+
+RowsPlan plan_rows(const Prologue::Problem& problem, const Hardware& hardware, bool aligned) {
   constexpr std::int64_t kMaxWarps = 16;
   constexpr std::int64_t kSegmentWarps = 4;
-  // Picking columns one by one takes the registers for their addresses.
-  const bool picks = problem.column_map.strided || problem.column_map.reordered_from;
-  const std::int64_t max_chunks = picks ? 1 : 4;
   const std::int64_t row_bytes = working_row_bytes(problem);
+  const bool regular = aligned && row_bytes == bytes_of(problem.input, problem.columns) &&
+                       !problem.column_map.strided && !problem.column_map.reordered_from;
+  // Moving elements one by one takes the registers that more chunks would need.
+  const std::int64_t max_chunks = regular ? 4 : 1;
   const std::int64_t warp_chunks =
       std::max<std::int64_t>(1, ceil_div(row_bytes, kWarpLanes * kChunkBytes));
   const bool whole_rows = needs_whole_rows(problem);
@@ -68,7 +76,8 @@ RowsPlan plan_rows(const Prologue::Problem& problem, const Hardware& hardware) {
   const std::int64_t warps = std::min(wanted_warps, whole_rows ? kMaxWarps : kSegmentWarps);
   const std::int64_t most_chunks = few_rows && !whole_rows ? 1 : max_chunks;
   const std::int64_t chunks = std::min(ceil_div(warp_chunks, warps), most_chunks);
-  return {.warps = static_cast<int>(warps),
+  return {.regular = regular,
+          .warps = static_cast<int>(warps),
           .chunks = static_cast<int>(chunks),
           .segments = ceil_div(warp_chunks, warps * chunks)};
 }
@@ -79,6 +88,7 @@ Program program_of(const Prologue::Problem& problem, const RowsPlan& plan) {
       program.constants.end(),
       {{"kWarps", plan.warps},
        {"kChunks", plan.chunks},
+       flag("kRegular", plan.regular),
        {"kResidentWarps", 16},
        flag("kInShared", plan.place == RowsPlan::Place::shared_memory),
        flag("kMeasures", problem.measures),
@@ -102,18 +112,19 @@ class RowsKernel final : public Kernel<Prologue> {
 
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
                                            const Hardware& hardware) const override {
-    const bool in_scratch = plan_rows(problem, hardware).place == RowsPlan::Place::scratch;
+    const bool in_scratch = plan_rows(problem, hardware, false).place == RowsPlan::Place::scratch;
     return in_scratch ? problem.rows.count * working_row_bytes(problem) : 0;
   }
 
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& hardware) const override {
-    return {program_of(problem, plan_rows(problem, hardware))};
+    return {program_of(problem, plan_rows(problem, hardware, true)),
+            program_of(problem, plan_rows(problem, hardware, false))};
   }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
-    const RowsPlan plan = plan_rows(problem, execution.hardware);
+    const RowsPlan plan = plan_rows(problem, execution.hardware, is_aligned(operands));
     const device::PrologueParams params = {
         .input = input_params(problem, operands.input),
         .segments = static_cast<device::u32>(plan.segments),

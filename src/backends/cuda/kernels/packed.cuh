@@ -50,6 +50,12 @@ __device__ inline u32 encode_pair(float low, float high) {
   }
 }
 
+/// The size of an array that is aligned and ends with a whole `Packed`, which spares all the code
+/// for its edges.
+struct RegularSize {
+  int size;
+};
+
 /// Held in whole words, so that nothing needs a load's result before the elements are used.
 template <class T, int kCount>
 struct Packed {
@@ -106,8 +112,9 @@ struct Packed {
     return words[byte / 4] >> (byte % 4 * 8);
   }
 
-  /// The same, with zeros from element `count` on.
-  __device__ Packed clipped(int count) const {
+  /// The same, as the elements from `first` on of an array that has zeros from `size` on.
+  __device__ Packed clipped(int first, int size) const {
+    const int count = size - first;
     Packed packed = *this;
     if (count < kCount) {
 #pragma unroll
@@ -119,27 +126,32 @@ struct Packed {
     return packed;
   }
 
+  __device__ Packed clipped(int first, RegularSize regular) const {
+    return first < regular.size ? Packed(*this) : Packed{};
+  }
+
   /// Elements `[first, first + kCount)` of an array, and zeros from `size` on. `first` is a
   /// multiple of `kCount`.
   template <class Index>
   static __device__ Packed load(const void* array, Index first, Index size) {
     const Piece* pieces = static_cast<const Piece*>(array) + pieces_in(first);
     if (first + kCount <= size && is_aligned<Whole>(array)) {
-      return {{*reinterpret_cast<const Whole*>(pieces)}};
+      return load_whole(pieces);
     }
     const Index count = pieces_in(size) - pieces_in(first);
     return of_pieces([&](int i) { return i < count ? pieces[i] : 0; });
+  }
+
+  static __device__ Packed load(const void* array, int first, RegularSize regular) {
+    const Piece* pieces = static_cast<const Piece*>(array) + pieces_in(first);
+    return first < regular.size ? load_whole(pieces) : Packed{};
   }
 
   template <class Index>
   __device__ void store(void* array, Index first, Index size) const {
     Piece* pieces = static_cast<Piece*>(array) + pieces_in(first);
     if (first + kCount <= size && is_aligned<Whole>(array)) {
-      if constexpr (kBytes == 2) {
-        *reinterpret_cast<Whole*>(pieces) = words[0];
-      } else {
-        *reinterpret_cast<Whole*>(pieces) = words;
-      }
+      store_whole(pieces);
       return;
     }
     const Index count = pieces_in(size) - pieces_in(first);
@@ -151,7 +163,25 @@ struct Packed {
     }
   }
 
+  __device__ void store(void* array, int first, RegularSize regular) const {
+    if (first < regular.size) {
+      store_whole(static_cast<Piece*>(array) + pieces_in(first));
+    }
+  }
+
  private:
+  static __device__ Packed load_whole(const Piece* pieces) {
+    return {{*reinterpret_cast<const Whole*>(pieces)}};
+  }
+
+  __device__ void store_whole(Piece* pieces) const {
+    if constexpr (kBytes == 2) {
+      *reinterpret_cast<Whole*>(pieces) = words[0];
+    } else {
+      *reinterpret_cast<Whole*>(pieces) = words;
+    }
+  }
+
   static __device__ int shift_of(int i) {
     return i % kPerWord * kBits;
   }

@@ -14,7 +14,7 @@ class Prologue {
   using Scale = typename Config::ElementScale;
   using Layout = ScaleLayout<Config::kScaleTileRows>;
   using Row = Select<Config::kChunks == 0, MemoryRow<Input, Config::kWarps>,
-                     RegisterRow<Input, Config::kWarps, Config::kChunks>>;
+                     RegisterRow<Input, Config::kWarps, Config::kChunks, Config::kRegular>>;
   using Steps = RowPrologue<Config, Row>;
 
  public:

@@ -17,6 +17,7 @@ class RowPrologue {
   using Scale = typename Config::ElementScale;
   using Scaling = typename Config::Scaling;
   using Chunk = typename Row::Chunk;
+  using Size = typename Row::Size;
 
   static constexpr int kChunk = Row::kChunk;
   static constexpr bool kNormalizes = !kSame<Norm, NoNorm>;
@@ -80,7 +81,7 @@ class RowPrologue {
   template <class KeepScale>
   __device__ TokenTerms store(u8* output, int columns, KeepScale keep_scale) const {
     if constexpr (!kQuantizes) {
-      row_.for_each([&](int first, Chunk chunk) { chunk.store(output, first, columns); });
+      row_.for_each([&](int first, Chunk chunk) { chunk.store(output, first, Size{columns}); });
       return {};
     } else if constexpr (Config::kScaleColumns == 0) {
       return quantize_row(output, columns);
@@ -94,6 +95,8 @@ class RowPrologue {
   }
 
  private:
+  __device__ Size size() const { return Size{input_.columns}; }
+
   template <class T>
   static __device__ void prefetch(const void* array, int count) {
     constexpr int kLine = 128 / sizeof(T);
@@ -121,7 +124,7 @@ class RowPrologue {
       return pick<Input>(source_, input_.column_bytes,
                          [&](int i) { return first + i < columns ? first + i : -1; });
     } else {
-      return Chunk::load(source_, first, columns);
+      return Chunk::load(source_, first, Size{columns});
     }
   }
 
@@ -144,10 +147,10 @@ class RowPrologue {
   __device__ Terms fetch_terms(int first, const u8* residual) const {
     Terms terms = {.values = fetch(first)};
     if constexpr (kGates) {
-      terms.ups = Chunk::load(source_ + input_.columns * sizeof(Input), first, input_.columns);
+      terms.ups = Chunk::load(source_ + input_.columns * sizeof(Input), first, size());
     }
     if constexpr (Config::kResidual) {
-      terms.residuals = Chunk::load(residual, first, input_.columns);
+      terms.residuals = Chunk::load(residual, first, size());
     }
     return terms;
   }
@@ -160,7 +163,7 @@ class RowPrologue {
     if constexpr (Config::kResidual) {
       chunk = Chunk::of([&](int i) { return chunk[i] + terms.residuals[i]; });
       if (residual_sum != nullptr) {
-        chunk.store(residual_sum, first, input_.columns);
+        chunk.store(residual_sum, first, size());
       }
     }
     return chunk;
@@ -170,9 +173,8 @@ class RowPrologue {
     if (first >= input_.columns) {
       return {};
     }
-    return ChunkAffine::load(input_, [&](const void* array) {
-      return ChunkAffine::Chunk::load(array, first, input_.columns);
-    });
+    return ChunkAffine::load(
+        input_, [&](const void* array) { return ChunkAffine::Chunk::load(array, first, size()); });
   }
 
   /// The parameters of a thread's first chunk have travelled with the row.
@@ -182,7 +184,7 @@ class RowPrologue {
     row_.transform([&](int first, Chunk chunk) {
       chunk = affine.apply(chunk, statistics);
       affine = load_affine(first + Row::kStride);
-      return chunk.clipped(input_.columns - first);
+      return chunk.clipped(first, size());
     });
   }
 
@@ -210,7 +212,7 @@ class RowPrologue {
   template <class Finish>
   __device__ void pick_columns(Finish finish) {
     const i64 column_bytes = Config::kStrided ? input_.column_bytes : sizeof(Input);
-    row_.fill([&](int first) { return Order::load(input_.order, first, input_.columns); },
+    row_.fill([&](int first) { return Order::load(input_.order, first, size()); },
               [&](int first, const Order& order) {
                 const auto column_at = [&](int i) {
                   return first + i < input_.columns ? static_cast<int>(order.piece(i)) : -1;
@@ -221,7 +223,7 @@ class RowPrologue {
 
   __device__ void multiply() {
     row_.transform([&](int first, Chunk chunk) {
-      const auto multipliers = Packed<f32, kChunk>::load(input_.multipliers, first, input_.columns);
+      const auto multipliers = Packed<f32, kChunk>::load(input_.multipliers, first, size());
       return Chunk::of([&](int i) { return __fmul_rn(chunk[i], multipliers[i]); });
     });
   }
@@ -231,7 +233,7 @@ class RowPrologue {
       const auto clamped = [&](int i) {
         return at_most(at_least(chunk[i], input_.clamp_low), input_.clamp_high);
       };
-      return Chunk::of(clamped).clipped(input_.columns - first);
+      return Chunk::of(clamped).clipped(first, size());
     });
   }
 
@@ -275,9 +277,9 @@ class RowPrologue {
     row_.for_each([&](int first, Chunk chunk) {
       auto codes = scale.encode(unpack(chunk));
       if constexpr (Config::kZeroPoint) {
-        codes = codes.clipped(input_.columns - first);
+        codes = codes.clipped(first, size());
       }
-      codes.store(output, first, columns);
+      codes.store(output, first, Size{columns});
     });
     return {.scale = scale.scale, .zero = scale.zero};
   }
@@ -303,9 +305,9 @@ class RowPrologue {
       const auto codes = Packed<Element, kChunk>::of([&](int i) { return quotients[i]; });
       if constexpr (Config::kExpands) {
         const auto expanded = [&](int i) { return codes[i] * scale.value(); };
-        Packed<bf16, kChunk>::of(expanded).store(output, first, columns);
+        Packed<bf16, kChunk>::of(expanded).store(output, first, Size{columns});
       } else {
-        codes.store(output, first, columns);
+        codes.store(output, first, Size{columns});
         if (first % kBlockColumns == 0 && first < columns) {
           keep_scale(first / kBlockColumns, scale.stored());
         }

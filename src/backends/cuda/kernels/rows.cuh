@@ -26,12 +26,13 @@ struct RowTeam {
 };
 
 /// `kChunks` chunks for each thread, which are all requested before the first is used.
-template <class T, int kWarps, int kChunks>
+template <class T, int kWarps, int kChunks, bool kRegular>
 class RegisterRow : public RowTeam<T, kWarps> {
   using Team = RowTeam<T, kWarps>;
 
  public:
   using Chunk = typename Team::Chunk;
+  using Size = Select<kRegular, RegularSize, int>;
 
   /// Holds one of the equal segments of a row.
   __device__ explicit RegisterRow(int segment) { this->start += segment * kChunks * Team::kStride; }
@@ -44,7 +45,7 @@ class RegisterRow : public RowTeam<T, kWarps> {
   }
 
   __device__ void copy_from(const u8* source, int columns) {
-    transform([&](int first, Chunk) { return Chunk::load(source, first, columns); });
+    transform([&](int first, Chunk) { return Chunk::load(source, first, Size{columns}); });
   }
 
   template <class Visit>
@@ -76,6 +77,7 @@ class MemoryRow : public RowTeam<T, kWarps> {
 
  public:
   using Chunk = typename Team::Chunk;
+  using Size = int;
 
   /// `room` is aligned, and holds `padded_columns`: a whole number of chunks.
   __device__ MemoryRow(u8* room, int padded_columns)
