@@ -182,13 +182,7 @@ QuantizedWeight restore(const QuantizedWeight& weight, const WeightRemainder& re
                            .input_zero_point = remainder.input_zero_point};
   if (remainder.column_order) {
     const Indices order = indices_in(*remainder.column_order);
-    Indices positions(remainder.spec.k);
-    for (std::int64_t position = 0; position < std::ssize(order); ++position) {
-      if (order[position] != kPadding) {
-        positions[order[position]] = position;
-      }
-    }
-    tensors.codes = take_columns(kept.codes, positions);
+    tensors.codes = take_columns(kept.codes, inverse_of(order, remainder.spec.k));
   }
   return {remainder.spec.scheme, tensors};
 }

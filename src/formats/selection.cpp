@@ -4,6 +4,7 @@
 #include <array>
 #include <memory>
 
+#include "core/check.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
 #include "formats/elements.h"
@@ -19,6 +20,16 @@ Indices index_range(std::int64_t first, std::int64_t count, std::int64_t limit) 
   return indices;
 }
 
+Indices inverse_of(const Indices& indices, std::int64_t count) {
+  Indices positions(count);
+  for (std::int64_t position = 0; position < std::ssize(indices); ++position) {
+    if (indices[position] != kPadding) {
+      positions[indices[position]] = position;
+    }
+  }
+  return positions;
+}
+
 Indices indices_in(const Tensor& vector) {
   const auto* first = static_cast<const std::int32_t*>(vector.data());
   return {first, first + vector.elements()};
@@ -30,12 +41,31 @@ Tensor index_tensor(const Indices& indices) {
   return vector;
 }
 
+void require_host_axes(const Tensor& tensor, int axes, std::string_view operation) {
+  require(tensor.device().is_host(), operation, ": tensors must be on the host, got ",
+          tensor.device());
+  require(std::ssize(tensor.shape()) >= axes, operation, ": the shape must have ", axes,
+          " or more axes, got ", tensor.shape());
+}
+
+Tensor zero_filled(DType type, const Shape& shape) {
+  // In pieces, so that the pages are first touched in parallel.
+  constexpr std::int64_t kPiece = std::int64_t{1} << 21;
+  Tensor tensor = Tensor::allocate(type, shape);
+  const std::span<std::byte> bytes = bytes_in(tensor);
+  const std::int64_t size = std::ssize(bytes);
+  parallel_for({.items = ceil_div(size, kPiece), .item_cost = kPiece}, [&](std::int64_t piece) {
+    std::fill_n(&bytes[piece * kPiece], std::min(kPiece, size - piece * kPiece), std::byte{0});
+  });
+  return tensor;
+}
+
 Tensor with_plain_rows(const Tensor& tensor) {
   return is_matrix(tensor) && is_element_aligned(tensor) ? tensor : convert(tensor, tensor.dtype());
 }
 
-Tensor reshaped(const Tensor& dense, const Shape& shape) {
-  return Tensor::view(dense.data(), dense.dtype(), shape,
+Tensor reshaped(const Tensor& dense, const Shape& shape, std::optional<DType> type) {
+  return Tensor::view(dense.data(), type.value_or(dense.dtype()), shape,
                       {.owner = std::make_shared<Tensor>(dense)});
 }
 

@@ -1,12 +1,12 @@
 #include "formats/weight_spec.h"
 
-#include <cstring>
 #include <string_view>
 
 #include "core/check.h"
 #include "core/matrix.h"
 #include "formats/blocks.h"
 #include "formats/limits.h"
+#include "formats/selection.h"
 
 namespace narrowgauge {
 namespace {
@@ -20,7 +20,8 @@ std::string_view broken_block_rule(const Quantization& weights) {
   const auto [rows, columns] = weights.block;
   const bool is_nvfp4_group = columns == 16 && weights.scale_type == DType::e4m3;
   if (!is_nvfp4_group && (columns < 0 || columns % 32 != 0 || columns > kMaxExtent)) {
-    return "the group size must be a multiple of 32 up to 2^30, 16 under float8_e4m3fn scales, or "
+    return "the group size must be a multiple of 32 up to 2^30, 16 under float8_e4m3fn scales, "
+           "or "
            "0 for one scale per channel";
   }
   if (rows < 0 || rows > kMaxExtent) {
@@ -116,12 +117,6 @@ std::string_view broken_product_rule(const Quantization& weights, const Quantiza
                                           : broken_fp8_product_rule(weights);
 }
 
-Tensor zeros(DType type, const Shape& shape) {
-  Tensor tensor = Tensor::allocate(type, shape);
-  std::memset(tensor.data(), 0, dense_bytes(type, shape));
-  return tensor;
-}
-
 }  // namespace
 
 WeightSpec spec_of(const QuantizedWeight& weight) {
@@ -178,17 +173,17 @@ Shape scale_shape(const WeightSpec& spec) {
 }
 
 WeightTensors allocate_tensors(const WeightSpec& spec) {
-  WeightTensors tensors = {.codes = zeros(spec.element, {spec.n, spec.k})};
+  WeightTensors tensors = {.codes = zero_filled(spec.element, {spec.n, spec.k})};
   if (!spec.scheme.weights) {
     return tensors;
   }
   const Quantization& format = *spec.scheme.weights;
-  tensors.scales = zeros(format.scale_type, scale_shape(spec));
+  tensors.scales = zero_filled(format.scale_type, scale_shape(spec));
   if (const std::optional<DType> type = zero_type_of(format)) {
-    tensors.zeros = zeros(*type, scale_shape(spec));
+    tensors.zeros = zero_filled(*type, scale_shape(spec));
   }
   if (format.outer_block) {
-    tensors.outer_scales = zeros(DType::f32, blocks_of(*format.outer_block, spec.n, spec.k));
+    tensors.outer_scales = zero_filled(DType::f32, blocks_of(*format.outer_block, spec.n, spec.k));
   }
   return tensors;
 }
