@@ -1,11 +1,13 @@
 #include "formats/numbers.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 
 #include "core/check.h"
 #include "core/matrix.h"
+#include "formats/block_scales.h"
 #include "support/data.h"
 #include "support/expect.h"
 
@@ -34,7 +36,8 @@ struct FloatFormat {
 };
 
 constexpr std::array kFormats = {FloatFormat{f16, 10, 15, 0x7BFF},
-                                 FloatFormat{bf16, 7, 127, 0x7F7F}, FloatFormat{e4m3, 3, 7, 0x7E}};
+                                 FloatFormat{bf16, 7, 127, 0x7F7F}, FloatFormat{e4m3, 3, 7, 0x7E},
+                                 FloatFormat{e5m2, 2, 15, 0x7B}, FloatFormat{e2m1, 1, 1, 7}};
 
 float decode(DType type, int code) {
   const std::array bytes = {static_cast<std::byte>(code), static_cast<std::byte>(code >> 8)};
@@ -49,7 +52,7 @@ TEST(Numbers, EveryFloatCodeHasItsDefinedValue) {
       ASSERT_EQ(decode(format.type, sign | code), -format.value_of(code));
     }
     EXPECT_TRUE(std::signbit(decode(format.type, sign)));
-    EXPECT_TRUE(std::isnan(decode(format.type, sign - 1)));
+    EXPECT_EQ(std::isnan(decode(format.type, sign - 1)), format.type != e2m1);
   }
 }
 
@@ -81,8 +84,77 @@ TEST(Numbers, HalvesOverflowAndFp8Saturates) {
       values_of(tensor_of(e4m3, {8}, {17, 19, 0.3F, 0x1p-10F, 0x1.8p-10F, 464, 465, -kInfinity})),
       Values({16, 20, 0.3125F, 0, 0x1p-9F, 448, 448, -448}));
   for (const FloatFormat& format : kFormats) {
-    EXPECT_TRUE(std::isnan(round_to(format.type, kNan)));
-    EXPECT_TRUE(std::isnan(round_to(format.type, std::numeric_limits<float>::signaling_NaN())));
+    for (const float nan : {kNan, -kNan, std::numeric_limits<float>::signaling_NaN()}) {
+      EXPECT_EQ(std::isnan(round_to(format.type, nan)), format.type != e2m1);
+    }
+  }
+}
+
+TEST(Numbers, E5m2SaturatesButDecodesInfinity) {
+  EXPECT_EQ(values_of(tensor_of(e5m2, {4}, {61440, -kInfinity, 0x1p-17F, 0x1.8p-17F})),
+            Values({57344, -57344, 0, 0x1p-16F}));
+  EXPECT_EQ(decode(e5m2, 0xFC), -kInfinity);
+  EXPECT_TRUE(std::isnan(decode(e5m2, 0x7D)));
+}
+
+TEST(Numbers, E2m1TiesGoToEvenAndNanToZero) {
+  EXPECT_EQ(
+      values_of(tensor_of(e2m1, {9}, {0.25F, 0.75F, 1.25F, 1.75F, 2.5F, 3.5F, 5, 7, -kInfinity})),
+      Values({0, 1, 1, 2, 2, 4, 4, 6, -6}));
+  const Tensor codes = tensor_of(e2m1, {3}, {0.5F, -6, -kNan});
+  EXPECT_EQ(bytes_in(codes)[0], std::byte{0xF1});
+  EXPECT_EQ(bytes_in(codes)[1], std::byte{0});
+}
+
+TEST(Numbers, EveryE8m0ByteIsItsPowerOfTwo) {
+  for (int byte = 0; byte < 255; ++byte) {
+    const float power = std::ldexp(1.0F, byte - 127);
+    ASSERT_EQ(decode(e8m0, byte), power);
+    ASSERT_EQ(round_to(e8m0, power), power);
+    ASSERT_EQ(round_to(e8m0, power * 1.49F), power);
+    ASSERT_EQ(round_to(e8m0, power * 0.76F), power);
+  }
+  EXPECT_TRUE(std::isnan(decode(e8m0, 255)));
+  EXPECT_TRUE(std::isnan(round_to(e8m0, kNan)));
+  EXPECT_EQ(values_of(tensor_of(e8m0, {2}, {0, kInfinity})), Values({0x1p-127F, 0x1p127F}));
+}
+
+TEST(MxScales, FollowEachRule) {
+  const auto bytes = [](ScaleRule rule) {
+    return std::vector<int>{mx_scale_byte(6, e2m1, rule),   mx_scale_byte(6.5F, e2m1, rule),
+                            mx_scale_byte(7, e2m1, rule),   mx_scale_byte(448, e4m3, rule),
+                            mx_scale_byte(480, e4m3, rule), mx_scale_byte(0, e2m1, rule),
+                            mx_scale_byte(kNan, e2m1, rule)};
+  };
+  EXPECT_EQ(bytes(ScaleRule::floor), std::vector({127, 127, 127, 127, 127, 0, 255}));
+  EXPECT_EQ(bytes(ScaleRule::ratio_ceil), std::vector({127, 128, 128, 127, 128, 0, 255}));
+  EXPECT_EQ(bytes(ScaleRule::rounded), std::vector({127, 127, 128, 128, 128, 0, 255}));
+  EXPECT_EQ(bytes(ScaleRule::ceil), std::vector({128, 128, 128, 128, 128, 0, 255}));
+}
+
+TEST(MxScales, AgreeWithLogarithmsAroundEveryThreshold) {
+  Values amaxes;
+  for (int exponent = -149; exponent < 128; ++exponent) {
+    for (const float significand : {1.0F, 1.5F, 1.75F}) {
+      const float amax = std::ldexp(significand, exponent);
+      amaxes.insert(amaxes.end(),
+                    {std::nextafter(amax, 0.0F), amax, std::nextafter(amax, kInfinity)});
+    }
+  }
+  for (const auto& [element, largest] : {std::pair(e2m1, 6.0), {e4m3, 448.0}, {e5m2, 57344.0}}) {
+    const double emax = std::floor(std::log2(largest));
+    for (const float amax : amaxes) {
+      const double log = std::log2(double{amax});
+      const double carry = amax / std::exp2(std::floor(log)) >= 1.75 ? 1 : 0;
+      for (const auto& [rule, exponent] :
+           {std::pair(ScaleRule::floor, std::floor(log) - emax),
+            {ScaleRule::ratio_ceil, std::ceil(std::log2(amax / largest))},
+            {ScaleRule::rounded, std::floor(log) - emax + carry},
+            {ScaleRule::ceil, std::ceil(log) - emax}}) {
+        ASSERT_EQ(mx_scale_byte(amax, element, rule), std::clamp(exponent + 127, 0.0, 254.0))
+            << amax;
+      }
+    }
   }
 }
 
