@@ -79,6 +79,8 @@ TEST(Dispatch, EachKernelOfAnH100HasCasesAndEachCaseAKernelOnAnyCard) {
     EXPECT_EQ(used.size(), backend_of(Device::Kind::cuda).kernels<Op>().size()) << Op::kName;
   };
   check(prologue_cases());
+  check(quantize_cases());
+  check(dequantize_cases());
   check(matmul_cases());
   check(cache_append_cases());
   check(attention_cases());

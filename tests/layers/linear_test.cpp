@@ -155,7 +155,9 @@ class LinearArguments : public testing::Test {
 
 TEST_F(LinearArguments, MustHaveTheRightTypesAndShapes) {
   EXPECT_REFUSED(call(convert(x, i8), y), "x must be float32, float16 or bfloat16, got int8");
-  EXPECT_REFUSED(call(x, Tensor::allocate(i32, {4, kN})), "y must be float32");
+  EXPECT_REFUSED(call(x, Tensor::allocate(i8, {4, kN})), "y must be float32");
+  EXPECT_REFUSED(call(x, Tensor::allocate(i32, {4, kN})),
+                 "needs int8 activations, got scheme w8a16");
   EXPECT_REFUSED(call(x.slice(1, 0, 5), y), "x must have the shape [..., 136], got [4, 5]");
   EXPECT_REFUSED(call(Tensor::allocate(f32, {}), y), "got []");
   EXPECT_REFUSED(call(x, y.slice(1, 0, 5)), "y must have the shape [..., 70]");
@@ -163,12 +165,14 @@ TEST_F(LinearArguments, MustHaveTheRightTypesAndShapes) {
 }
 
 TEST_F(LinearArguments, MustLieInUsableMemory) {
-  EXPECT_REFUSED(call(Tensor::allocate(f32, {kK, 4}).transposed(), y),
+  EXPECT_REFUSED(call(Tensor::allocate(f32, {2, kK, 2}).transposed(), y),
                  "x must have contiguous rows");
+  EXPECT_REFUSED(call(x, Tensor::allocate(f32, {kN, 4}).transposed()),
+                 "y must have contiguous rows");
   EXPECT_REFUSED(call(Tensor::view(bytes_in(x).data() + 2, f32, {3, kK}), y.slice(0, 0, 3)),
                  "aligned");
   EXPECT_REFUSED(call(x, Tensor::view(y.data(), f32, {4, kN}, {.strides = {kN - 1, 1}})),
-                 "the rows of y");
+                 "y must have rows that follow one another");
   EXPECT_REFUSED(call(Tensor::view(x.data(), f32, {4, kK}, {.device = Device::cuda()}), y),
                  "reference, got cuda:0");
   Context other(Device::cpu());

@@ -27,6 +27,8 @@ Preparation prepare_every_case(const Hardware& hardware) {
     }
   };
   add(prologue_cases());
+  add(quantize_cases());
+  add(dequantize_cases());
   add(matmul_cases());
   add(cache_append_cases());
   add(attention_cases());

@@ -20,20 +20,47 @@ enum class Spacing : std::uint8_t {
   reversed,   ///< padded, with the last row first
 };
 
+/// What a prologue's problem leaves open about its operands.
+struct PrologueVariation {
+  enum class Sum : std::uint8_t { unwanted, apart, over_residual, over_input };
+
+  bool norm_weight = true;
+  bool norm_bias = false;
+  bool given_on_device = false;
+  Sum residual_sum = Sum::apart;
+};
+
 struct PrologueCase {
   using Op = Prologue;
   enum class Values : std::uint8_t {
     ordinary,
     far_from_zero,  ///< a mean of 1000 deviations, which ruins a one-pass variance
-    special_rows,   ///< rows 0 to 4: zeros, tiny, one outlier, a NaN, rounding ties
+    special_rows,   ///< zeros, tiny, an outlier, NaN, ties, extremes, zero blocks, infinity
   };
 
   std::string name;
   Op::Problem problem;
   Spacing input = Spacing::dense;
   Spacing output = Spacing::padded;
-  bool norm_bias = false;
+  PrologueVariation variation = {};
   Values values = Values::ordinary;
+};
+
+struct QuantizeCase {
+  using Op = BlockQuantize;
+
+  std::string name;
+  Op::Problem problem;
+  Spacing spacing = Spacing::dense;
+};
+
+struct DequantizeCase {
+  using Op = BlockDequantize;
+
+  std::string name;
+  Op::Problem problem;
+  Spacing spacing = Spacing::dense;
+  bool unscaled = false;
 };
 
 struct MatmulCase {
@@ -45,7 +72,12 @@ struct MatmulCase {
     huge_inputs,   ///< far beyond fp16's range
     nan_row,       ///< one NaN in row 1
     lowest_codes,  ///< every code of both operands is -128
+    zero_rows,     ///< every other token, and the first two channels
+    tiny_scales,   ///< weights near 2^-90, against inputs near 2^80
+    huge_scales,   ///< weights near 2^90
   };
+  /// How the scales of an input that arrives quantized lie.
+  enum class TokenOrder : std::uint8_t { by_token, by_group, shared };
 
   std::string name;
   Op::Problem problem;
@@ -54,6 +86,7 @@ struct MatmulCase {
   bool bias = false;
   bool norm_bias = false;
   Residual residual = Residual::none;
+  TokenOrder token_order = TokenOrder::by_token;
   Values values = Values::ordinary;
 };
 
@@ -106,6 +139,8 @@ struct SamplingCase {
 };
 
 [[nodiscard]] const std::vector<PrologueCase>& prologue_cases();
+[[nodiscard]] const std::vector<QuantizeCase>& quantize_cases();
+[[nodiscard]] const std::vector<DequantizeCase>& dequantize_cases();
 [[nodiscard]] const std::vector<MatmulCase>& matmul_cases();
 [[nodiscard]] const std::vector<CacheAppendCase>& cache_append_cases();
 [[nodiscard]] const std::vector<AttentionCase>& attention_cases();

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "formats/canonical.h"
 #include "ops/cases.h"
 #include "support/data.h"
 #include "support/devices.h"
@@ -28,8 +29,11 @@ class Layouts : public testing::TestWithParam<Device> {
     const QuantizedWeight unpacked = layout().unpack(spec_of(weight), bytes_in(packed));
     EXPECT_TRUE(spec_of(unpacked) == spec_of(weight));
     EXPECT_TRUE(all_equal(unpacked.codes(), weight.codes())) << "codes";
-    if (weight.scales()) {
-      EXPECT_TRUE(all_equal(unpacked.scales().value(), *weight.scales())) << "scales";
+    for (const auto part :
+         {&WeightTensors::scales, &WeightTensors::zeros, &WeightTensors::outer_scales}) {
+      if (const std::optional<Tensor>& original = weight.tensors().*part) {
+        EXPECT_TRUE(all_equal((unpacked.tensors().*part).value(), *original));
+      }
     }
   }
 };
@@ -49,23 +53,34 @@ TEST_P(Layouts, PackReadsSlicesOfALargerWeight) {
   for (const std::string_view name : Scheme::names()) {
     SCOPED_TRACE(name);
     const QuantizedWeight whole =
-        quantize(Random(1).tensor(DType::bf16, {90, 700}), Scheme::named(name));
+        canonical(quantize(Random(1).tensor(DType::bf16, {90, 700}), Scheme::named(name))).weight;
     WeightSpec spec = spec_of(whole);
     spec.k = 301;
-    WeightTensors part = {.codes = whole.codes().slice(0, 3, 80).slice(1, 2, 2 + spec.k)};
-    if (whole.scales()) {
-      part.scales = whole.scales()->slice(0, 3, 80).slice(1, 0, scale_shape(spec)[1]);
-    }
+    // Integer scales suit only the codes of their own group.
+    const std::int64_t first = whole.tensors().zeros ? 0 : 2;
+    const auto slice = [](const std::optional<Tensor>& tensor, std::int64_t columns) {
+      return tensor ? std::optional(tensor->slice(0, 3, 80).slice(1, 0, columns)) : std::nullopt;
+    };
+    const WeightTensors part = {
+        .codes = whole.codes().slice(0, 3, 80).slice(1, first, first + spec.k),
+        .scales = slice(whole.scales(), scale_shape(spec)[1]),
+        .zeros = slice(whole.tensors().zeros, scale_shape(spec)[1]),
+        .outer_scales = slice(whole.tensors().outer_scales, 1)};
     check_round_trip({whole.scheme(), part});
   }
 }
 
 TEST_P(Layouts, KeepWeightsAtTheSizeOfTheirFormat) {
-  const WeightSpec spec = {
-      .scheme = Scheme::named("w4a16"), .element = DType::i4, .n = 4096, .k = 4096};
-  const std::int64_t bytes =
-      dense_bytes(DType::i4, {spec.n, spec.k}) + dense_bytes(DType::bf16, scale_shape(spec));
-  EXPECT_LE(layout().packed_bytes(spec), bytes + bytes / 20);
+  for (const std::string_view name :
+       {"w4a16", "w4a8-int8", "w4a8-fp8", "mxfp8", "mxfp4", "nvfp4"}) {
+    const Scheme scheme = Scheme::named(name);
+    const Quantization& format = scheme.weights.value();
+    const WeightSpec spec =
+        canonical(WeightSpec{.scheme = scheme, .element = format.element, .n = 4096, .k = 4096});
+    const std::int64_t bytes = dense_bytes(format.element, {spec.n, spec.k}) +
+                               dense_bytes(format.scale_type, scale_shape(spec));
+    EXPECT_LE(layout().packed_bytes(spec), bytes + bytes / 20) << name;
+  }
 }
 
 NARROWGAUGE_TEST_ON_EVERY_DEVICE(Layouts);

@@ -1,7 +1,10 @@
 #include <array>
 
 #include "core/check.h"
+#include "layers/projection.h"
 #include "ops/cases.h"
+#include "support/data.h"
+#include "support/quantizations.h"
 
 namespace narrowgauge::test {
 namespace {
@@ -9,6 +12,7 @@ namespace {
 using enum DType;
 using enum Spacing;
 using Residual = MatmulCase::Residual;
+using TokenOrder = MatmulCase::TokenOrder;
 using Values = MatmulCase::Values;
 
 struct Sizes {
@@ -31,6 +35,10 @@ struct Variation {
   Epilogue epilogue = {};
   Residual residual = Residual::none;
   Values values = Values::ordinary;
+  TokenOrder token_order = TokenOrder::by_token;
+  Math math = Math::exact;
+  ColumnMap column_map = {};
+  bool static_scale = false;
 };
 
 class Table {
@@ -39,15 +47,23 @@ class Table {
            const Variation& variation) {
     const DType element =
         scheme.weights ? scheme.weights->element : variation.weight_type.value_or(variation.type);
-    const DType input = variation.prequantized ? element : variation.type;
-    const bool dense_and_aligned = variation.input == dense && bytes_of(input, sizes.k) % 16 == 0;
-    Matmul::Problem problem = {
-        .rows = {.count = sizes.m, .gathered = variation.gathered},
-        .weight = {.scheme = scheme, .element = element, .n = sizes.n, .k = sizes.k},
-        .input = input,
-        .input_aligned = variation.input == padded || dense_and_aligned,
-        .epilogue = variation.epilogue,
-        .output = variation.output_type.value_or(variation.type)};
+    const WeightSpec weight = {.scheme = scheme, .element = element, .n = sizes.n, .k = sizes.k};
+    Matmul::Problem problem = {.rows = {.count = sizes.m, .gathered = variation.gathered},
+                               .weight = packed_spec(weight, variation.math),
+                               .input = variation.type,
+                               .epilogue = variation.epilogue,
+                               .output = variation.output_type.value_or(variation.type),
+                               .math = variation.math,
+                               .column_map = variation.column_map,
+                               .static_scale = variation.static_scale};
+    if (variation.prequantized) {
+      problem = problem.after_prologue();
+    }
+    const std::int64_t row_bytes =
+        bytes_of(problem.input, variation.column_map.reordered_from.value_or(sizes.k));
+    problem.input_aligned =
+        !variation.column_map.strided &&
+        (variation.input == padded || (variation.input == dense && row_bytes % 16 == 0));
     if (variation.norm) {
       problem.norm = Norm{.kind = *variation.norm};
     }
@@ -60,6 +76,7 @@ class Table {
          .bias = variation.bias,
          .norm_bias = variation.norm == Norm::Kind::layer,
          .residual = variation.residual,
+         .token_order = variation.token_order,
          .values = variation.values});
   }
 
@@ -76,8 +93,7 @@ class Table {
 };
 
 Scheme weight_only(DType element, std::int64_t group, DType scale_type) {
-  return {.weights = Quantization{
-              .element = element, .block = {.columns = group}, .scale_type = scale_type}};
+  return {.weights = in_blocks(element, group, scale_type)};
 }
 
 void add_shapes(Table& table, const Scheme& scheme) {
@@ -215,15 +231,155 @@ void add_quantized_inputs(Table& table) {
   }
 }
 
+/// Sizes cost little, since they seldom need a kernel of their own.
+void add_sizes(Table& table, const Scheme& scheme) {
+  for (const std::int64_t m : {0, 1, 17, 129}) {
+    for (const std::int64_t n : {1, 105, 576}) {
+      table.add("sizes", scheme, {m, n, n == 105 ? 203 : 400}, {.input = padded, .bias = n > 1});
+    }
+  }
+  for (const Sizes sizes : {Sizes{3, 70, 1}, {24, 300, 4100}, {300, 2300, 264}, {2, 2200, 2200}}) {
+    table.add("sizes", scheme, sizes, {.input = padded, .residual = Residual::in_place});
+  }
+  Random random(std::ssize(scheme.name()));
+  for (const std::int64_t most_rows : {8, 32, 140}) {
+    const Sizes sizes = {1 + random.below(most_rows), 1 + random.below(300), 1 + random.below(700)};
+    table.add("random", scheme, sizes, {.input = padded, .output = unaligned});
+  }
+  table.add_both("zero_rows", scheme, {.values = Values::zero_rows});
+  table.add_both("least_scales", scheme, {.values = Values::tiny_scales});
+  table.add_both("huge_scales", scheme, {.values = Values::huge_scales});
+}
+
+/// With few rows and with many, and a short last group.
+void add_variant(Table& table, const std::string& label, const Scheme& scheme,
+                 Variation variation) {
+  variation.input = padded;
+  table.add(label, scheme, {3, 105, 715}, variation);
+  table.add(label, scheme, {100, 202, 715}, variation);
+}
+
+Scheme without_activations(std::string_view name) {
+  return {.weights = Scheme::named(name).weights};
+}
+
+Scheme with_activations(std::string_view name, const Quantization& activations) {
+  return {.weights = Scheme::named(name).weights, .activations = activations};
+}
+
+void add_weight_zeros(Table& table) {
+  using enum ZeroPoints;
+  const auto add = [&](const Quantization& weights, ZeroPoints kind, DType type) {
+    add_variant(table, "zeros", {.weights = with_zeros(weights, kind)}, {.type = type});
+  };
+  add(in_blocks(i4, 32, f16), integer, f16);
+  add(in_blocks(i4, 128, bf16), integer, bf16);
+  add(in_blocks(i4, 64, f16), offset, f16);
+  add(in_blocks(i4, 128, f32), offset, f32);
+  add(in_blocks(i4, Block::kWhole, f32), integer, bf16);
+  add(in_blocks(i8, 64, bf16), integer, bf16);
+  add(in_blocks(i8, Block::kWhole, f16), integer, f16);
+  add(in_blocks(i8, Block::kWhole, bf16), offset, bf16);
+}
+
+void add_weight_only(Table& table) {
+  for (const std::string_view name : {"w8a8-fp8-block", "w4a8-int8", "mxfp8", "mxfp4", "nvfp4"}) {
+    add_variant(table, "weight_only", without_activations(name), {});
+  }
+  add_variant(table, "weight_only", without_activations("w8a8-fp8"), {.type = f16});
+  add_variant(table, "weight_only", without_activations("w4a8-fp8"), {.type = f16});
+  add_variant(table, "weight_only", without_activations("mxfp4"), {.type = f16});
+  add_variant(table, "weight_only", without_activations("nvfp4"), {.type = f32});
+}
+
+void add_four_bit_groups(Table& table) {
+  for (const std::int64_t group : std::array<std::int64_t, 2>{32, Block::kWhole}) {
+    add_variant(table, "groups", Scheme::named("w4a8-int8").with_group_size(group), {});
+  }
+  for (const std::int64_t group : std::array<std::int64_t, 3>{32, 64, Block::kWhole}) {
+    add_variant(table, "groups", Scheme::named("w4a8-fp8").with_group_size(group), {});
+  }
+  Scheme asymmetric = Scheme::named("w4a8-fp8");
+  asymmetric.weights = with_zeros(asymmetric.weights.value());
+  add_variant(table, "zeros", asymmetric, {.type = f16});
+  add_variant(table, "token_groups", with_activations("w4a8-fp8", kFp8Groups), {});
+}
+
+void add_token_terms(Table& table) {
+  const Variation given = {.prequantized = true};
+  const Variation shared = {.prequantized = true, .token_order = TokenOrder::shared};
+  const Variation raw = {.output_type = i32, .prequantized = true};
+  const Scheme asymmetric = with_activations("w8a8-int8", with_zeros(kInt8Tokens));
+  add_variant(table, "token_zeros", asymmetric, {.bias = true});
+  add_variant(table, "static", asymmetric, {.static_scale = true});
+  add_variant(table, "shared_scale", asymmetric, shared);
+  add_variant(table, "token_zeros", with_activations("w4a8-int8", with_zeros(kInt8Tokens)), given);
+  add_variant(table, "int32", asymmetric, raw);
+  add_variant(table, "int32", Scheme::named("w8a8-int8"), {.output_type = i32});
+  add_variant(table, "int32", Scheme::named("w4a8-int8"), raw);
+  table.add("int32_across_splits", asymmetric, {20, 70, 8200},
+            {.output_type = i32, .prequantized = true, .input = padded, .output = unaligned});
+
+  add_variant(table, "static", Scheme::named("w8a8-fp8-tensor"), {.static_scale = true});
+  add_variant(table, "static", Scheme::named("nvfp4"), {.static_scale = true});
+  add_variant(table, "measured", with_activations("nvfp4", nvfp4(kWholeTensor)), {});
+  for (const std::string_view name : {"w8a8-fp8-tensor", "nvfp4"}) {
+    add_variant(table, "shared_scale", Scheme::named(name), shared);
+  }
+  for (const std::string_view name : {"w8a8-fp8-block", "w4a8-fp8", "mxfp8", "mxfp4", "nvfp4"}) {
+    add_variant(table, "prequantized", Scheme::named(name), given);
+  }
+  add_variant(table, "by_group", Scheme::named("w8a8-fp8-block"),
+              {.prequantized = true, .token_order = TokenOrder::by_group});
+}
+
+void add_column_maps(Table& table) {
+  const Scheme scheme = Scheme::named("w4a16");
+  add_variant(table, "transposed", scheme, {.column_map = {.strided = true}});
+  add_variant(table, "reordered", scheme,
+              {.column_map = {.reordered_from = 700, .multiplied = true}});
+  add_variant(table, "multiplied", Scheme::named("w4a8-fp8"),
+              {.norm = Norm::Kind::rms, .column_map = {.multiplied = true}});
+}
+
+void add_fast_math(Table& table) {
+  const Variation fast = {.math = Math::fast};
+  for (const std::string_view name :
+       {"w8a16", "w4a16", "w8a8-fp8", "w8a8-fp8-block", "w4a8-fp8", "mxfp8", "mxfp4"}) {
+    add_variant(table, "fast", Scheme::named(name), fast);
+  }
+  add_variant(table, "fast", without_activations("nvfp4"), fast);
+  add_variant(table, "fast", {.weights = with_zeros(in_blocks(i4, 128, bf16))}, fast);
+  table.add("fast", Scheme::named("mxfp4"), {100, 300, 4096}, fast);
+}
+
 std::vector<MatmulCase> make_cases() {
   Table table;
-  for (const std::string_view name : Scheme::names()) {
+  // These five cover each kind of operand, and so all the code that formats share.
+  for (const std::string_view name : {"none", "w8a16", "w4a16", "w8a8-int8", "w8a8-fp8"}) {
     const Scheme scheme = Scheme::named(name);
     add_shapes(table, scheme);
     add_views(table, scheme);
     add_types(table, scheme);
     add_fusions(table, scheme);
   }
+  for (const std::string_view name : Scheme::names()) {
+    add_sizes(table, Scheme::named(name));
+  }
+  for (const std::string_view name : {"w8a8-fp8-block", "w4a8-int8", "nvfp4"}) {
+    const Scheme scheme = Scheme::named(name);
+    table.add_both("gated_silu", scheme,
+                   {.type = f16,
+                    .norm = Norm::Kind::rms,
+                    .epilogue = {.activation = Activation::silu, .gated = true}});
+    table.add_both("nan_row", scheme, {.values = Values::nan_row});
+  }
+  add_weight_zeros(table);
+  add_weight_only(table);
+  add_four_bit_groups(table);
+  add_token_terms(table);
+  add_column_maps(table);
+  add_fast_math(table);
   add_activations(table);
   add_groups_and_scales(table);
   add_float_weights(table);

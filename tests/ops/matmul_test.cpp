@@ -1,49 +1,35 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
+#include "formats/canonical.h"
 #include "formats/numbers.h"
-#include "ops/prologue_data.h"
+#include "ops/matmul_data.h"
 #include "support/expect.h"
 
 namespace narrowgauge::test {
 namespace {
 
 using Residual = MatmulCase::Residual;
-using Values = MatmulCase::Values;
 
 constexpr double kF32Roundoff = 0x1p-24;
 
-std::vector<float> input_values(const MatmulCase& entry) {
-  const Matmul::Problem& problem = entry.problem;
-  const std::int64_t rows = PrologueData::source_rows(problem.rows);
-  const std::int64_t k = problem.weight.k;
-  Random random(1);
-  std::vector<float> values = is_float(problem.input)
-                                  ? random.activations(rows, k, problem.norm ? 0.25F : 0)
-                                  : values_of(random.codes(problem.input, {rows, k}));
-  // The last column is the one most easily lost, so it gets the row's largest value.
-  for (std::int64_t row = 0; row < rows; ++row) {
-    const std::span<float> columns = std::span(values).subspan(row * k, k);
-    std::swap(columns.back(), *std::ranges::max_element(columns));
+/// What `Math::fast` may add to the error of a sum.
+double shortcut_tolerance(const Matmul::Problem& problem, const RowSize& x, const RowSize& w,
+                          Device device) {
+  if (device.is_host()) {
+    // Each activation moves by up to 1/254 of its block's largest: seven deviations of the sum.
+    return problem.has_token_scales() ? 0 : 4 * w.euclidean * x.largest / 254;
   }
-  if (entry.values == Values::huge_inputs) {
-    std::ranges::transform(values, values.begin(), [](float value) { return value * 1e7F; });
-  } else if (entry.values == Values::nan_row) {
-    values[k + k / 2] = std::numeric_limits<float>::quiet_NaN();
-  } else if (entry.values == Values::lowest_codes) {
-    std::ranges::fill(values, -128);
+  if (problem.operand() != DType::e4m3) {
+    return 0;
   }
-  return values;
-}
-
-QuantizedWeight make_weight(const MatmulCase& entry) {
-  QuantizedWeight weight =
-      Random(2).weight(entry.problem.weight, entry.values == Values::tiny_weights ? 2e-4F : 1);
-  if (entry.values == Values::lowest_codes) {
-    std::ranges::fill(bytes_in(weight.codes()), std::byte{0x80});
-  }
-  return weight;
+  const auto k = static_cast<double>(problem.weight.k);
+  const double spread = x.euclidean * w.euclidean / std::sqrt(k);
+  // Every 32 products, a sum of up to four deviations is cut to 13 bits.
+  const double unpromoted = 4 * spread * 0x1p-13 * k / 32;
+  // One rounding of each weight to e4m3.
+  const double folded = problem.weight.has_group_scales() ? 4 * spread * 0x1p-4 : 0;
+  return unpromoted + folded;
 }
 
 /// How far the sum of one row and one channel may be from the exact one.
@@ -59,47 +45,48 @@ double sum_tolerance(const Matmul::Problem& problem, const RowSize& x, const Row
 
   // Each fp32 addition rounds, and tensor cores truncate. Integer sums are exact.
   double tolerance = spread * kF32Roundoff * (problem.operand() == DType::i8 ? 16 : 64 + k);
-  if (weight.has_group_scales() || (is_float(weight.element) && weight.element != problem.input)) {
+  const DType operand = problem.operand();
+  const bool other_floats = is_float(weight.element) && weight.element != operand;
+  if (is_float(operand) && (weight.has_group_scales() || other_floats)) {
     // One rounding of each weight: a hard bound up to K = 16, and nine deviations beyond.
-    tolerance += 4 * x.euclidean * rounding_error(problem.input, w.euclidean / std::sqrt(k));
+    tolerance += 4 * x.euclidean * rounding_error(operand, w.euclidean / std::sqrt(k));
   }
-  if (problem.operand() == DType::e4m3 && !device.is_host()) {
+  if (operand == DType::e4m3 && !device.is_host()) {
     // FP8 tensor cores keep about 13 bits below the largest addend, through 128 products.
     tolerance += spread * 0x1p-7;
   }
   if (problem.norm) {
     // The norm's last bit may carry the rare activation to the neighbouring value or code.
-    const double step = problem.operand() == DType::i8
-                            ? x.largest / 127
-                            : 2 * rounding_error(problem.operand(), 1) * x.largest;
+    const std::optional<Quantization>& activations = weight.scheme.activations;
+    const DType code = activations ? activations->element : operand;
+    const double step = code == DType::i8 ? x.largest / 127 : 2 * unit_roundoff(code) * x.largest;
     tolerance += step * w.largest;
   }
-  return tolerance;
+  return tolerance + (problem.math == Math::fast ? shortcut_tolerance(problem, x, w, device) : 0);
 }
 
 class MatmulTrial : public Trial {
  public:
   explicit MatmulTrial(const MatmulCase& entry)
       : case_(entry),
-        input_(entry.problem.prologue(), input_values(entry), entry.norm_bias),
-        weight_(make_weight(entry)),
+        input_(entry),
+        weight_(weight_for(entry)),
         residual_(Random(3).tensor(entry.problem.output,
                                    {entry.problem.rows.count, entry.problem.output_columns()})),
-        channel_sizes_(row_sizes(dequantize(weight_))) {
-    Random random(4);
+        channel_sizes_(row_sizes(dequantize(weight_))),
+        row_sizes_(input_.sizes()) {
     if (entry.bias) {
-      bias_ = random.bells(entry.problem.weight.n);
+      bias_ = Random(4).bells(entry.problem.weight.n);
     }
-    if (!is_float(entry.problem.input)) {
-      input_scales_ = random.bells(entry.problem.rows.count, 0.01F);
-      std::ranges::transform(input_scales_, input_scales_.begin(),
-                             [](float scale) { return std::abs(scale); });
+    if (entry.problem.has_token_zeros()) {
+      const Tensor sums = canonical(weight_).remainder.weight_sums.value();
+      const auto* first = static_cast<const std::int32_t*>(sums.data());
+      weight_sums_.assign(first, first + sums.elements());
     }
-    measure_rows();
 
     // Left in fp32, so that the kernel's is the only rounding to the output type.
     MatmulCase exact = entry;
-    exact.problem.output = DType::f32;
+    exact.problem.output = is_float(entry.problem.output) ? DType::f32 : DType::i32;
     Rig rig(Device::reference());
     expected_.push_back(run_case(rig, exact));
     if (entry.problem.epilogue.gated) {
@@ -112,6 +99,12 @@ class MatmulTrial : public Trial {
   [[nodiscard]] Outputs run(Rig& rig) const override { return {run_case(rig, case_)}; }
 
   void check(const Outputs& outputs, Device device) const override {
+    if (case_.problem.output == DType::i32) {
+      // The first names the place of a mistake, and the second sees beyond 24 bits.
+      EXPECT_TRUE(all_equal(outputs[0], expected_[0]));
+      EXPECT_TRUE(std::ranges::equal(bytes_in(outputs[0]), bytes_in(expected_[0])));
+      return;
+    }
     const auto tolerance = [&](const Element& element) {
       const double before_rounding = epilogue_tolerance(element, device);
       return before_rounding +
@@ -129,11 +122,12 @@ class MatmulTrial : public Trial {
             ? rig.output(residual, entry.output)
             : rig.output(problem.output, {problem.rows.count, problem.output_columns()},
                          entry.output);
-    Matmul::Operands operands = {.input = input_.place(rig, entry.input),
-                                 .input_scales = {rig.input(input_scales_)},
+    Matmul::Operands operands = {.input = {},
+                                 .weight_sums = rig.input(weight_sums_),
                                  .weight = rig.input(weight_),
                                  .bias = rig.input(bias_),
                                  .output = output.matrix};
+    input_.place(rig, operands);
     if (entry.residual == Residual::in_place) {
       operands.residual = output.matrix;
     } else if (entry.residual == Residual::apart) {
@@ -141,24 +135,6 @@ class MatmulTrial : public Trial {
     }
     rig.run<Matmul>(problem, operands);
     return Rig::read(output);
-  }
-
-  /// The sizes of the rows as they enter the product.
-  void measure_rows() {
-    const Matmul::Problem& problem = case_.problem;
-    std::vector<float> scales = input_scales_;
-    if (is_float(problem.input)) {
-      const Outputs staged = input_.expected();
-      row_sizes_ = row_sizes(staged[0]);
-      scales = problem.quantizes() ? values_of(staged[1]) : std::vector<float>();
-    } else {
-      row_sizes_ = row_sizes(
-          tensor_of(DType::f32, {problem.rows.count, problem.weight.k}, input_values(case_)));
-    }
-    for (std::size_t row = 0; row < scales.size(); ++row) {
-      row_sizes_[row].euclidean *= scales[row];
-      row_sizes_[row].largest *= scales[row];
-    }
   }
 
   [[nodiscard]] double epilogue_tolerance(const Element& element, Device device) const {
@@ -181,11 +157,11 @@ class MatmulTrial : public Trial {
   }
 
   const MatmulCase& case_;
-  PrologueData input_;
+  MatmulInput input_;
   QuantizedWeight weight_;
   Tensor residual_;
   std::vector<float> bias_;
-  std::vector<float> input_scales_;
+  std::vector<std::int32_t> weight_sums_;
   std::vector<RowSize> channel_sizes_;
   std::vector<RowSize> row_sizes_;
   Outputs expected_;

@@ -3,49 +3,170 @@
 #include <algorithm>
 #include <cmath>
 
-namespace narrowgauge::test {
+#include "formats/block_scales.h"
+#include "formats/numbers.h"
+#include "ops/scale_layouts.h"
 
-PrologueData::PrologueData(const Prologue::Problem& problem, const std::vector<float>& values,
-                           bool norm_bias)
+namespace narrowgauge::test {
+namespace {
+
+using Problem = Prologue::Problem;
+
+/// Room for `count` numbers, or for none.
+Placed array(Rig& rig, DType dtype, std::int64_t count, bool wanted) {
+  return rig.output(dtype, {wanted ? count : 0, 1});
+}
+
+template <class T>
+T* first_of(const Placed& placed) {
+  return placed.shape[0] == 0 ? nullptr : reinterpret_cast<T*>(placed.matrix.data);
+}
+
+/// The arrays that a quantizer writes beside its codes.
+struct Terms {
+  Placed scales;
+  Placed zeros;
+  Placed outer_scales;
+  Placed sums;
+
+  static Terms of(Rig& rig, const Problem& problem) {
+    const Quantization format = problem.quantization.value_or(Quantization{});
+    const std::int64_t rows = problem.rows.count;
+    const auto count = [&](const Block& block) {
+      return block.rows == Block::kWhole ? std::min<std::int64_t>(rows, 1) : rows;
+    };
+    const ScaleMatrix scales = {.layout = problem.scale_layout,
+                                .rows = count(format.block),
+                                .columns = problem.scales_per_row()};
+    const Block outer = problem.expands ? Block{} : format.outer_block.value_or(Block{});
+    return {
+        .scales =
+            array(rig, format.scale_type, scales.size(), problem.quantization && !problem.expands),
+        .zeros = array(rig, DType::i32, scales.size(), format.zero_points != ZeroPoints::none),
+        .outer_scales = array(rig, DType::f32, count(outer), problem.expands || format.outer_block),
+        .sums = array(rig, problem.sums.value_or(DType::f32), rows, problem.sums.has_value())};
+  }
+};
+
+}  // namespace
+
+Shape PrologueData::source_shape(const Problem& problem) {
+  return {problem.rows.count + (problem.rows.gathered ? 7 : 0),
+          problem.input_columns() * (problem.gate ? 2 : 1)};
+}
+
+PrologueData::PrologueData(const Problem& problem, const std::vector<float>& values,
+                           const PrologueVariation& variation)
     : problem_(problem),
-      values_(tensor_of(problem.input, {source_rows(problem.rows), problem.columns}, values)) {
+      variation_(variation),
+      values_(tensor_of(problem.input, source_shape(problem), values)) {
   Random random(11);
+  const std::int64_t width = problem.input_columns();
+  const auto factors = [&](std::int64_t count) {
+    std::vector<float> result(count);
+    std::ranges::generate(result, [&] { return random.uniform(0.5F, 1.5F); });
+    return result;
+  };
   if (problem.rows.gathered) {
-    gather_ = random.indices(problem.rows.count, source_rows(problem.rows));
+    gather_ = random.indices(problem.rows.count, source_shape(problem)[0]);
   }
-  if (problem.norm) {
-    norm_weight_.resize(problem.columns);
-    std::ranges::generate(norm_weight_, [&] { return random.uniform(0.5F, 1.5F); });
+  if (problem.norm && variation.norm_weight) {
+    norm_weight_ = tensor_of(problem.norm->parameters, {1, width}, factors(width));
   }
-  if (norm_bias) {
-    norm_bias_ = random.bells(problem.columns, 0.3F);
+  if (problem.norm && variation.norm_bias) {
+    norm_bias_ = random.tensor(problem.norm->parameters, {1, width}, 0.3F);
+  }
+  if (problem.residual) {
+    residual_ = random.tensor(problem.input, {problem.rows.count, width});
+  }
+  if (problem.column_map.reordered_from) {
+    order_ = random.permutation(problem.columns);
+    std::ranges::replace_if(
+        order_, [&](std::int32_t column) { return column >= width; }, -1);
+  }
+  if (problem.column_map.multiplied) {
+    multipliers_ = factors(problem.columns);
   }
 }
 
 Input PrologueData::place(Rig& rig, Spacing spacing) const {
-  return {.values = rig.input(values_, spacing),
-          .gather = rig.input(gather_),
-          .norm_weight = rig.input(norm_weight_),
-          .norm_bias = rig.input(norm_bias_)};
+  Input input = {.values = {},
+                 .gather = rig.input(gather_),
+                 .norm_weight = norm_weight_ ? rig.input(*norm_weight_).data : nullptr,
+                 .norm_bias = norm_bias_ ? rig.input(*norm_bias_).data : nullptr,
+                 .residual = residual_ ? rig.input(*residual_, spacing) : Matrix{},
+                 .order = rig.input(order_),
+                 .multipliers = rig.input(multipliers_)};
+  if (problem_.column_map.strided) {
+    const Matrix columns = rig.input(convert(values_.transposed(), problem_.input), spacing);
+    input.values = {.data = columns.data, .row_bytes = bytes_of(problem_.input, 1)};
+    input.column_bytes = columns.row_bytes;
+  } else {
+    input.values = rig.input(values_, spacing);
+  }
+  if (problem_.quantization) {
+    const float given = given_for(*problem_.quantization, problem_.scaling);
+    input.given = variation_.given_on_device ? Given{.pointer = rig.input(std::vector{given})}
+                                             : Given{.value = given};
+    input.given.zero_point = problem_.quantization->zero_points != ZeroPoints::none ? -19 : 0;
+  }
+  return input;
 }
 
 Outputs PrologueData::run(Rig& rig, Spacing input, Spacing output) const {
+  using enum PrologueVariation::Sum;
+  const std::int64_t count = problem_.rows.count;
   const Placed rows =
-      rig.output(problem_.output(), {problem_.rows.count, problem_.columns}, output);
-  if (!problem_.quantization) {
-    rig.run<Prologue>(problem_, {.input = place(rig, input), .output = rows.matrix});
-    return {Rig::read(rows)};
+      rig.output(problem_.output(), {problem_.measures ? 0 : count, problem_.columns}, output);
+  const Terms terms = Terms::of(rig, problem_);
+  const Placed largest = array(rig, DType::f32, 1, problem_.measures && count > 0);
+  const PrologueVariation::Sum place_of_sum = residual_ ? variation_.residual_sum : unwanted;
+  const Placed sum =
+      place_of_sum == over_residual || place_of_sum == over_input
+          ? rig.output(place_of_sum == over_input ? values_ : residual_.value(), input)
+          : rig.output(problem_.input, {place_of_sum == apart ? count : 0, problem_.columns},
+                       output);
+
+  Prologue::Operands operands = {.input = place(rig, input),
+                                 .output = rows.matrix,
+                                 .scales = first_of<void>(terms.scales),
+                                 .zeros = first_of<std::int32_t>(terms.zeros),
+                                 .outer_scales = first_of<float>(terms.outer_scales),
+                                 .sums = first_of<void>(terms.sums),
+                                 .residual_sum = place_of_sum == unwanted ? Matrix{} : sum.matrix,
+                                 .largest = first_of<float>(largest)};
+  if (place_of_sum == over_residual) {
+    operands.input.residual = sum.matrix;
+  } else if (place_of_sum == over_input) {
+    operands.input.values = sum.matrix;
   }
-  const Placed scales = rig.output(DType::f32, {problem_.rows.count, 1});
-  rig.run<Prologue>(
-      problem_,
-      {.input = place(rig, input), .output = rows.matrix, .scales = scales.matrix.row<float>(0)});
-  return {Rig::read(rows), Rig::read(scales)};
+  rig.run<Prologue>(problem_, operands);
+  return {Rig::read(rows),        Rig::read(terms.scales),
+          Rig::read(terms.zeros), Rig::read(terms.outer_scales),
+          Rig::read(terms.sums),  Rig::read(sum),
+          Rig::read(largest)};
 }
 
 Outputs PrologueData::expected() const {
   Rig rig(Device::reference());
   return run(rig, Spacing::dense, Spacing::dense);
+}
+
+Tensor PrologueData::unquantized() const {
+  PrologueData plain = *this;
+  plain.problem_ = problem_.measurement();
+  plain.problem_.measures = false;
+  return plain.expected()[kRows];
+}
+
+float given_for(const Quantization& quantization, Scaling scaling) {
+  constexpr float kLargestValue = 9.7F;
+  const float largest_scale = quantization.outer_block ? 448 : 1;
+  const float scale = kLargestValue / (largest_code(quantization.element) * largest_scale);
+  if (scaling == Scaling::divisor || scaling == Scaling::multiplier) {
+    return scaling == Scaling::divisor ? scale : 1 / scale;
+  }
+  return kLargestValue;
 }
 
 std::vector<RowSize> row_sizes(const Tensor& matrix) {

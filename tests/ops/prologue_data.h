@@ -11,28 +11,46 @@ namespace narrowgauge::test {
 /// What a prologue reads, whether it runs alone or within a product.
 class PrologueData {
  public:
-  /// The rows that `values` must have. A gather picks among more rows than it yields.
-  [[nodiscard]] static std::int64_t source_rows(const Rows& rows) {
-    return rows.gathered ? rows.count + 7 : rows.count;
-  }
+  /// The order of `run`'s results, all matrices. Those that a problem lacks are empty.
+  enum Result : std::uint8_t {
+    kRows,
+    kScales,
+    kZeros,
+    kOuterScales,
+    kSums,
+    kResidualSum,
+    kLargest
+  };
 
-  PrologueData(const Prologue::Problem& problem, const std::vector<float>& values, bool norm_bias);
+  /// The shape that `values` must have. A gather picks among more rows than it yields.
+  [[nodiscard]] static Shape source_shape(const Prologue::Problem& problem);
+
+  PrologueData(const Prologue::Problem& problem, const std::vector<float>& values,
+               const PrologueVariation& variation);
 
   [[nodiscard]] Input place(Rig& rig, Spacing spacing) const;
-
-  /// The prologue's rows, followed by their `[rows, 1]` scales if it quantizes.
   [[nodiscard]] Outputs run(Rig& rig, Spacing input, Spacing output) const;
 
   /// The same, from the reference.
   [[nodiscard]] Outputs expected() const;
 
+  /// The rows as they are about to be quantized.
+  [[nodiscard]] Tensor unquantized() const;
+
  private:
   Prologue::Problem problem_;
+  PrologueVariation variation_;
   Tensor values_;
+  std::optional<Tensor> residual_;
+  std::optional<Tensor> norm_weight_;
+  std::optional<Tensor> norm_bias_;
   std::vector<std::int32_t> gather_;
-  std::vector<float> norm_weight_;
-  std::vector<float> norm_bias_;
+  std::vector<std::int32_t> order_;
+  std::vector<float> multipliers_;
 };
+
+/// A number that suits values of up to about 10, so that a few of `Random::activations` saturate.
+[[nodiscard]] float given_for(const Quantization& quantization, Scaling scaling);
 
 /// Of one row of a matrix.
 struct RowSize {

@@ -1,9 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <numeric>
 
-#include "core/check.h"
 #include "ops/prologue_data.h"
 #include "support/expect.h"
 
@@ -11,74 +9,48 @@ namespace narrowgauge::test {
 namespace {
 
 using enum DType;
+using enum PrologueData::Result;
 using Values = PrologueCase::Values;
 
 constexpr float kFarMean = 1000;
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-void add_cases(std::vector<PrologueCase>& cases, const std::string& steps,
-               const Prologue::Problem& base) {
-  const auto add = [&](const std::string& label, Rows rows, std::int64_t columns) -> PrologueCase& {
-    Prologue::Problem problem = base;
-    problem.rows = rows;
-    problem.columns = columns;
-    return cases.emplace_back(PrologueCase{
-        .name = case_name({steps, label, concat(rows.count, "x", columns), concat(base.input)}),
-        .problem = problem,
-        .norm_bias = base.norm && columns % 2 == 1});
+/// Statistics and activations in fp32 move a value by a few roundings of the row's largest.
+constexpr double kArithmetic = 0x1p-19;
+
+/// How many values that may carry to the neighbouring number or code.
+constexpr double kRare = 0.02;
+
+void make_special(std::vector<float>& values, const Prologue::Problem& problem) {
+  const std::int64_t columns = problem.input_columns();
+  const auto row = [&](std::int64_t index) {
+    return std::span(values).subspan(index * columns, columns);
   };
-  add("", {.count = 33}, 576);
-  add("padded", {.count = 5}, 1003).input = Spacing::padded;
-  add("special", {.count = 6}, 300).values = Values::special_rows;
-  if (base.input == f32 && base.norm && !base.quantization) {
-    add("far_from_zero", {.count = 4}, 768).values = Values::far_from_zero;
+  // A norm's squares would leave the range of fp32, and these values that of fp16.
+  const bool extremes = !problem.norm && problem.input != f16;
+  for (std::int64_t column = 0; column < columns; ++column) {
+    row(0)[column] = 0;
+    row(1)[column] *= 1e-7F;
+    // Halves, up to a largest value of 127, which makes the int8 multiplier exactly 1.
+    row(4)[column] = static_cast<float>(254 - column) / 2;
+    row(5)[column] *= extremes ? 0x1p-122F : 1;
+    row(6)[column] *= extremes ? 0x1p110F : 1;
+    row(7)[column] *= column < 128 ? 0 : 1;
   }
-  if (base.input != bf16) {
-    return;
+  row(2).back() = -30000;
+  // One NaN or infinity would be all that a measurement shows.
+  if (!problem.measures) {
+    row(3)[columns / 2] = std::numeric_limits<float>::quiet_NaN();
+    row(8)[columns / 3] = problem.norm ? 0 : -kInfinity;
   }
-  add("", {.count = 0}, 64);
-  add("", {.count = 1}, 1);
-  add("", {.count = 300}, 7).output = Spacing::dense;
-  add("", {.count = 3}, 4096);
-  add("", {.count = 2}, 70001);
-  add("gathered", {.count = 9, .gathered = true}, 136);
-  add("reversed", {.count = 4}, 136).input = Spacing::reversed;
-  PrologueCase& unaligned = add("unaligned", {.count = 7}, 256);
-  unaligned.input = Spacing::unaligned;
-  unaligned.output = Spacing::unaligned;
-}
-
-std::vector<PrologueCase> make_cases() {
-  const Norm rms = {.kind = Norm::Kind::rms};
-  const Norm layer = {.kind = Norm::Kind::layer, .epsilon = 1e-2F};
-  const Quantization int8 = {.element = i8};
-  const Quantization fp8 = {.element = e4m3};
-  std::vector<PrologueCase> cases;
-  for (const DType type : {f32, f16, bf16}) {
-    add_cases(cases, "copy", {.rows = {}, .input = type});
-    add_cases(cases, "rms", {.rows = {}, .input = type, .norm = rms});
-    add_cases(cases, "layer", {.rows = {}, .input = type, .norm = layer});
-    add_cases(cases, "int8", {.rows = {}, .input = type, .quantization = int8});
-    add_cases(cases, "fp8", {.rows = {}, .input = type, .quantization = fp8});
-    add_cases(cases, "rms_int8", {.rows = {}, .input = type, .norm = rms, .quantization = int8});
-    add_cases(cases, "layer_fp8", {.rows = {}, .input = type, .norm = layer, .quantization = fp8});
-  }
-  return cases;
 }
 
 std::vector<float> input_values(const PrologueCase& entry) {
-  const std::int64_t columns = entry.problem.columns;
-  std::vector<float> values =
-      Random(1).activations(PrologueData::source_rows(entry.problem.rows), columns,
-                            entry.values == Values::far_from_zero ? kFarMean : 0.25F);
+  const Shape shape = PrologueData::source_shape(entry.problem);
+  std::vector<float> values = Random(1).activations(
+      shape[0], shape[1], entry.values == Values::far_from_zero ? kFarMean : 0.25F);
   if (entry.values == Values::special_rows) {
-    for (std::int64_t column = 0; column < columns; ++column) {
-      values[column] = 0;
-      values[columns + column] *= 1e-7F;
-      // Halves, up to a largest value of 127, which makes the int8 multiplier exactly 1.
-      values[4 * columns + column] = static_cast<float>(254 - column) / 2;
-    }
-    values[3 * columns - 1] = -30000;
-    values[3 * columns + columns / 2] = std::numeric_limits<float>::quiet_NaN();
+    make_special(values, entry.problem);
   }
   return values;
 }
@@ -97,7 +69,8 @@ class PrologueTrial : public Trial {
  public:
   explicit PrologueTrial(const PrologueCase& entry)
       : case_(entry),
-        data_(entry.problem, input_values(entry), entry.norm_bias),
+        problem_(entry.problem),
+        data_(entry.problem, input_values(entry), entry.variation),
         expected_(data_.expected()) {}
 
   [[nodiscard]] Outputs run(Rig& rig) const override {
@@ -105,40 +78,66 @@ class PrologueTrial : public Trial {
   }
 
   void check(const Outputs& outputs, Device /*device*/) const override {
-    if (case_.problem.norm) {
-      check_normalised(outputs);
+    EXPECT_TRUE(all_equal(outputs[kResidualSum], expected_[kResidualSum])) << "residual sum";
+    EXPECT_TRUE(all_equal(outputs[kZeros], expected_[kZeros])) << "zeros";
+    if (problem_.sums) {
+      check_sums(outputs[kSums]);
+    }
+    if (!is_exact()) {
+      check_nearly(outputs);
       return;
     }
-    // Without a norm, every step is defined to the bit.
-    for (std::size_t i = 0; i < outputs.size(); ++i) {
-      EXPECT_TRUE(all_equal(outputs[i], expected_[i])) << (i == 0 ? "rows" : "scales");
+    EXPECT_TRUE(all_equal(outputs[kRows], expected_[kRows])) << "rows";
+    for (const auto result : {kScales, kOuterScales, kLargest}) {
+      EXPECT_TRUE(all_equal(outputs[result], expected_[result])) << "result " << int{result};
     }
   }
 
  private:
-  /// Statistics in fp32 move a value by a few roundings of the row's largest, which now and then
-  /// carries it to the neighbouring number or code.
-  void check_normalised(const Outputs& outputs) const {
-    constexpr double kStatistics = 0x1p-19;
-    const Prologue::Problem& problem = case_.problem;
-    const std::vector<RowSize> sizes = row_sizes(expected_[0]);
-    const double mean = case_.values == Values::far_from_zero ? kFarMean : 0;
-    EXPECT_TRUE(all_near(outputs[0], expected_[0], [&](const Element& element) {
-      const double step =
-          problem.output() == i8 ? 1 : 2 * rounding_error(problem.output(), element.value);
-      return step + kStatistics * (sizes[element.row].largest + mean);
-    }));
-    if (problem.output() != f32) {
-      EXPECT_LE(fraction_that_differs(outputs[0], expected_[0]), 0.02);
-    }
-    if (problem.quantization) {
-      EXPECT_TRUE(all_near(outputs[1], expected_[1], [&](const Element& scale) {
-        return scale.value * (2 * unit_roundoff(problem.input) + kStatistics);
+  /// Every other step is defined to the bit.
+  [[nodiscard]] bool is_exact() const { return !problem_.norm && !problem_.gate; }
+
+  void check_sums(const Tensor& sums) const {
+    const std::vector<RowSize> sizes = row_sizes(data_.unquantized());
+    const auto columns = static_cast<double>(problem_.columns);
+    EXPECT_TRUE(all_near(sums, expected_[kSums], [&](const Element& sum) {
+      const RowSize& size = sizes[sum.row];
+      const double carried = is_exact() ? 0 : 4 * rounding_error(problem_.input, size.largest);
+      return kArithmetic * size.euclidean * std::sqrt(columns) + carried +
+             2 * rounding_error(sums.dtype(), sum.value);
+    })) << "sums";
+  }
+
+  void check_nearly(const Outputs& outputs) const {
+    const auto of_scale = [&](const Element& scale) {
+      return scale.value * (2 * unit_roundoff(problem_.input) + kArithmetic);
+    };
+    EXPECT_TRUE(all_near(outputs[kOuterScales], expected_[kOuterScales], of_scale)) << "outer";
+    EXPECT_TRUE(all_near(outputs[kLargest], expected_[kLargest], of_scale)) << "largest";
+    const bool coarse_scales = bit_width(outputs[kScales].dtype()) == 8;
+    if (coarse_scales) {
+      EXPECT_TRUE(all_near(outputs[kScales], expected_[kScales], [&](const Element& scale) {
+        return 2 * rounding_error(outputs[kScales].dtype(), scale.value);
       })) << "scales";
+      EXPECT_LE(fraction_that_differs(outputs[kScales], expected_[kScales]), kRare);
+    } else {
+      EXPECT_TRUE(all_near(outputs[kScales], expected_[kScales], of_scale)) << "scales";
+    }
+
+    const std::vector<RowSize> sizes = row_sizes(expected_[kRows]);
+    const double mean = case_.values == Values::far_from_zero ? kFarMean : 0;
+    EXPECT_TRUE(all_near(outputs[kRows], expected_[kRows], [&](const Element& element) {
+      const double step =
+          problem_.output() == i8 ? 1 : 2 * rounding_error(problem_.output(), element.value);
+      return step + kArithmetic * (sizes[element.row].largest + mean);
+    })) << "rows";
+    if (problem_.output() != f32) {
+      EXPECT_LE(fraction_that_differs(outputs[kRows], expected_[kRows]), kRare);
     }
   }
 
   const PrologueCase& case_;
+  const Prologue::Problem& problem_;
   PrologueData data_;
   Outputs expected_;
 };
@@ -147,10 +146,4 @@ class PrologueTrial : public Trial {
     register_table<PrologueTrial>("PrologueCases", prologue_cases());
 
 }  // namespace
-
-const std::vector<PrologueCase>& prologue_cases() {
-  static const std::vector<PrologueCase> cases = make_cases();
-  return cases;
-}
-
 }  // namespace narrowgauge::test

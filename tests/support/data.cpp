@@ -94,16 +94,47 @@ QuantizedWeight Random::weight(const WeightSpec& spec, float magnitude) {
   if (!spec.scheme.weights) {
     return {spec.scheme, {.codes = tensor(spec.element, {spec.n, spec.k}, deviation)}};
   }
-  const float typical_code = spec.element == DType::i4 ? 5 : 80;
+  const Quantization& format = *spec.scheme.weights;
+  const float typical_code = bit_width(spec.element) == 4 ? 5 : 80;
+  const float typical_product = deviation / typical_code;
+  const float typical_scale = format.outer_block ? 8 : typical_product;
+
   const Shape shape = scale_shape(spec);
   std::vector<float> scales(shape[0] * shape[1]);
-  for (float& scale : scales) {
-    const float sign = below(2) == 0 ? 1 : -1;
-    scale = sign * uniform(0.5F, 2) * deviation / typical_code;
+  std::vector<float> zeros(scales.size());
+  for (std::size_t i = 0; i < scales.size(); ++i) {
+    scales[i] = near(typical_scale);
+    if (format.zero_points == ZeroPoints::offset) {
+      zeros[i] = bell() * typical_code * typical_scale / 2;
+    } else if (format.zero_points == ZeroPoints::integer) {
+      const std::int32_t codes = 1 << bit_width(spec.element);
+      const std::int32_t zero = below(codes) - codes / 2;
+      zeros[i] = static_cast<float>(zero);
+      if (format.scale_type == DType::u8) {
+        // Any scale for which (code - zero) x scale fits int8.
+        scales[i] = static_cast<float>(1 + below(127 / std::max(7 - zero, zero + 8)));
+      }
+    }
   }
-  return {spec.scheme,
-          {.codes = codes(spec.element, {spec.n, spec.k}),
-           .scales = tensor_of(spec.scheme.weights->scale_type, shape, scales)}};
+
+  WeightTensors tensors = {.codes = codes(spec.element, {spec.n, spec.k}),
+                           .scales = tensor_of(format.scale_type, shape, scales)};
+  if (format.zero_points != ZeroPoints::none) {
+    const bool offsets = format.zero_points == ZeroPoints::offset;
+    tensors.zeros = tensor_of(offsets ? format.scale_type : DType::i8, shape, zeros);
+  }
+  if (format.outer_block) {
+    const Shape outer_shape = blocks_of(*format.outer_block, spec.n, spec.k);
+    std::vector<float> outer(outer_shape[0]);
+    std::ranges::generate(outer, [&] { return near(typical_product / typical_scale); });
+    tensors.outer_scales = tensor_of(DType::f32, outer_shape, outer);
+  }
+  return {spec.scheme, tensors};
+}
+
+float Random::near(float magnitude) {
+  const float sign = below(2) == 0 ? 1 : -1;
+  return sign * uniform(0.5F, 2) * magnitude;
 }
 
 }  // namespace narrowgauge::test

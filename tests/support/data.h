@@ -38,7 +38,7 @@ class Random {
   [[nodiscard]] std::vector<float> activations(std::int64_t rows, std::int64_t columns,
                                                float mean = 0);
 
-  /// Codes over the whole range of their type, NaN aside. For `i4` and an odd number of columns,
+  /// Codes over the whole range of their type, NaN aside. For 4 bits and an odd number of columns,
   /// the unused nibble of each row is random too.
   [[nodiscard]] Tensor codes(DType element, const Shape& shape);
 
@@ -47,6 +47,9 @@ class Random {
   [[nodiscard]] QuantizedWeight weight(const WeightSpec& spec, float magnitude = 1);
 
  private:
+  /// Of either sign, and within a factor of two.
+  [[nodiscard]] float near(float magnitude);
+
   std::mt19937_64 engine_;
 };
 

@@ -27,10 +27,30 @@ std::ostream& operator<<(std::ostream& stream, const Range& range) {
   return stream << range.first << ".." << range.last;
 }
 
+double smallest_normal(DType type) {
+  switch (type) {
+    case DType::e2m1:
+      return 1;
+    case DType::e4m3:
+      return 0x1p-6;
+    case DType::e5m2:
+    case DType::f16:
+      return 0x1p-14;
+    default:
+      return 0x1p-126;
+  }
+}
+
 }  // namespace
 
 double unit_roundoff(DType type) {
   switch (type) {
+    case DType::e8m0:
+      return 0x1p-1;
+    case DType::e2m1:
+      return 0x1p-2;
+    case DType::e5m2:
+      return 0x1p-3;
     case DType::e4m3:
       return 0x1p-4;
     case DType::bf16:
@@ -43,10 +63,7 @@ double unit_roundoff(DType type) {
 }
 
 double rounding_error(DType type, double value) {
-  const double smallest_normal = type == DType::e4m3  ? 0x1p-6
-                                 : type == DType::f16 ? 0x1p-14
-                                                      : 0x1p-126;
-  return unit_roundoff(type) * std::max(std::abs(value), smallest_normal);
+  return unit_roundoff(type) * std::max(std::abs(value), smallest_normal(type));
 }
 
 testing::AssertionResult all_near(const Tensor& actual, const Tensor& expected,

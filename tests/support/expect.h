@@ -14,7 +14,7 @@ namespace narrowgauge::test {
 /// The largest relative error of one rounding to a float type.
 [[nodiscard]] double unit_roundoff(DType type);
 
-/// The largest error of rounding `value` to a float type or e4m3, subnormals included.
+/// The largest error of rounding `value` to a float type of any width, subnormals included.
 [[nodiscard]] double rounding_error(DType type, double value);
 
 /// An element of the expected tensor, seen as a matrix.
