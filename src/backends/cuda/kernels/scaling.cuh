@@ -42,12 +42,13 @@ __device__ inline Floats<kCount> multiply_all(Floats<kCount> values, float multi
 /// Quotients that round to the same codes as true ones. These are the steps of the card's own
 /// division, with one reciprocal and one check of the range for all the values. They give the true
 /// quotient except beyond 2^40, where every code saturates, and below 2^-40, where every code is 0.
+/// A divisor of 0 gives zeros.
 template <int kCount>
 __device__ inline Floats<kCount> divide_all(Floats<kCount> values, float divisor) {
   if (!(divisor >= 0x1p-60F && divisor <= 0x1p60F)) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      values[i] /= divisor;
+      values[i] = divisor == 0.0F ? 0.0F : values[i] / divisor;
     }
     return values;
   }
@@ -146,8 +147,7 @@ class BlockScale {
       // The reciprocal of a power of two is exact, and NaN stays NaN.
       return multiply_all(values, to_float(e8m0{static_cast<u8>(254 - stored_.bits)}));
     } else {
-      const float divisor = __fmul_rn(value(), outer_);
-      return divisor == 0.0F ? Floats<kCount>{} : divide_all(values, divisor);
+      return divide_all(values, __fmul_rn(value(), outer_));
     }
   }
 
