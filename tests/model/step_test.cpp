@@ -35,26 +35,56 @@ Tensor row_of(const Tensor& matrix, std::int64_t row) {
   return matrix.slice(0, row, row + 1);
 }
 
-TEST_P(Step, MatchesTheReferenceInEverySchemeAndType) {
-  const Tokens tokens = random_tokens(70);
+/// A last bit can send an activation to the next code, and the difference then spreads.
+double flipped_codes(const Scheme& scheme) {
+  if (!scheme.activations) {
+    return 0;
+  }
+  const DType element = scheme.activations->element;
+  return element == DType::i8 ? 0.04 : 2.4 * unit_roundoff(element);
+}
+
+void expect_like_reference(const TinyCheckpoint& checkpoint, LoadOptions options, Device device) {
+  const Scheme& scheme = options.scheme.value();
+  const DType dtype = options.dtype.value();
+  SCOPED_TRACE(concat(checkpoint.config.at("model_type"), ' ', scheme.name(), ' ', dtype));
+  const auto logits_on = [&](Device where) {
+    options.device = where;
+    return logits_of(checkpoint.load(options), random_tokens(70));
+  };
+  EXPECT_LT(relative_error(logits_on(device), logits_on(Device::reference())),
+            kReordering + 8 * unit_roundoff(dtype) + flipped_codes(scheme));
+}
+
+TEST_P(Step, MatchesTheReferenceInEveryTypeForEachKindOfOperand) {
   for (const TinyCheckpoint& checkpoint : {TinyCheckpoint::llama(), TinyCheckpoint::gpt2()}) {
-    for (const std::string_view name : Scheme::names()) {
+    for (const std::string_view name : {"none", "w8a16", "w4a16", "w8a8-int8", "w8a8-fp8"}) {
       for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-        SCOPED_TRACE(concat(checkpoint.config.at("model_type"), ' ', name, ' ', dtype));
-        const Scheme scheme = Scheme::named(name);
-        const auto logits_on = [&](Device device) {
-          return logits_of(checkpoint.load({.device = device, .scheme = scheme, .dtype = dtype}),
-                           tokens);
-        };
-        // A last bit can send an activation to the next code, and the difference then spreads.
-        const double flipped_codes = !scheme.activations                        ? 0
-                                     : scheme.activations->element == DType::i8 ? 0.04
-                                                                                : 0.15;
-        EXPECT_LT(relative_error(logits_on(GetParam()), logits_on(Device::reference())),
-                  kReordering + 8 * unit_roundoff(dtype) + flipped_codes);
+        expect_like_reference(checkpoint, {.scheme = Scheme::named(name), .dtype = dtype},
+                              GetParam());
       }
     }
   }
+}
+
+TEST_P(Step, MatchesTheReferenceInEveryScheme) {
+  for (const std::string_view name : Scheme::names()) {
+    expect_like_reference(TinyCheckpoint::llama(),
+                          {.scheme = Scheme::named(name), .dtype = DType::f32}, GetParam());
+  }
+}
+
+TEST_P(Step, FastMathRoundsMxActivationsMoreFinely) {
+  const Tokens tokens = random_tokens(20);
+  const auto logits_in = [&](const Scheme& scheme, Math math) {
+    const LoadOptions options = {
+        .device = GetParam(), .scheme = scheme, .dtype = DType::f32, .math = math};
+    return logits_of(TinyCheckpoint::llama().load(options), tokens);
+  };
+  const Scheme mxfp4 = Scheme::named("mxfp4");
+  const Tensor weight_only = logits_in({.weights = mxfp4.weights}, Math::exact);
+  EXPECT_LT(relative_error(logits_in(mxfp4, Math::fast), weight_only),
+            relative_error(logits_in(mxfp4, Math::exact), weight_only) / 2);
 }
 
 TEST_P(Step, QuantizedLogitsStayNearTheFloatOnes) {

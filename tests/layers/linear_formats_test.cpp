@@ -1,0 +1,277 @@
+#include <algorithm>
+#include <cmath>
+
+#include "formats/numbers.h"
+#include "layers/device_tensors.h"
+#include "layers/projection.h"
+#include "ops/cases.h"
+#include "support/expect.h"
+#include "support/quantizations.h"
+
+namespace narrowgauge::test {
+namespace {
+
+using enum DType;
+
+constexpr std::int64_t kM = 19;
+constexpr std::int64_t kN = 105;
+constexpr std::int64_t kK = 200;
+
+QuantizedWeight weight_in(const Scheme& scheme) {
+  const DType element = scheme.weights ? scheme.weights->element : bf16;
+  return Random(1).weight({.scheme = scheme, .element = element, .n = kN, .k = kK});
+}
+
+Tensor random_input() {
+  return tensor_of(bf16, {kM, kK}, Random(2).activations(kM, kK));
+}
+
+/// x wᵀ of host matrices, summed in double.
+Tensor product(const Tensor& x, const Tensor& w) {
+  const std::vector<float> a = values_of(x);
+  const std::vector<float> b = values_of(w);
+  const std::int64_t k = columns_of(x);
+  std::vector<float> sums;
+  for (std::int64_t m = 0; m < rows_of(x); ++m) {
+    for (std::int64_t n = 0; n < rows_of(w); ++n) {
+      double sum = 0;
+      for (std::int64_t i = 0; i < k; ++i) {
+        sum += static_cast<double>(a[m * k + i]) * b[n * k + i];
+      }
+      sums.push_back(static_cast<float>(sum));
+    }
+  }
+  return tensor_of(f32, {rows_of(x), rows_of(w)}, sums);
+}
+
+/// Within `fraction` of the root mean square of the expected row.
+testing::AssertionResult rows_near(const Tensor& actual, const Tensor& expected, double fraction) {
+  return all_near(actual, expected, [&](const Element& element) {
+    double squares = 0;
+    for (const double value : values_of(expected.slice(0, element.row, element.row + 1))) {
+      squares += value * value;
+    }
+    return fraction * std::sqrt(squares / static_cast<double>(columns_of(expected)));
+  });
+}
+
+void expect_same_weight(const QuantizedWeight& actual, const QuantizedWeight& expected) {
+  using Parts = WeightTensors;
+  EXPECT_EQ(actual.scheme(), expected.scheme());
+  EXPECT_TRUE(all_equal(actual.codes(), expected.codes()));
+  for (const auto part : {&Parts::scales, &Parts::zeros, &Parts::outer_scales, &Parts::groups,
+                          &Parts::input_multipliers}) {
+    ASSERT_EQ((actual.tensors().*part).has_value(), (expected.tensors().*part).has_value());
+    if (const std::optional<Tensor>& wanted = expected.tensors().*part) {
+      EXPECT_TRUE(all_equal((actual.tensors().*part).value(), *wanted));
+    }
+  }
+  EXPECT_EQ(actual.tensors().input_scale, expected.tensors().input_scale);
+  EXPECT_EQ(actual.tensors().input_zero_point, expected.tensors().input_zero_point);
+}
+
+class LinearFormats : public ContextTest {
+ protected:
+  /// A GPU may round each weight to bf16, and its FP8 sums keep 13 bits; a CPU sums in fp32.
+  [[nodiscard]] static double tolerance() { return GetParam().is_host() ? 0x1p-16 : 0x1p-6; }
+
+  template <class Input>
+  [[nodiscard]] Tensor forward(const Linear& layer, const Input& x, DType output = f32) {
+    const Tensor y = context().allocate(output, {kM, kN});
+    layer.forward(context(), x, y);
+    return on_host(y);
+  }
+
+  /// Against the product of the dequantized operands, from floats and from quantized input.
+  void check(const QuantizedWeight& weight, Math math = Math::exact, double slack = 0) {
+    SCOPED_TRACE(weight.scheme().name());
+    const Linear layer(weight, GetParam(), {.math = math});
+    expect_same_weight(layer.weight(), weight);
+    const Tensor x = on_device(random_input());
+    const std::optional<InputForm> form = layer.input_form();
+    ASSERT_EQ(form.has_value(), weight.scheme().activations.has_value());
+    Tensor values = random_input();
+    std::vector<Tensor> results = {forward(layer, x)};
+    if (form) {
+      const QuantizedTensor codes = quantized(x, form->format, form->options);
+      values = dequantized(codes);
+      results.push_back(forward(layer, codes));
+    }
+    for (const Tensor& result : results) {
+      EXPECT_TRUE(rows_near(result, product(values, dequantize(weight)), tolerance() + slack));
+    }
+  }
+};
+
+TEST_P(LinearFormats, EverySchemeMultipliesItsDequantizedOperands) {
+  for (const std::string_view name : Scheme::names()) {
+    check(weight_in(Scheme::named(name)));
+  }
+}
+
+TEST_P(LinearFormats, TakesAllFourScaleModes) {
+  for (const DType element : {i8, e4m3}) {
+    for (const Block& weights : {Block{}, kWholeTensor}) {
+      for (const Block& activations : {Block{}, kWholeTensor}) {
+        check(weight_in({.weights = Quantization{.element = element, .block = weights},
+                         .activations = Quantization{.element = element, .block = activations}}));
+      }
+    }
+  }
+}
+
+TEST_P(LinearFormats, UsesACalibratedScaleAndZeroPoint) {
+  const Scheme asymmetric = {.weights = kInt8Tokens, .activations = with_zeros(kInt8Tokens)};
+  check(weight_in(asymmetric));
+  for (const Scheme& scheme : {asymmetric, Scheme::named("w8a8-fp8"), Scheme::named("nvfp4")}) {
+    WeightTensors tensors = weight_in(scheme).tensors();
+    tensors.input_scale = scheme == asymmetric ? 0.07F : 0.004F;
+    tensors.input_zero_point = scheme == asymmetric ? 23 : 0;
+    const QuantizedWeight weight(scheme, tensors);
+    check(weight);
+    const InputForm form = Linear(weight, GetParam()).input_form().value();
+    EXPECT_EQ(std::get<float>(form.options.scale.value().value), tensors.input_scale);
+  }
+}
+
+TEST_P(LinearFormats, FastMathTakesMxActivationsPerToken) {
+  const QuantizedWeight weight = weight_in(Scheme::named("mxfp8"));
+  const Linear layer(weight, GetParam(), {.math = Math::fast});
+  EXPECT_EQ(layer.input_form().value().format.quantization, kFp8Tokens);
+  // A GPU rounds each weight to e4m3 once more, where its block's scale makes it subnormal.
+  check(weight, Math::fast, GetParam().is_host() ? 0 : 0x1p-5);
+}
+
+TEST_P(LinearFormats, GathersActOrderColumnsAndMultipliesThem) {
+  const Scheme scheme = {.weights = with_zeros(in_blocks(i4, 64, bf16))};
+  std::vector<std::int32_t> even = Random(3).permutation(kK);
+  std::ranges::transform(even, even.begin(), [](std::int32_t column) { return column / 64; });
+  const std::vector<std::int32_t> uneven = Random(3).indices(kK, 4);
+  // Powers of two, so that the products with x are exact.
+  std::vector<float> multipliers(kK);
+  std::vector<float> inputs = values_of(random_input());
+  for (std::int64_t i = 0; i < kM * kK; ++i) {
+    multipliers[i % kK] = std::exp2(static_cast<float>(i % kK % 5 - 2));
+    inputs[i] *= multipliers[i % kK];
+  }
+
+  for (const std::vector<std::int32_t>& groups : {even, uneven}) {
+    WeightTensors tensors = weight_in(scheme).tensors();
+    tensors.groups = Tensor::view(groups.data(), i32, {kK});
+    tensors.input_multipliers = tensor_of(f16, {kK}, multipliers);
+    const QuantizedWeight weight(scheme, tensors);
+    const Linear layer(weight, GetParam());
+    EXPECT_EQ(layer.in_features(), kK);
+    expect_same_weight(layer.weight(), weight);
+    EXPECT_TRUE(rows_near(forward(layer, on_device(random_input())),
+                          product(tensor_of(f32, {kM, kK}, inputs), dequantize(weight)),
+                          tolerance()));
+  }
+}
+
+TEST_P(LinearFormats, TakesEitherOperandTransposed) {
+  const QuantizedWeight weight = weight_in(Scheme::named("w8a16"));
+  WeightTensors tensors = weight.tensors();
+  tensors.codes = convert(weight.codes().transposed(), i8).transposed();
+  const Tensor x = on_device(convert(random_input().transposed(), bf16)).transposed();
+  EXPECT_TRUE(rows_near(forward(Linear({weight.scheme(), tensors}, GetParam()), x),
+                        product(random_input(), dequantize(weight)), tolerance()));
+}
+
+TEST_P(LinearFormats, TakesBlockScalesInEitherSwizzle) {
+  const Tensor x = on_device(random_input());
+  for (const std::string_view name : {"mxfp8", "nvfp4"}) {
+    const Linear layer(weight_in(Scheme::named(name)), GetParam());
+    QuantizedFormat format = layer.input_form().value().format;
+    const Tensor expected = forward(layer, quantized(x, format));
+    for (const ScaleLayout layout : {ScaleLayout::swizzled_128x4, ScaleLayout::swizzled_8x4}) {
+      format.scale_layout = layout;
+      EXPECT_TRUE(all_equal(forward(layer, quantized(x, format)), expected)) << name;
+    }
+  }
+}
+
+TEST_P(LinearFormats, GivesTheIntegerSumsThemselves) {
+  const QuantizedWeight weight = weight_in(Scheme::named("w8a8-int8"));
+  const QuantizedTensor x = quantized(on_device(random_input()), {.quantization = kInt8Tokens});
+  EXPECT_TRUE(all_equal(forward(Linear(weight, GetParam()), x, i32),
+                        product(on_host(x.codes), weight.codes())));
+  const Linear biased(weight, GetParam(), {.bias = Random(1).tensor(f32, {kN})});
+  EXPECT_REFUSED(forward(biased, x, i32), "must have no bias");
+}
+
+TEST_P(LinearFormats, AllocatesNothingForQuantizedInputOncePrepared) {
+  for (const std::string_view name : {"w8a8-fp8-tensor", "nvfp4"}) {
+    const Linear layer(weight_in(Scheme::named(name)), GetParam());
+    const Tensor x = on_device(random_input());
+    const QuantizedTensor codes = quantized(x, layer.input_form().value().format);
+    const Tensor y = context().allocate(bf16, {kM, kN});
+    context().synchronize();
+    int allocations = 0;
+    Context counting(GetParam(), {.allocator = [&](std::size_t bytes) {
+                       ++allocations;
+                       return runtime_of(GetParam()).allocate(static_cast<std::int64_t>(bytes));
+                     }});
+    layer.prepare(counting, kM, bf16);
+    allocations = 0;
+    layer.forward(counting, x, y);
+    layer.forward(counting, codes, y);
+    counting.synchronize();
+    EXPECT_EQ(allocations, 0) << name;
+  }
+}
+
+/// Rows so far apart that the last lies beyond 2^31 elements. Only the rows are ever touched.
+TEST_P(LinearFormats, ReachesRowsPast2To31OnEveryKernel) {
+  constexpr std::int64_t kRows = 5;
+  constexpr std::int64_t kStride = (std::int64_t{1} << 29) + 64;
+  const Tensor buffer = context().allocate(bf16, {(kRows - 1) * kStride + kK + kN});
+  const Tensor rows = Tensor::view(buffer.data(), bf16, {kRows, kK + kN},
+                                   {.device = GetParam(), .strides = {kStride, 1}});
+  const Tensor x = rows.slice(1, 0, kK);
+  const Tensor y = rows.slice(1, kK, kK + kN);
+  const Tensor dense_x = on_device(random_input().slice(0, 0, kRows));
+  const Tensor dense_y = context().allocate(bf16, {kRows, kN});
+  for (std::int64_t index = 0; index < kRows; ++index) {
+    context().copy(dense_x.slice(0, index, index + 1), x.slice(0, index, index + 1));
+  }
+
+  const Hardware& hardware = context().impl().hardware();
+  for (const std::string_view name : Scheme::names()) {
+    const QuantizedWeight weight = weight_in(Scheme::named(name));
+    const CallShape shape = {.rows = {.count = kRows}, .input = bf16, .output = bf16};
+    const Matmul::Problem problem = Projection(weight, GetParam()).problem(shape);
+    for (const std::string_view kernel : accepting_kernels<Matmul>(problem, hardware)) {
+      const Linear layer(weight, GetParam(), {.kernel = std::string(kernel)});
+      layer.forward(context(), x, y);
+      layer.forward(context(), dense_x, dense_y);
+      for (std::int64_t index = 0; index < kRows; ++index) {
+        EXPECT_EQ(read(y.slice(0, index, index + 1)), read(dense_y.slice(0, index, index + 1)))
+            << name << " on " << kernel << ", row " << index;
+      }
+    }
+  }
+}
+
+NARROWGAUGE_TEST_ON_EVERY_DEVICE(LinearFormats);
+
+TEST(QuantizedInput, MustBeWhatTheLayerWants) {
+  Context context(Device::reference());
+  const Tensor y = Tensor::allocate(f32, {kM, kN});
+  const auto call = [&](const Scheme& scheme, const QuantizedTensor& x) {
+    Linear(weight_in(scheme), Device::reference()).forward(context, x, y);
+  };
+  QuantizedTensor x = QuantizedTensor::allocate(context, {.quantization = kFp8Tokens}, {kM, kK});
+  quantize(context, random_input(), x);
+  const Scheme fp8 = Scheme::named("w8a8-fp8");
+  EXPECT_REFUSED(call(Scheme::named("w4a16"), x), "leaves activations unquantized");
+  EXPECT_REFUSED(call(Scheme::named("w8a8-int8"), x),
+                 "must be int8 with float32 scales per token, got float8_e4m3fn with");
+  static_cast<float*>(x.scales.data())[3] = INFINITY;
+  EXPECT_REFUSED(call(fp8, x), "the scales must be finite, got inf at index 3");
+  x.scales = x.scales.slice(0, 0, 3);
+  EXPECT_REFUSED(call(fp8, x), "the scales must be float32 [19, 1], got float32 [3, 1]");
+}
+
+}  // namespace
+}  // namespace narrowgauge::test
