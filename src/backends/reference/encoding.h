@@ -1,36 +1,16 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <span>
 
-#include "ops/prologue.h"
+#include "ops/encoding.h"
 
-// ops/scaling.h, as code. Only host memory is read.
+// The parts of ops/scaling.h that look at values.
 namespace narrowgauge::reference {
-
-/// How the values that share a scale become codes.
-struct Encoding {
-  /// What is stored.
-  float scale = 1;
-  float multiplier = 1;
-  float divisor = 1;
-  std::optional<std::int32_t> zero = {};
-
-  /// What is left is the cast.
-  [[nodiscard]] float operator()(float value) const;
-};
 
 /// NaN if any value is.
 [[nodiscard]] float largest_magnitude(std::span<const float> values);
 
-[[nodiscard]] float given_number(const Given& given, std::int64_t index = 0);
-
-/// For `Scaling::divisor` and `Scaling::multiplier`.
-[[nodiscard]] Encoding static_encoding(Scaling scaling, float given);
-
-[[nodiscard]] Encoding row_encoding(const Prologue::Problem& problem, const Given& given,
-                                    std::span<const float> row);
+[[nodiscard]] RowRange range_of(std::span<const float> row);
 
 /// The blocks under one outer scale.
 struct BlockScaling {
@@ -40,9 +20,5 @@ struct BlockScaling {
 
   [[nodiscard]] Encoding encoding(std::span<const float> block) const;
 };
-
-/// 1 if the quantization has none. `row` counts only for `Scaling::computed`.
-[[nodiscard]] float outer_scale(const Quantization& quantization, Scaling scaling,
-                                const Given& given, std::span<const float> row = {});
 
 }  // namespace narrowgauge::reference

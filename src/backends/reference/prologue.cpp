@@ -118,7 +118,7 @@ void quantize_row(Row& values, const Problem& problem, const Operands& operands,
     const double sum = std::accumulate(values.begin(), values.end(), 0.0);
     store_number(bytes(operands.sums), *problem.sums, row, static_cast<float>(sum));
   }
-  const Encoding encoding = row_encoding(problem, operands.input.given, values);
+  const Encoding encoding = row_encoding(problem, operands.input.given, range_of(values));
   if (owns_scale(quantization.block, row)) {
     store_number(bytes(operands.scales), quantization.scale_type, row, encoding.scale);
     if (encoding.zero) {
@@ -137,10 +137,10 @@ ScaleMatrix block_scales_of(const Problem& problem) {
 void quantize_blocks(Row& values, const Problem& problem, const Operands& operands,
                      std::int64_t row) {
   const Quantization& format = problem.quantization.value();
-  const BlockScaling scaling = {
-      .quantization = format,
-      .power_of_two = problem.power_of_two_scales,
-      .outer = outer_scale(format, problem.scaling, operands.input.given, values)};
+  const BlockScaling scaling = {.quantization = format,
+                                .power_of_two = problem.power_of_two_scales,
+                                .outer = outer_scale(format, problem.scaling, operands.input.given,
+                                                     largest_magnitude(values))};
   if (problem.expands || (format.outer_block && owns_scale(*format.outer_block, row))) {
     operands.outer_scales[row] = scaling.outer;
   }
