@@ -2,7 +2,10 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <cstdint>
+
+#include "core/arithmetic.h"
 
 // Loops over independent tasks. A task is told its thread only so that it can find its scratch: how
 // work is cut into sums never depends on the number of threads, so neither do results. Bodies must
@@ -41,5 +44,36 @@ void parallel_stream(int threads, std::int64_t tasks, const Body& body) {
     body(task);
   }
 }
+
+/// Items of light work, in batches that are each worth a thread's attention.
+class Batches {
+ public:
+  Batches(int threads, std::int64_t items, std::int64_t item_elements)
+      : threads_(threads), items_(items), batch_items_(ceil_div(kBatchElements, item_elements)) {}
+
+  /// How many items can be in progress at once.
+  [[nodiscard]] std::int64_t slots() const { return std::min<std::int64_t>(threads_, count()); }
+
+  /// Calls `body(item, slot)`.
+  template <class Body>
+  void run(const Body& body) const {
+    parallel_for(threads_, count(), [&](std::int64_t batch, int thread) {
+      const std::int64_t slot = count() <= threads_ ? batch : thread;
+      const std::int64_t end = std::min(items_, (batch + 1) * batch_items_);
+      for (std::int64_t item = batch * batch_items_; item < end; ++item) {
+        body(item, slot);
+      }
+    });
+  }
+
+ private:
+  static constexpr std::int64_t kBatchElements = 16384;
+
+  [[nodiscard]] std::int64_t count() const { return ceil_div(items_, batch_items_); }
+
+  int threads_;
+  std::int64_t items_;
+  std::int64_t batch_items_;
+};
 
 }  // namespace narrowgauge::cpu

@@ -42,10 +42,11 @@ const Routines& routines() {
   static const std::array attentions = {&attention_decode(), &attention_prefill()};
   static const std::array embeddings = {&embedding()};
   static const std::array samplings = {&sampling()};
-  static const Routines all = {
-      .kernel_lists =
-          {prologues, matmuls, cache_appends, attentions, embeddings, samplings, {}, {}},
-      .read = read_memory};
+  static const std::array quantizers = {&block_quantize()};
+  static const std::array dequantizers = {&block_dequantize()};
+  static const Routines all = {.kernel_lists = {prologues, matmuls, cache_appends, attentions,
+                                                embeddings, samplings, quantizers, dequantizers},
+                               .read = read_memory};
   return all;
 }
 

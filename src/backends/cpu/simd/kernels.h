@@ -15,6 +15,8 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 [[nodiscard]] const Kernel<Attention>& attention_prefill();
 [[nodiscard]] const Kernel<Embedding>& embedding();
 [[nodiscard]] const Kernel<Sampling>& sampling();
+[[nodiscard]] const Kernel<BlockQuantize>& block_quantize();
+[[nodiscard]] const Kernel<BlockDequantize>& block_dequantize();
 
 /// Fusing would gain nothing here: a single row takes its prologue without waking a thread, and
 /// beside a product with many the extra pass is lost.

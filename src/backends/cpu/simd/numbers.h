@@ -81,21 +81,15 @@ HWY_INLINE Floats from_bf16(Halves bits) {
   return hn::BitCast(kF32, hn::ShiftLeft<16>(hn::PromoteTo(kU32, bits)));
 }
 
-HWY_INLINE Halves to_bf16(Floats values) {
+HWY_INLINE Floats round_to_bf16(Floats values) {
   const Ints bits = hn::BitCast(kI32, values);
   const Ints odd = hn::ShiftRight<16>(bits) & splat(1);
-  const Ints rounded = hn::ShiftRight<16>(bits + splat(0x7FFF) + odd);
-  return truncate<std::uint16_t>(unless_nan(values, rounded, 0x7FC0));
+  const Ints rounded = hn::AndNot(splat(0xFFFF), bits + splat(0x7FFF) + odd);
+  return hn::BitCast(kF32, unless_nan(values, rounded, 0x7FC00000));
 }
 
-HWY_INLINE auto to_e4m3(Floats values) {
-  const Ints magnitude = round_magnitude<3, 7>(hn::Min(hn::Abs(values), splat(448.0F)));
-  return truncate<std::uint8_t>(unless_nan(values, magnitude, 0x7F) | sign_of<8>(values));
-}
-
-HWY_INLINE auto to_i8(Floats values) {
-  const Ints code = hn::NearestInt(hn::Clamp(values, splat(-128.0F), splat(127.0F)));
-  return truncate<std::uint8_t>(unless_nan(values, code, 0));
+HWY_INLINE Halves to_bf16(Floats values) {
+  return truncate<std::uint16_t>(hn::ShiftRight<16>(hn::BitCast(kI32, round_to_bf16(values))));
 }
 
 /// e4m3 is loaded in these units: its bits, moved into an fp16, stand for 1/256 of its value,
@@ -140,16 +134,13 @@ HWY_INLINE Strip<float> load_strip_as(DType type, const std::byte* source) {
   return {load_as(type, source), load_as(type, source + kLanes * element_bytes(type))};
 }
 
-/// Stores a vector as any float type, e4m3 or i8.
+/// Stores a vector as any float type.
 HWY_INLINE void store_as(DType type, Floats values, std::byte* destination) {
   if (type == DType::f32) {
     store(values, reinterpret_cast<float*>(destination));
-  } else if (element_bytes(type) == 2) {
+  } else {
     hn::StoreU(type == DType::f16 ? to_f16(values) : to_bf16(values), kNarrow<std::uint16_t>,
                reinterpret_cast<std::uint16_t*>(destination));
-  } else {
-    hn::StoreU(type == DType::i8 ? to_i8(values) : to_e4m3(values), kNarrow<std::uint8_t>,
-               reinterpret_cast<std::uint8_t*>(destination));
   }
 }
 
@@ -157,7 +148,7 @@ HWY_INLINE Floats round_as(DType type, Floats values) {
   if (type == DType::f32) {
     return values;
   }
-  return type == DType::f16 ? from_f16(to_f16(values)) : from_bf16(to_bf16(values));
+  return type == DType::f16 ? from_f16(to_f16(values)) : round_to_bf16(values);
 }
 
 /// An array of any length and alignment, read or written a vector at a time from an index within

@@ -1,98 +1,203 @@
-#include <cmath>
-
 #include "backends/cpu/parallel.h"
+#include "backends/cpu/simd/blocks.h"
 #include "backends/cpu/simd/kernels.h"
-#include "backends/cpu/simd/numbers.h"
-#include "ops/row_scaling.h"
+#include "backends/cpu/simd/row_steps.h"
+#include "formats/numbers.h"
+#include "ops/encoding.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
-/// A row as it is after the norm, if there is one. It is computed again for each pass over it,
-/// which costs no more than keeping it.
-class NormedRow {
+/// `Encoding::operator()`, without the steps that change nothing.
+void encode_row(std::span<float> values, const Encoding encoding) {
+  if (encoding.multiplier != 1) {
+    update_each(values, [=](Floats x, std::int64_t) { return x * splat(encoding.multiplier); });
+  }
+  if (encoding.divisor != 1) {
+    update_each(values,
+                [=](Floats x, std::int64_t) { return divide_or_zero(x, splat(encoding.divisor)); });
+  }
+  if (encoding.zero && encoding.divisor != 0) {
+    const auto zero = static_cast<float>(*encoding.zero);
+    update_each(values, [=](Floats x, std::int64_t) { return hn::Round(x) + splat(zero); });
+  }
+}
+
+/// The last step of a prologue, for each kind of output.
+class RowWriter {
  public:
-  NormedRow(const Prologue::Problem& problem, const Input& input, std::int64_t row)
-      : values_(input.values.row(problem.rows.gathered ? input.gather[row] : row), problem.input,
-                problem.columns),
-        type_(problem.input) {
-    if (!problem.norm) {
-      return;
+  RowWriter(const Prologue::Problem& problem, const Prologue::Operands& operands)
+      : problem_(problem), operands_(operands) {
+    if (problem.block_columns() != 0 && !problem.expands) {
+      clear_swizzled_scales(blocks(), operands.scales);
     }
-    weight_ = static_cast<const float*>(input.norm_weight);
-    bias_ = static_cast<const float*>(input.norm_bias);
-    if (problem.norm->kind == Norm::Kind::layer) {
-      mean_ = mean_power<1>();
-    }
-    inverse_deviation_ = 1 / std::sqrt(mean_power<2>() + problem.norm->epsilon);
   }
 
-  [[nodiscard]] HWY_INLINE Floats load(std::int64_t column) const {
-    Floats values = values_.load(column);
-    if (weight_ == nullptr) {
-      return values;
+  void write(const RowSteps& steps, std::int64_t row) const {
+    if (!problem_.quantization) {
+      write_floats(steps.values(), problem_.input, operands_.output.row(row));
+    } else if (problem_.block_columns() == 0) {
+      quantize_row(steps.values(), row);
+    } else if (problem_.expands) {
+      expand_blocks(steps, row);
+    } else {
+      quantize_block_row(block_problem(), block_input(steps.values(), row), row);
     }
-    values = (values - splat(mean_)) * splat(inverse_deviation_);
-    values *= floats(weight_, values_.size()).load(column);
-    if (bias_ != nullptr) {
-      values += floats(bias_, values_.size()).load(column);
-    }
-    return round_as(type_, values);
-  }
-
-  /// At least `floor`, and NaN if any value is.
-  [[nodiscard]] float largest_magnitude(float floor) const {
-    Ints largest = magnitude_bits(splat(floor));
-    for (std::int64_t column = 0; column < values_.size(); column += kLanes) {
-      largest = hn::Max(largest, magnitude_bits(load(column)));
-    }
-    return std::bit_cast<float>(hn::GetLane(hn::MaxOfLanes(kI32, largest)));
   }
 
  private:
-  /// The mean of (x - mean_)^kPower.
-  template <int kPower>
-  [[nodiscard]] float mean_power() const {
-    Floats sums = splat(0.0F);
-    for (std::int64_t column = 0; column < values_.size(); column += kLanes) {
-      const Floats x = first_lanes(values_.size() - column, values_.load(column) - splat(mean_), 0);
-      sums += kPower == 2 ? x * x : x;
-    }
-    return sum_of(sums) / static_cast<float>(values_.size());
+  /// The first row alone writes a scale that is one for the tensor.
+  [[nodiscard]] bool has_own_scale(std::int64_t row) const {
+    return row == 0 || is_per_row(problem_.scaling);
   }
 
-  Numbers<const std::byte> values_;
-  DType type_;
-  const float* weight_ = nullptr;
-  const float* bias_ = nullptr;
-  float mean_ = 0;
-  float inverse_deviation_ = 1;
+  /// Measures only what the scale depends on.
+  [[nodiscard]] RowRange range_of(std::span<const float> values) const {
+    if (!is_per_row(problem_.scaling)) {
+      return {};
+    }
+    RowRange range = {.largest = largest_magnitude(values)};
+    if (problem_.quantization->zero_points != ZeroPoints::none) {
+      range.least = -greatest_of(values, [&](Floats x) { return hn::Neg(x); });
+      range.greatest = greatest_of(values, [&](Floats x) { return x; });
+    }
+    return range;
+  }
+
+  void quantize_row(std::span<float> values, std::int64_t row) const {
+    const Quantization& format = *problem_.quantization;
+    if (problem_.sums) {
+      store_number(static_cast<std::byte*>(operands_.sums), *problem_.sums, row,
+                   sum_over(values, [&](Floats x) { return x; }));
+    }
+
+    const Encoding encoding = row_encoding(problem_, operands_.input.given, range_of(values));
+    if (has_own_scale(row)) {
+      store_number(static_cast<std::byte*>(operands_.scales), format.scale_type, row,
+                   encoding.scale);
+      if (encoding.zero) {
+        operands_.zeros[row] = *encoding.zero;
+      }
+    }
+    encode_row(values, encoding);
+    write_floats(values, format.element, operands_.output.row(row));
+  }
+
+  [[nodiscard]] BlockView blocks() const {
+    return {.outer = problem_.rows.count,
+            .axis = problem_.columns,
+            .values = DType::f32,
+            .quantization = *problem_.quantization,
+            .scale_layout = problem_.scale_layout};
+  }
+
+  /// Writes G, if it is wanted, and returns it.
+  [[nodiscard]] float settle_outer_scale(std::span<const float> values, std::int64_t row) const {
+    const Quantization& format = *problem_.quantization;
+    const float largest = format.outer_block ? range_of(values).largest : 0;
+    const float outer = outer_scale(format, problem_.scaling, operands_.input.given, largest);
+    if (problem_.expands || (format.outer_block && has_own_scale(row))) {
+      operands_.outer_scales[row] = outer;
+    }
+    return outer;
+  }
+
+  /// The operands of a block quantizer whose every row is `values`, under this row's G.
+  [[nodiscard]] BlockQuantize::Operands block_input(std::span<float> values,
+                                                    std::int64_t row) const {
+    return {.values = {.data = std::as_writable_bytes(values).data()},
+            .given = {.value = settle_outer_scale(values, row)},
+            .codes = operands_.output,
+            .scales = operands_.scales};
+  }
+
+  [[nodiscard]] BlockQuantize::Problem block_problem() const {
+    return {.view = blocks(),
+            .scaling = Scaling::divisor,
+            .power_of_two_scales = problem_.power_of_two_scales};
+  }
+
+  /// Quantizes into the spare buffer, and decodes from there without G.
+  void expand_blocks(const RowSteps& steps, std::int64_t row) const {
+    BlockQuantize::Problem problem = block_problem();
+    problem.view.scale_layout = ScaleLayout::row_major;
+    BlockQuantize::Operands staged = block_input(steps.values(), row);
+    staged.codes = {.data = steps.spare()};
+    staged.scales = steps.spare() + problem_.columns;
+    quantize_block_row(problem, staged, 0);
+
+    problem.view.values = problem_.output();
+    problem.view.quantization.outer_block.reset();
+    const Matrix output = {.data = operands_.output.row(row)};
+    dequantize_block_row(problem.view,
+                         {.codes = staged.codes, .scales = staged.scales, .values = output}, 0);
+  }
+
+  const Prologue::Problem& problem_;
+  const Prologue::Operands& operands_;
+};
+
+/// The scratch of one row in progress: a cache line that holds the largest magnitude so far, then
+/// the buffers of `RowSteps`.
+class RowSlots {
+ public:
+  RowSlots(const Prologue::Problem& problem, std::byte* scratch)
+      : floats_(reinterpret_cast<float*>(scratch)), slot_floats_(slot_floats(problem)) {}
+
+  [[nodiscard]] static std::int64_t slot_floats(const Prologue::Problem& problem) {
+    return kHeader + 2 * RowSteps::buffer_floats(problem);
+  }
+
+  [[nodiscard]] float& largest(std::int64_t slot) const { return floats_[slot * slot_floats_]; }
+  [[nodiscard]] float* buffers(std::int64_t slot) const { return &largest(slot) + kHeader; }
+
+ private:
+  static constexpr std::int64_t kHeader = kCacheLine / sizeof(float);
+
+  float* floats_;
+  std::int64_t slot_floats_;
 };
 
 class RowPrologue final : public Kernel<Prologue> {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu.rows"; }
 
+  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
+                                           const Hardware& hardware) const override {
+    return bytes_of(DType::f32,
+                    batches(problem, hardware).slots() * RowSlots::slot_floats(problem));
+  }
+
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
-    parallel_stream(execution.hardware.processors, problem.rows.count,
-                    [&](std::int64_t row) { run_row(problem, operands, row); });
+    const Batches rows = batches(problem, execution.hardware);
+    const RowSlots slots(problem, execution.scratch);
+    for (std::int64_t slot = 0; slot < rows.slots(); ++slot) {
+      slots.largest(slot) = 0;
+    }
+
+    const RowWriter writer(problem, operands);
+    rows.run([&](std::int64_t row, std::int64_t slot) {
+      const RowSteps steps(problem, operands, row, slots.buffers(slot));
+      if (problem.measures) {
+        slots.largest(slot) = largest_magnitude(steps.values(), slots.largest(slot));
+      } else {
+        writer.write(steps, row);
+      }
+    });
+
+    if (problem.measures) {
+      *operands.largest = 0;
+      for (std::int64_t slot = 0; slot < rows.slots(); ++slot) {
+        *operands.largest = largest_magnitude({&slots.largest(slot), 1}, *operands.largest);
+      }
+    }
   }
 
  private:
-  static void run_row(const Problem& problem, const Operands& operands, std::int64_t row) {
-    const NormedRow values(problem, operands.input, row);
-    RowScaling scaling;
-    if (problem.quantization) {
-      const float largest = values.largest_magnitude(RowScaling::floor(problem.input));
-      scaling = RowScaling::of(largest, problem.output());
-      static_cast<float*>(operands.scales)[row] = scaling.scale;
-    }
-    const Numbers output(operands.output.row(row), problem.output(), problem.columns);
-    for (std::int64_t column = 0; column < output.size(); column += kLanes) {
-      output.store(column, values.load(column) * splat(scaling.multiplier));
-    }
+  static Batches batches(const Problem& problem, const Hardware& hardware) {
+    return {hardware.processors, problem.rows.count, RowSteps::buffer_floats(problem)};
   }
 };
 
