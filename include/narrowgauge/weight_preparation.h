@@ -16,7 +16,8 @@ namespace narrowgauge {
 /// The same, but row j of `gate` becomes row 2j, and row j of `up` row 2j + 1.
 [[nodiscard]] QuantizedWeight interleave(const QuantizedWeight& gate, const QuantizedWeight& up);
 
-/// Adds zeros at the end of each axis, up to `shape`. It never truncates.
+/// Adds zeros at the end of each axis, up to `shape`. It never truncates. New inputs that join a
+/// group with an offset are cancelled by an input multiplier of 0.
 [[nodiscard]] QuantizedWeight pad(const QuantizedWeight& weight, const Shape& shape);
 [[nodiscard]] Tensor pad(const Tensor& tensor, const Shape& shape);
 

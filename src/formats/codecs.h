@@ -103,6 +103,15 @@ struct F16 {
   }
 };
 
+/// Saturates, infinity too, and keeps NaN.
+template <class Fp8>
+inline std::uint8_t encode_fp8(float value) {
+  const std::int32_t magnitude = magnitude_of(value);
+  const std::int32_t rounded = Fp8::Finite::narrow(magnitude, Fp8::kLargest);
+  const std::int32_t sign = (bits_of(value) >> 24) & 0x80;
+  return static_cast<std::uint8_t>(sign | select(magnitude > kInfinity, Fp8::kNan, rounded));
+}
+
 struct E4M3 {
   using Bits = std::uint8_t;
   using Finite = SmallFloat<3, 7>;
@@ -116,12 +125,7 @@ struct E4M3 {
     return float_of(((bits << 24) & kSign) | special | Finite::widen(code));
   }
 
-  static Bits encode(float value) {
-    const std::int32_t magnitude = magnitude_of(value);
-    const std::int32_t rounded = Finite::narrow(magnitude, kLargest);
-    const std::int32_t sign = (bits_of(value) >> 24) & 0x80;
-    return static_cast<Bits>(sign | select(magnitude > kInfinity, kNan, rounded));
-  }
+  static Bits encode(float value) { return encode_fp8<E4M3>(value); }
 };
 
 struct E5M2 {
@@ -133,12 +137,7 @@ struct E5M2 {
 
   static float decode(Bits bits) { return F16::decode(static_cast<F16::Bits>(bits << 8)); }
 
-  static Bits encode(float value) {
-    const std::int32_t magnitude = magnitude_of(value);
-    const std::int32_t rounded = Finite::narrow(magnitude, kLargest);
-    const std::int32_t sign = (bits_of(value) >> 24) & 0x80;
-    return static_cast<Bits>(sign | select(magnitude > kInfinity, kNan, rounded));
-  }
+  static Bits encode(float value) { return encode_fp8<E5M2>(value); }
 };
 
 /// One code, in the low nibble of a byte.

@@ -34,6 +34,10 @@ Tensor merge_rows(const std::vector<Tensor>& parts, Order order) {
   return merged;
 }
 
+bool same_calibration(const WeightTensors& a, const WeightTensors& b) {
+  return a.input_scale == b.input_scale && a.input_zero_point == b.input_zero_point;
+}
+
 /// Whether stacking the parts leaves every block of rows whole.
 bool blocks_line_up(std::span<const QuantizedWeight> parts) {
   const Scheme& scheme = parts.front().scheme();
@@ -76,6 +80,13 @@ QuantizedWeight merge(std::span<const QuantizedWeight> parts, Order order) {
           merged_rows([&](const WeightTensors& part) { return (part.*side).value(); });
     }
   }
+  // Weight-only parts may differ in a calibration that they ignore. None then holds for the whole.
+  for (const QuantizedWeight& part : parts) {
+    if (!same_calibration(part.tensors(), parts.front().tensors())) {
+      merged.tensors.input_scale.reset();
+      merged.tensors.input_zero_point = 0;
+    }
+  }
   return merged.finish();
 }
 
@@ -110,8 +121,7 @@ std::string disagreement(const QuantizedWeight& first, const QuantizedWeight& ot
   if (!same_vector(a.input_multipliers, b.input_multipliers)) {
     return "their input multipliers";
   }
-  if (first.scheme().activations &&
-      (a.input_scale != b.input_scale || a.input_zero_point != b.input_zero_point)) {
+  if (first.scheme().activations && !same_calibration(a, b)) {
     return concat("their input scale and zero point, got ", describe_calibration(a), " and ",
                   describe_calibration(b));
   }

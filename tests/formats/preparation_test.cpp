@@ -110,7 +110,7 @@ TEST(HeadMajorQkv, BecomesAllQThenAllKThenAllV) {
 
   Random random(1);
   for (const Scheme& scheme : quantized_schemes()) {
-    const QuantizedWeight weight = sample_weight(random, scheme, {3 * 5 * 12, 70});
+    const QuantizedWeight weight = sample_weight(random, scheme, {3L * 5 * 12, 70});
     EXPECT_TRUE(all_equal(dequantize(reorder_head_major_qkv(weight, 5)),
                           reorder_head_major_qkv(dequantize(weight), 5)))
         << scheme.name();
@@ -145,6 +145,17 @@ TEST(Join, KeepsEachPartsValuesExactly) {
     EXPECT_TRUE(all_equal(pairs.slice(1, 0, k), effective_values(weight)));
     EXPECT_TRUE(all_equal(pairs.slice(1, k, 2 * k), effective_values(parts[2])));
   }
+}
+
+TEST(Join, KeepsACalibrationOnlyIfAllPartsShareIt) {
+  const auto calibrated = [](float input_scale) {
+    WeightTensors tensors =
+        quantize(Random(1).tensor(f32, {2, 4}), Scheme::named("w8a16")).tensors();
+    tensors.input_scale = input_scale;
+    return QuantizedWeight(Scheme::named("w8a16"), tensors);
+  };
+  EXPECT_EQ(interleave(calibrated(2), calibrated(2)).tensors().input_scale, 2);
+  EXPECT_FALSE(interleave(calibrated(2), calibrated(3)).tensors().input_scale);
 }
 
 TEST(Join, RefusesPartsThatDisagree) {
