@@ -4,6 +4,7 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <limits>
 #include <numbers>
 #include <numeric>
@@ -20,11 +21,14 @@ namespace {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-/// One row that holds every bit pattern of an 8- or 16-bit type.
+/// One row that holds every bit pattern of a type of up to 16 bits.
 Tensor every_code(DType type) {
   const std::int64_t count = std::int64_t{1} << bit_width(type);
   Tensor codes = Tensor::allocate(type, {1, count});
-  if (bit_width(type) == 8) {
+  if (bit_width(type) == 4) {
+    const std::uint64_t nibbles = 0xFEDCBA9876543210;
+    std::memcpy(codes.data(), &nibbles, sizeof(nibbles));
+  } else if (bit_width(type) == 8) {
     std::iota(static_cast<std::uint8_t*>(codes.data()),
               static_cast<std::uint8_t*>(codes.data()) + count, 0);
   } else {
@@ -105,21 +109,39 @@ TEST(PrecisionCases, cpu_rounds_to_16_bits_as_the_scalar_code_does) {
   }
 }
 
-TEST(PrecisionCases, cpu_rounds_to_8_bits_as_the_scalar_code_does) {
-  for (const DType type : {DType::e4m3, DType::i8}) {
-    // The largest magnitude is then the type's own, which makes the scale 1.
+constexpr std::array kCodeTypes = {DType::e4m3, DType::e5m2, DType::e2m1, DType::i8, DType::i4};
+
+/// One row under a single scale, which is 1 unless it is given.
+BlockView cast_of(DType element, std::int64_t count) {
+  return {.outer = 1,
+          .axis = count,
+          .quantization = {.element = element, .block = {Block::kWhole, Block::kWhole}}};
+}
+
+TEST(PrecisionCases, cpu_widens_every_code) {
+  for (const DType type : kCodeTypes) {
+    const Tensor codes = every_code(type);
+    Rig rig(Device::cpu());
+    const Placed values = rig.output(DType::f32, codes.shape());
+    rig.run<BlockDequantize>(cast_of(type, codes.elements()),
+                             {.codes = rig.input(codes), .values = values.matrix});
+    EXPECT_TRUE(all_equal(Rig::read(values), codes)) << name_of(type);
+  }
+}
+
+TEST(PrecisionCases, cpu_rounds_to_codes_as_the_scalar_code_does) {
+  for (const DType type : kCodeTypes) {
     std::vector<float> values = rounding_edges(type);
-    std::erase_if(values, [&](float value) { return type == DType::i8 && value < -127; });
+    values.insert(values.end(), {1e10F, -1e10F, kInfinity, -kInfinity, 1e-40F,
+                                 std::numeric_limits<float>::quiet_NaN()});
+    values.resize(round_up(std::ssize(values), 2));
     const Tensor row = row_of(values);
     Rig rig(Device::cpu());
     const Placed codes = rig.output(type, row.shape());
     const Placed scale = rig.output(DType::f32, {1, 1});
-    rig.run<Prologue>({.rows = {.count = 1},
-                       .columns = row.elements(),
-                       .quantization = Quantization{.element = type}},
-                      {.input = {.values = rig.input(row)},
-                       .output = codes.matrix,
-                       .scales = scale.matrix.row<float>(0)});
+    rig.run<BlockQuantize>(
+        {.view = cast_of(type, row.elements()), .scaling = Scaling::divisor},
+        {.values = rig.input(row), .codes = codes.matrix, .scales = scale.matrix.data});
     EXPECT_TRUE(all_equal(Rig::read(codes), convert(row, type))) << name_of(type);
   }
 }
