@@ -31,20 +31,25 @@ struct InputColumns {
   /// Whether the values are e2m1 codes times a scale that is the same throughout a block.
   bool scaled_e2m1 = false;
 
-  [[nodiscard]] HWY_INLINE Floats load(std::int64_t column) const {
-    const std::byte* source = data + column * element_bytes(type);
-    return (type == DType::e4m3 ? load_e4m3(source) : load_as(type, source)) * splat(factor);
+  template <std::int64_t kColumns>
+  [[nodiscard]] HWY_INLINE std::array<Floats, kColumns / kLanes> values() const {
+    std::array<Floats, kColumns / kLanes> vectors = {};
+    if constexpr (kColumns < kStripLanes) {
+      std::array<std::byte, sizeof(Strip<float>)> padded = {};
+      std::memcpy(padded.data(), data, kColumns * element_bytes(type));
+      vectors[0] = load_strip_as(type, padded.data())[0] * splat(factor);
+    } else {
+      for (std::size_t index = 0; index < vectors.size(); index += 2) {
+        const Strip<float> strip = load_strip_as(type, data + index * kLanes * element_bytes(type));
+        vectors[index] = strip[0] * splat(factor);
+        vectors[index + 1] = strip[1] * splat(factor);
+      }
+    }
+    return vectors;
   }
 
   [[nodiscard]] const std::int8_t* codes() const {
     return reinterpret_cast<const std::int8_t*>(data);
-  }
-
- private:
-  static HWY_INLINE Floats load_e4m3(const std::byte* source) {
-    std::array<std::byte, kStripLanes> strip = {};
-    std::memcpy(strip.data(), source, kLanes);
-    return load_e4m3_strip<true>(strip.data())[0];
   }
 };
 
@@ -57,8 +62,9 @@ struct FloatBlock {
   std::array<Word, kWords> words;
 
   HWY_INLINE Word fill(const InputColumns& input) {
+    const auto values = input.values<kColumns>();
     for (std::int64_t column = 0; column < kColumns; column += kLanes) {
-      store(input.load(column), &words[column]);
+      store(values[column / kLanes], &words[column]);
     }
     return 0;
   }

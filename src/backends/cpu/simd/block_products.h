@@ -41,7 +41,7 @@ struct TileProduct {
     constexpr int kSets = kRows == 1 ? 2 : 1;
     constexpr int kBatchWords = 4;
     constexpr std::int64_t kBatches = Block::kWords / kBatchWords;
-    std::array<Tile<Word, kRows>, kSets> tiles;
+    std::array<Tile<Word, kRows>, kSets> tiles = {};
     const std::byte* cells = weights.cells();
     for (std::int64_t batch = 0; batch < kBatches; ++batch) {
       weights.prefetch_part(batch, kBatches);
@@ -51,6 +51,7 @@ struct TileProduct {
         tiles[word % kSets].add(&blocks->words[batch * kBatchWords + word],
                                 Activations<Block>::kChunkWords,
                                 Decoder::decode(step, word % Decoder::kParts));
+        tiles[word % kSets].settle();
       }
       cells += kBatchWords / Decoder::kParts * kStepBytes<Decoder>;
     }
@@ -85,7 +86,7 @@ struct LimbProduct {
   template <int kRows>
   static HWY_INLINE void add_rows(const Block* blocks, BlockStrip<LimbProduct> weights,
                                   Word* sums) {
-    std::array<LimbSums<Codes, kLimbs>, kRows> rows;
+    std::array<LimbSums<Codes, kLimbs>, kRows> rows = {};
     NARROWGAUGE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       weights.prefetch_part(step, kSteps);

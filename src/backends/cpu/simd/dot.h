@@ -7,9 +7,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
-/// Fixes the order of a running integer sum. Otherwise the compiler regroups its additions into a
+/// Fixes the order of a running sum. Otherwise the compiler regroups its additions into a
 /// tree, for which it has too few registers.
-HWY_INLINE Shorts in_order(Shorts sum) {
+template <class Lanes>
+HWY_INLINE Lanes in_order(Lanes sum) {
 #if NARROWGAUGE_AVX
   auto raw = sum.raw;
   asm volatile("" : "+v"(raw));
@@ -73,6 +74,8 @@ class ByteSum {
  public:
   static constexpr int kRegisters = 1;
 
+  HWY_INLINE ByteSum() : sum_(hn::Zero(kI32)) {}
+
   HWY_INLINE void add(Ints codes, Ints bytes) { sum_ = add_dot_bytes(sum_, codes, bytes); }
 
   /// The sum times 2^kShift, modulo 2^32.
@@ -82,7 +85,7 @@ class ByteSum {
   }
 
  private:
-  Ints sum_ = {};
+  Ints sum_;
 };
 
 using NibbleSum = ByteSum;
@@ -110,6 +113,8 @@ class NibbleSum {
  public:
   static constexpr int kRegisters = 1;
 
+  HWY_INLINE NibbleSum() : sums_(hn::Zero(kI16)) {}
+
   HWY_INLINE void add(Ints nibbles, Ints bytes) {
     sums_ = in_order(sums_ + dot_byte_pairs(nibbles, bytes));
   }
@@ -124,7 +129,7 @@ class NibbleSum {
   }
 
  private:
-  Shorts sums_ = {};
+  Shorts sums_;
 };
 
 /// Per word, a running dot product of uint8 with int8, over up to 32 elements.
@@ -132,20 +137,21 @@ class ByteSum {
  public:
   static constexpr int kRegisters = 2;
 
+  HWY_INLINE ByteSum() : halves_{} {}
+
   HWY_INLINE void add(Ints codes, Ints bytes) {
-    low_.add(nibbles(codes, 0), bytes);
-    high_.add(nibbles(codes, 1), bytes);
+    halves_[0].add(nibbles(codes, 0), bytes);
+    halves_[1].add(nibbles(codes, 1), bytes);
   }
 
   /// The sum times 2^kShift, modulo 2^32.
   template <int kShift>
   [[nodiscard]] HWY_INLINE Ints shifted() const {
-    return low_.shifted<kShift>() + high_.shifted<kShift + 4>();
+    return halves_[0].shifted<kShift>() + halves_[1].shifted<kShift + 4>();
   }
 
  private:
-  NibbleSum low_;
-  NibbleSum high_;
+  std::array<NibbleSum, 2> halves_;
 };
 
 #endif

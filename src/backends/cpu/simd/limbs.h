@@ -53,10 +53,7 @@ struct LimbBlock {
   using Values = std::array<Floats, kColumns / kLanes>;
 
   HWY_INLINE void round(const InputColumns& input) {
-    Values values;
-    for (std::size_t index = 0; index < values.size(); ++index) {
-      values[index] = input.load(index * kLanes);
-    }
+    const Values values = input.values<kColumns>();
     unit = unit_for(values, input.scaled_e2m1);
 
     const Floats per_unit = splat(1 / unit);
@@ -106,6 +103,9 @@ struct LimbBlock {
 template <class Codes, int kLimbs>
 class LimbSums {
  public:
+  /// An implicit constructor would be compiled for the baseline instruction set.
+  HWY_INLINE LimbSums() : sums_{} {}
+
   template <class Block>
   HWY_INLINE void add(const Block& block, int word, const Strip<std::int32_t>& codes) {
     NARROWGAUGE_UNROLL

@@ -8,7 +8,7 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
 struct Int8Blocks {
-  static constexpr std::string_view kName = "int8_blocks";
+  static constexpr std::string_view kName = "cpu.int8_blocks";
 
   [[nodiscard]] static Refusal refusal(const Matmul::Problem& problem) {
     if (problem.math != Math::fast) {

@@ -40,6 +40,14 @@ inline constexpr int kTileRows = HWY_TARGET == HWY_AVX3 ? 12 : 6;
 template <class Word, int kRows>
 class Tile {
  public:
+  /// Braces alone would leave NEON's vectors undefined.
+  HWY_INLINE Tile() {
+    NARROWGAUGE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      sums_[row] = splat_strip(Word{0});
+    }
+  }
+
   /// Adds the outer product of a column, whose words are `row_stride` apart, and a strip.
   HWY_INLINE void add(const Word* column, std::int64_t row_stride, const Strip<Word>& strip) {
     NARROWGAUGE_UNROLL
@@ -50,10 +58,18 @@ class Tile {
     }
   }
 
+  /// Between unrolled steps, keeps the sums in registers; the compiler would otherwise spill some.
+  HWY_INLINE void settle() {
+    NARROWGAUGE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      sums_[row] = {in_order(sums_[row][0]), in_order(sums_[row][1])};
+    }
+  }
+
   [[nodiscard]] HWY_INLINE const Strip<Word>& operator[](int row) const { return sums_[row]; }
 
  private:
-  std::array<Strip<Word>, kRows> sums_ = {};
+  std::array<Strip<Word>, kRows> sums_;
 };
 
 template <class Word>

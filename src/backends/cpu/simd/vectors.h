@@ -12,6 +12,16 @@
 #endif
 #define HWY_COMPILE_ONLY_STATIC
 
+#if defined(__aarch64__)
+// NEON is always there, so no function needs a raised target. Highway's adds AES, and GCC then
+// cannot inline a vector's constructor into the implicit one of a class that holds it.
+#include <hwy/base.h>
+#undef HWY_PUSH_ATTRIBUTES
+#undef HWY_POP_ATTRIBUTES
+#define HWY_PUSH_ATTRIBUTES(targets)
+#define HWY_POP_ATTRIBUTES
+#endif
+
 #include <hwy/highway.h>
 
 #include <algorithm>
