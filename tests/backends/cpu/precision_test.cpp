@@ -68,14 +68,18 @@ Tensor convert_on_cpu(const Tensor& row, DType type) {
 }
 
 /// Input that is already quantized has scales of 1.
-Tensor multiply_on_cpu(const Tensor& input, const QuantizedWeight& weight, Epilogue epilogue = {}) {
+Tensor multiply_on_cpu(const Tensor& input, const QuantizedWeight& weight, Epilogue epilogue = {},
+                       Math math = Math::exact) {
   const std::int64_t rows = input.shape()[0];
+  const bool expanded = weight.scheme().activations && input.dtype() == DType::bf16;
   Rig rig(Device::cpu());
   const Placed output = rig.output(DType::f32, {rows, weight.out_features()});
   rig.run<Matmul>({.rows = {.count = rows},
                    .weight = spec_of(weight),
                    .input = input.dtype(),
-                   .epilogue = epilogue},
+                   .input_expanded = expanded,
+                   .epilogue = epilogue,
+                   .math = math},
                   {.input = {.values = rig.input(input)},
                    .input_scales = {rig.input(std::vector(rows, 1.0F))},
                    .weight = rig.input(weight),
@@ -90,6 +94,18 @@ QuantizedWeight unscaled(std::string_view scheme_name, const Tensor& codes) {
   const Tensor scales =
       tensor_of(scheme.weights->scale_type, {channels, 1}, std::vector(channels, 1.0F));
   return {scheme, {.codes = codes, .scales = scales}};
+}
+
+/// A weight of `element` that gives back each activation, in the form in which the kernel sees it.
+QuantizedWeight identity_of(DType element, std::int64_t size,
+                            std::optional<Quantization> activations = {}) {
+  std::vector<float> codes(size * size);
+  for (std::int64_t column = 0; column < size; ++column) {
+    codes[column * (size + 1)] = 1;
+  }
+  return {{.weights = Quantization{.element = element}, .activations = activations},
+          {.codes = tensor_of(element, {size, size}, codes),
+           .scales = tensor_of(DType::f32, {size, 1}, std::vector(size, 1.0F))}};
 }
 
 TEST(PrecisionCases, cpu_widens_every_16_bit_value) {
@@ -231,13 +247,8 @@ void expect_4_bit_product_within_bound(const std::vector<float>& x, const Tensor
 }
 
 TEST(PrecisionCases, cpu_4_bit_product_keeps_each_activation_to_24_bits) {
-  // With the identity as the weight, each output is one activation as the kernel sees it.
   constexpr std::int64_t kColumns = 512;
-  std::vector<float> identity(kColumns * kColumns);
-  for (std::int64_t column = 0; column < kColumns; ++column) {
-    identity[column * (kColumns + 1)] = 1;
-  }
-  const Tensor codes = tensor_of(DType::i4, {kColumns, kColumns}, identity);
+  const Tensor codes = identity_of(DType::i4, kColumns).codes();
   for (const float deviation : {1e-25F, 1.0F, 1e30F}) {
     std::vector<float> x = Random(1).bells(kColumns, deviation);
     // Outliers, which must not harm the blocks beside theirs.
@@ -263,7 +274,58 @@ TEST(PrecisionCases, cpu_4_bit_product_does_not_hide_an_infinity) {
   std::vector<float> x(64, 1);
   x[33] = kInfinity;
   const Tensor codes = tensor_of(DType::i4, {1, 64}, std::vector(64, 1.0F));
-  EXPECT_FALSE(std::isfinite(values_of(multiply_on_cpu(row_of(x), unscaled("w4a16", codes)))[0]));
+  for (const Math math : {Math::exact, Math::fast}) {
+    const Tensor product = multiply_on_cpu(row_of(x), unscaled("w4a16", codes), {}, math);
+    EXPECT_FALSE(std::isfinite(values_of(product)[0]));
+  }
+}
+
+TEST(PrecisionCases, cpu_e2m1_product_does_not_overflow_at_the_extremes) {
+  std::vector<float> extremes(64, -6);
+  extremes.resize(128, 6);
+  const QuantizedWeight weight({.weights = Quantization{.element = DType::e2m1}},
+                               {.codes = tensor_of(DType::e2m1, {2, 64}, extremes),
+                                .scales = tensor_of(DType::f32, {2, 1}, {1, 1})});
+  for (const float value : {0x7DFFFF, 0x7C7F7F, 0x7C7F80, -0x7DFFFF, -0x7C7F7F, -0x7C8080}) {
+    EXPECT_TRUE(all_near(multiply_on_cpu(row_of(std::vector(64, value)), weight),
+                         row_of({-384 * value, 384 * value}), [](const Element& element) {
+                           return 4 * rounding_error(DType::f32, element.value);
+                         }));
+  }
+}
+
+TEST(PrecisionCases, cpu_one_limb_holds_e2m1_activations_whatever_their_largest_code) {
+  constexpr std::array kMagnitudes = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
+  constexpr float kScale = 0.40625F;
+  std::vector<float> x;
+  for (std::size_t codes = 1; codes <= kMagnitudes.size(); ++codes) {
+    for (std::size_t column = 0; column < 16; ++column) {
+      x.push_back(kMagnitudes[column % codes] * (column < 8 ? kScale : -kScale));
+    }
+  }
+  const std::int64_t k = std::ssize(x);
+  const QuantizedWeight weight = identity_of(DType::e2m1, k, Scheme::named("nvfp4").activations);
+  EXPECT_TRUE(all_near(
+      multiply_on_cpu(tensor_of(DType::bf16, {1, k}, x), weight), row_of(x),
+      [](const Element& element) { return 4 * rounding_error(DType::f32, element.value); }));
+}
+
+TEST(PrecisionCases, cpu_fast_math_moves_an_activation_by_at_most_half_an_int8_step) {
+  constexpr std::int64_t kRows = 7;
+  constexpr std::int64_t kColumns = 128;
+  std::vector<float> x = Random(1).activations(kRows, kColumns);
+  // An outlier, which must not harm the blocks beside its own.
+  x[40] *= 1e5F;
+  const Tensor input = tensor_of(DType::f32, {kRows, kColumns}, x);
+  const auto half_step = [&](const Element& element) {
+    const auto block = std::span(x).subspan(element.row * kColumns + element.column / 32 * 32, 32);
+    const auto [lowest, highest] = std::ranges::minmax(block);
+    return 1.001 * std::max(-lowest, highest) / 254;
+  };
+  for (const DType element : {DType::i4, DType::i8, DType::e2m1}) {
+    const Tensor seen = multiply_on_cpu(input, identity_of(element, kColumns), {}, Math::fast);
+    EXPECT_TRUE(all_near(seen, input, half_step)) << name_of(element);
+  }
 }
 
 }  // namespace
