@@ -1,8 +1,11 @@
 find_package(GTest REQUIRED)
 find_package(nlohmann_json REQUIRED CONFIG)
 
+set(NARROWGAUGE_TEST_FOLDERS . CACHE STRING "The folders of tests/ that are built")
+list(TRANSFORM NARROWGAUGE_TEST_FOLDERS APPEND /*.cpp OUTPUT_VARIABLE test_patterns)
+
 # One executable, so that it can be carried to a machine with a GPU as a single file.
-file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS ${test_patterns})
 add_executable(narrowgauge_tests ${test_sources})
 target_include_directories(narrowgauge_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(narrowgauge_tests PRIVATE
