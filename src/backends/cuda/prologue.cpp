@@ -56,26 +56,28 @@ bool is_aligned(const Prologue::Operands& operands) {
 RowsPlan plan_rows(const Prologue::Problem& problem, const Hardware& hardware, bool aligned) {
   constexpr std::int64_t kMaxWarps = 16;
   constexpr std::int64_t kSegmentWarps = 4;
+  constexpr std::int64_t kMaxChunks = 4;
   const std::int64_t row_bytes = working_row_bytes(problem);
   const bool regular = aligned && row_bytes == bytes_of(problem.input, problem.columns) &&
                        !problem.column_map.strided && !problem.column_map.reordered_from;
-  // Moving elements one by one takes the registers that more chunks would need.
-  const std::int64_t max_chunks = regular ? 4 : 1;
   const std::int64_t warp_chunks =
       std::max<std::int64_t>(1, ceil_div(row_bytes, kWarpLanes * kChunkBytes));
   const bool whole_rows = needs_whole_rows(problem);
-  if (whole_rows && warp_chunks > kMaxWarps * max_chunks) {
+  // Moving elements one by one takes the registers that more chunks would need.
+  if (whole_rows && warp_chunks > kMaxWarps * (regular ? kMaxChunks : 1)) {
     const bool fits = row_bytes <= shared_budget(hardware);
     return {.place = fits ? RowsPlan::Place::shared_memory : RowsPlan::Place::scratch};
   }
 
   // Many threads finish a row soonest. Once rows fill the chip, fewer keep more bytes in flight.
   const bool few_rows = problem.rows.count <= std::int64_t{2} * hardware.processors;
+  const std::int64_t loads_per_chunk = problem.residual || problem.gate ? 2 : 1;
+  const std::int64_t wanted_chunks = few_rows || !regular ? 1 : kMaxChunks / loads_per_chunk;
   const auto wanted_warps = static_cast<std::int64_t>(
-      std::bit_ceil(static_cast<std::uint64_t>(ceil_div(warp_chunks, few_rows ? 1 : max_chunks))));
+      std::bit_ceil(static_cast<std::uint64_t>(ceil_div(warp_chunks, wanted_chunks))));
   const std::int64_t warps = std::min(wanted_warps, whole_rows ? kMaxWarps : kSegmentWarps);
-  const std::int64_t most_chunks = few_rows && !whole_rows ? 1 : max_chunks;
-  const std::int64_t chunks = std::min(ceil_div(warp_chunks, warps), most_chunks);
+  const std::int64_t chunks =
+      std::min(ceil_div(warp_chunks, warps), whole_rows ? kMaxChunks : wanted_chunks);
   return {.regular = regular,
           .warps = static_cast<int>(warps),
           .chunks = static_cast<int>(chunks),
@@ -89,7 +91,6 @@ Program program_of(const Prologue::Problem& problem, const RowsPlan& plan) {
       {{"kWarps", plan.warps},
        {"kChunks", plan.chunks},
        flag("kRegular", plan.regular),
-       {"kResidentWarps", 16},
        flag("kInShared", plan.place == RowsPlan::Place::shared_memory),
        flag("kMeasures", problem.measures),
        type_or_absent("RowSum", problem.sums),

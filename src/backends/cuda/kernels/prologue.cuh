@@ -20,11 +20,11 @@ class Prologue {
  public:
   using Params = PrologueParams;
   static constexpr int kThreads = Config::kWarps * kWarpSize;
-  static constexpr int kBlocksPerSm = Config::kResidentWarps / Config::kWarps;
+  static constexpr int kBlocksPerSm = 512 / kThreads;
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();
-    const int row = blockIdx.x / params.segments;
+    const u32 row = blockIdx.x / params.segments;
     const int segment = blockIdx.x % params.segments;
     if (blockIdx.x == 0) {
       Steps::prefetch_parameters(params.input);
@@ -39,11 +39,11 @@ class Prologue {
       measure(params, largest_magnitude<Config::kWarps>(steps.row()));
     } else {
       u8* output = params.output + row * params.output_row_bytes;
-      const TokenTerms terms =
-          steps.store(output, params.input.columns, [&](int block, Scale scale) {
-            static_cast<Scale*>(params.scales.data)[Layout::index(params.scales, row, block)] =
-                scale;
-          });
+      Scale* scales =
+          static_cast<Scale*>(params.scales.data) + Layout::index(params.scales, row, 0);
+      const TokenTerms terms = steps.store(
+          output, params.input.columns,
+          [&](u32 block, Scale scale) { scales[Layout::index(params.scales, 0, block)] = scale; });
       if (segment == 0 && threadIdx.x == 0) {
         keep_terms(params, row, terms);
       }

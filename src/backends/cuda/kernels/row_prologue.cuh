@@ -91,7 +91,7 @@ class RowPrologue {
   }
 
   __device__ TokenTerms store(u8* output, int columns) const {
-    return store(output, columns, [](int /*block*/, Scale /*scale*/) {});
+    return store(output, columns, [](u32 /*block*/, Scale /*scale*/) {});
   }
 
  private:
@@ -309,7 +309,7 @@ class RowPrologue {
       } else {
         codes.store(output, first, Size{columns});
         if (first % kBlockColumns == 0 && first < columns) {
-          keep_scale(first / kBlockColumns, scale.stored());
+          keep_scale(static_cast<u32>(first) / kBlockColumns, scale.stored());
         }
       }
     });

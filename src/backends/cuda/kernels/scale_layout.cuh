@@ -23,8 +23,8 @@ template <int kTileRows>
 struct ScaleLayout {
   using Tiles = swizzles::ScaleTiles<kTileRows>;
 
+  /// Is `index(row, 0) + index(0, column)`.
   static __device__ i64 index(const ScaleMatrix& scales, i64 row, i64 column) {
-    __builtin_assume(row >= 0 && column >= 0 && scales.columns > 0);
     if constexpr (kTileRows == 0) {
       return row * scales.columns + column;
     } else {
