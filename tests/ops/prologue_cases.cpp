@@ -39,6 +39,9 @@ class Table {
     add("", {.count = 300}, 7).output = Spacing::dense;
     add("", {.count = 3}, 4096);
     add("", {.count = 2}, 70001);
+    // A GPU's threads hold several chunks each: of long rows, and of rows that fill the chip.
+    add("", {.count = 2}, 12304);
+    add("", {.count = 265}, base.block_columns() == 128 ? 4112 : 656);
     if (variation.residual_sum != Sum::over_input) {
       add("gathered", {.count = 9, .gathered = true}, 136);
     }
