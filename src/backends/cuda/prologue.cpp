@@ -182,8 +182,11 @@ bool can_fuse(const Prologue::Problem& problem) {
   if (problem.residual || problem.sums || problem.measures) {
     return false;
   }
-  return !problem.quantization || problem.expands ||
-         (problem.block_columns() == 0 && problem.quantization->scale_type == DType::f32);
+  if (!problem.quantization || problem.expands) {
+    return true;
+  }
+  return problem.block_columns() == 0 && problem.quantization->scale_type == DType::f32 &&
+         problem.quantization->zero_points == ZeroPoints::none;
 }
 
 device::InputParams input_params(const Prologue::Problem& problem, const Input& input) {

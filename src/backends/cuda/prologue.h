@@ -17,9 +17,9 @@ namespace narrowgauge::cuda {
 /// `Input`, `Operand`, and those that choose the steps.
 [[nodiscard]] std::vector<Program::Constant> prologue_constants(const Prologue::Problem& problem);
 
-/// Whether `RowPrologue` inside another kernel can do all of it: it yields only the operands, and
-/// an fp32 scale and a zero point for each row. That kernel must hold all the rows, since it
-/// takes the place of the measuring pass too.
+/// Whether `RowPrologue` inside another kernel can do all of it: it yields only the operands and
+/// one fp32 scale for each row. That kernel must hold all the rows, since it takes the place of the
+/// measuring pass too.
 [[nodiscard]] bool can_fuse(const Prologue::Problem& problem);
 
 [[nodiscard]] device::InputParams input_params(const Prologue::Problem& problem,
