@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "formats/blocks.h"
 #include "formats/numbers.h"
 #include "layers/arguments.h"
 #include "ops/scale_layouts.h"
@@ -12,8 +13,6 @@
 namespace narrowgauge {
 namespace {
 
-constexpr Block kPerToken = {};
-constexpr Block kPerTensor = {.rows = Block::kWhole};
 constexpr Block kPerIndex = {.rows = Block::kWhole, .columns = 1};
 
 bool is_among(DType type, std::initializer_list<DType> types) {
@@ -21,7 +20,7 @@ bool is_among(DType type, std::initializer_list<DType> types) {
 }
 
 std::string describe(const Block& block) {
-  if (block == kPerToken) {
+  if (block == kPerRow) {
     return "token";
   }
   if (block == kPerTensor) {
@@ -51,7 +50,7 @@ std::string_view broken_rule(const QuantizedFormat& format, const Shape& shape) 
     return "zero points must be integers";
   }
   if (const std::optional<Block>& outer = quantization.outer_block) {
-    if (!in_rows || (*outer != kPerTensor && (*outer != kPerToken || !along_last))) {
+    if (!in_rows || (*outer != kPerTensor && (*outer != kPerRow || !along_last))) {
       return "an outer scale must lie above blocks, and be for the tensor or, along the last axis, "
              "for each token";
     }
@@ -100,7 +99,7 @@ struct Shapes {
     const std::int64_t axis = axis_of(format, shape);
     scales = shape_of_scales(quantization.block, shape, axis);
     outer_scales = shape_of_scales(outermost_block(quantization), shape, axis);
-    sums = shape_of_scales(kPerToken, shape, std::ssize(shape) - 1);
+    sums = shape_of_scales(kPerRow, shape, std::ssize(shape) - 1);
     if (format.scale_layout != ScaleLayout::row_major) {
       const ScaleMatrix matrix = {
           .layout = format.scale_layout, .rows = rows_of(codes), .columns = scales.back()};

@@ -111,8 +111,8 @@ TEST_P(LinearFormats, EverySchemeMultipliesItsDequantizedOperands) {
 
 TEST_P(LinearFormats, TakesAllFourScaleModes) {
   for (const DType element : {i8, e4m3}) {
-    for (const Block& weights : {Block{}, kWholeTensor}) {
-      for (const Block& activations : {Block{}, kWholeTensor}) {
+    for (const Block& weights : {Block{}, kPerTensor}) {
+      for (const Block& activations : {Block{}, kPerTensor}) {
         check(weight_in({.weights = Quantization{.element = element, .block = weights},
                          .activations = Quantization{.element = element, .block = activations}}));
       }

@@ -95,7 +95,7 @@ TEST_P(Operations, QuantizesNvfp4WithTheRoundedBlockScale) {
   // 17 rounds to 16, so 50 / 32 gives 1.5 and 204 / 32 saturates.
   values[16] = 17 * 6 * 2;
   values[17] = 50;
-  const QuantizedTensor y = quantized(row(values), {nvfp4(kWholeTensor)});
+  const QuantizedTensor y = quantized(row(values), {nvfp4(kPerTensor)});
   EXPECT_EQ(read(y.outer_scales.value()), Floats{2});
   EXPECT_EQ(read(y.scales), Floats({448, 16}));
   values[16] = 192;
@@ -143,7 +143,7 @@ TEST_P(Operations, FusesANormWithAnyQuantizer) {
   for (const int axes : {1, 2}) {
     norm(context(), x, normed, {.axes = axes});
     for (const Quantization& format :
-         {kInt8Tokens, kFp8Tensor, nvfp4(kWholeTensor), in_blocks(i4, 8, f16)}) {
+         {kInt8Tokens, kFp8Tensor, nvfp4(kPerTensor), in_blocks(i4, 8, f16)}) {
       const QuantizedTensor y = QuantizedTensor::allocate(context(), {format}, shape);
       norm(context(), x, y, {.axes = axes});
       EXPECT_TRUE(all_equal(dequantized(y), dequantized(quantized(normed, {format}))));

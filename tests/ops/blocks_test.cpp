@@ -31,7 +31,7 @@ std::vector<Variant> quantized_variants() {
   };
   return {
       {.label = "int8_tensor", .quantization = kInt8Tensor, .scaling = multiplier},
-      {.label = "e5m2_tensor", .quantization = per(kWholeTensor, e5m2), .scaling = divisor},
+      {.label = "e5m2_tensor", .quantization = per(kPerTensor, e5m2), .scaling = divisor},
       {.label = "int8_index",
        .quantization = per(kEachIndex, i8),
        .values = f32,
@@ -51,9 +51,9 @@ std::vector<Variant> quantized_variants() {
       {.label = "mxfp4_128x4",
        .quantization = mx(e2m1, ScaleRule::rounded),
        .layout = swizzled_128x4},
-      {.label = "nvfp4_measured", .quantization = nvfp4(kWholeTensor), .scaling = measured},
+      {.label = "nvfp4_measured", .quantization = nvfp4(kPerTensor), .scaling = measured},
       {.label = "e5m2_two_levels",
-       .quantization = under(kWholeTensor, in_blocks(e5m2, 48, e8m0)),
+       .quantization = under(kPerTensor, in_blocks(e5m2, 48, e8m0)),
        .values = f32,
        .scaling = divisor},
   };

@@ -322,7 +322,7 @@ void add_token_terms(Table& table) {
 
   add_variant(table, "static", Scheme::named("w8a8-fp8-tensor"), {.static_scale = true});
   add_variant(table, "static", Scheme::named("nvfp4"), {.static_scale = true});
-  add_variant(table, "measured", with_activations("nvfp4", nvfp4(kWholeTensor)), {});
+  add_variant(table, "measured", with_activations("nvfp4", nvfp4(kPerTensor)), {});
   for (const std::string_view name : {"w8a8-fp8-tensor", "nvfp4"}) {
     add_variant(table, "shared_scale", Scheme::named(name), shared);
   }

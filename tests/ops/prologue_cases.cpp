@@ -129,15 +129,15 @@ void add_blocks(Table& table) {
   table.add("mxfp4_128x4", swizzled(to(mx(e2m1), bf16), swizzled_128x4));
   table.add("mxfp4_ceil", to(mx(e2m1, ScaleRule::ceil), f32));
   table.add("nvfp4", to(nvfp4({}), bf16));
-  table.add("nvfp4_measured", to(nvfp4(kWholeTensor), f32, Scaling::measured));
+  table.add("nvfp4_measured", to(nvfp4(kPerTensor), f32, Scaling::measured));
   table.add("nvfp4_multiplier_8x4",
-            swizzled(to(nvfp4(kWholeTensor), bf16, Scaling::multiplier), swizzled_8x4));
+            swizzled(to(nvfp4(kPerTensor), bf16, Scaling::multiplier), swizzled_8x4));
 
   table.add("mxfp8_expanded", with(to(mx(e4m3), f32), &Problem::expands, true));
   table.add("mxfp4_expanded", with(to(mx(e2m1), bf16), &Problem::expands, true));
   table.add("nvfp4_expanded", with(to(nvfp4({}), bf16), &Problem::expands, true));
   table.add("nvfp4_divisor_expanded",
-            with(to(nvfp4(kWholeTensor), f16, Scaling::divisor), &Problem::expands, true));
+            with(to(nvfp4(kPerTensor), f16, Scaling::divisor), &Problem::expands, true));
 }
 
 void add_norms(Table& table) {
@@ -167,7 +167,7 @@ void add_norms(Table& table) {
   table.add("residual_rms_nvfp4_128x4", {.rows = {},
                                          .input = bf16,
                                          .norm = half_parameters,
-                                         .quantization = nvfp4(kWholeTensor),
+                                         .quantization = nvfp4(kPerTensor),
                                          .residual = true,
                                          .scaling = Scaling::multiplier,
                                          .scale_layout = ScaleLayout::swizzled_128x4});

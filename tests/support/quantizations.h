@@ -1,17 +1,16 @@
 #pragma once
 
-#include "narrowgauge/scheme.h"
+#include "formats/blocks.h"
 
 // Formats of activations that several tests use.
 namespace narrowgauge::test {
 
-constexpr Block kWholeTensor = {.rows = Block::kWhole};
 constexpr Block kEachIndex = {.rows = Block::kWhole, .columns = 1};
 
 constexpr Quantization kInt8Tokens = {.element = DType::i8};
 constexpr Quantization kFp8Tokens = {.element = DType::e4m3};
-constexpr Quantization kInt8Tensor = {.element = DType::i8, .block = kWholeTensor};
-constexpr Quantization kFp8Tensor = {.element = DType::e4m3, .block = kWholeTensor};
+constexpr Quantization kInt8Tensor = {.element = DType::i8, .block = kPerTensor};
+constexpr Quantization kFp8Tensor = {.element = DType::e4m3, .block = kPerTensor};
 constexpr Quantization kFp8Groups = {.element = DType::e4m3, .block = {.columns = 128}};
 
 [[nodiscard]] constexpr Quantization with_zeros(Quantization quantization,

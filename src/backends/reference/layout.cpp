@@ -4,6 +4,8 @@
 #include <array>
 #include <numeric>
 
+#include "formats/blocks.h"
+
 namespace narrowgauge::reference {
 namespace {
 
@@ -15,9 +17,8 @@ std::array<std::int64_t, 4> row_bytes_of(const WeightSpec& spec) {
   }
   const Quantization& format = *spec.scheme.weights;
   const std::int64_t groups = scale_shape(spec)[1];
-  const DType zero_type = format.zero_points == ZeroPoints::offset ? format.scale_type : DType::i8;
-  return {codes, bytes_of(format.scale_type, groups),
-          bytes_of(zero_type, format.zero_points == ZeroPoints::none ? 0 : groups),
+  const std::optional<DType> zero_type = zero_type_of(format);
+  return {codes, bytes_of(format.scale_type, groups), zero_type ? bytes_of(*zero_type, groups) : 0,
           bytes_of(DType::f32, format.outer_block ? 1 : 0)};
 }
 
