@@ -47,6 +47,32 @@ class ContextTest : public DeviceTest {
     return on_host(y);
   }
 
+  static constexpr std::int64_t kFarRows = 5;
+
+  /// bf16 rows so far apart that the last lies beyond 2^31 elements. The first columns hold
+  /// `dense`. Only the rows are ever touched, so it costs the host little.
+  [[nodiscard]] Tensor far_apart(const Tensor& dense, std::int64_t columns) {
+    constexpr std::int64_t kStride = (std::int64_t{1} << 29) + 64;
+    const auto buffer = std::make_shared<Tensor>(
+        context().allocate(DType::bf16, {(kFarRows - 1) * kStride + columns}));
+    Tensor rows = Tensor::view(buffer->data(), DType::bf16, {kFarRows, columns},
+                               {.device = GetParam(), .strides = {kStride, 1}, .owner = buffer});
+    for (std::int64_t index = 0; index < kFarRows; ++index) {
+      context().copy(dense.slice(0, index, index + 1),
+                     rows.slice(0, index, index + 1).slice(1, 0, columns_of(dense)));
+    }
+    return rows;
+  }
+
+  /// Of a matrix with any distance between its rows.
+  [[nodiscard]] std::vector<std::vector<float>> read_rows(const Tensor& matrix) {
+    std::vector<std::vector<float>> rows(rows_of(matrix));
+    for (std::int64_t index = 0; index < std::ssize(rows); ++index) {
+      rows[index] = read(matrix.slice(0, index, index + 1));
+    }
+    return rows;
+  }
+
  private:
   std::optional<Context> context_;
 };

@@ -221,34 +221,23 @@ TEST_P(LinearFormats, AllocatesNothingForQuantizedInputOncePrepared) {
   }
 }
 
-/// Rows so far apart that the last lies beyond 2^31 elements. Only the rows are ever touched.
 TEST_P(LinearFormats, ReachesRowsPast2To31OnEveryKernel) {
-  constexpr std::int64_t kRows = 5;
-  constexpr std::int64_t kStride = (std::int64_t{1} << 29) + 64;
-  const Tensor buffer = context().allocate(bf16, {(kRows - 1) * kStride + kK + kN});
-  const Tensor rows = Tensor::view(buffer.data(), bf16, {kRows, kK + kN},
-                                   {.device = GetParam(), .strides = {kStride, 1}});
+  const Tensor dense_x = on_device(random_input().slice(0, 0, kFarRows));
+  const Tensor dense_y = context().allocate(bf16, {kFarRows, kN});
+  const Tensor rows = far_apart(dense_x, kK + kN);
   const Tensor x = rows.slice(1, 0, kK);
   const Tensor y = rows.slice(1, kK, kK + kN);
-  const Tensor dense_x = on_device(random_input().slice(0, 0, kRows));
-  const Tensor dense_y = context().allocate(bf16, {kRows, kN});
-  for (std::int64_t index = 0; index < kRows; ++index) {
-    context().copy(dense_x.slice(0, index, index + 1), x.slice(0, index, index + 1));
-  }
 
   const Hardware& hardware = context().impl().hardware();
   for (const std::string_view name : Scheme::names()) {
     const QuantizedWeight weight = weight_in(Scheme::named(name));
-    const CallShape shape = {.rows = {.count = kRows}, .input = bf16, .output = bf16};
+    const CallShape shape = {.rows = {.count = kFarRows}, .input = bf16, .output = bf16};
     const Matmul::Problem problem = Projection(weight, GetParam()).problem(shape);
     for (const std::string_view kernel : accepting_kernels<Matmul>(problem, hardware)) {
       const Linear layer(weight, GetParam(), {.kernel = std::string(kernel)});
       layer.forward(context(), x, y);
       layer.forward(context(), dense_x, dense_y);
-      for (std::int64_t index = 0; index < kRows; ++index) {
-        EXPECT_EQ(read(y.slice(0, index, index + 1)), read(dense_y.slice(0, index, index + 1)))
-            << name << " on " << kernel << ", row " << index;
-      }
+      EXPECT_EQ(read_rows(y), read_rows(dense_y)) << name << " on " << kernel;
     }
   }
 }

@@ -165,6 +165,17 @@ TEST_P(Operations, GatesTheSecondHalfByTheFirst) {
   EXPECT_EQ(read(codes.codes), Floats({0, 3, 127}));
 }
 
+TEST_P(Operations, ReachesRowsPast2To31) {
+  const Tensor dense = on_device(Random(1).tensor(bf16, {kFarRows, 64}));
+  const Tensor expected = context().allocate(bf16, dense.shape());
+  const Tensor rows = far_apart(dense, 128);
+  for (const Quantization& format : {mx(e4m3), in_blocks(i4, 8, f16)}) {
+    dequantize(context(), quantized(rows.slice(1, 0, 64), {format}), rows.slice(1, 64, 128));
+    dequantize(context(), quantized(dense, {format}), expected);
+    EXPECT_EQ(read_rows(rows.slice(1, 64, 128)), read_rows(expected));
+  }
+}
+
 NARROWGAUGE_TEST_ON_EVERY_DEVICE(Operations);
 
 class OperationArguments : public testing::Test {
