@@ -2,6 +2,7 @@
 // checks each against the plain FMA kernel. The planner's constants are fitted to its output.
 //
 // Usage: tune_matmul SCHEME,... ROWS,... [NxK,...]      prints one CSV row per configuration
+// A scheme may end in ":weight-only" or ":fast".
 
 #include <algorithm>
 #include <cmath>
@@ -16,8 +17,9 @@
 #include "backends/cuda/matmul/tiled.h"
 #include "bench/timing.h"
 #include "core/check.h"
+#include "formats/canonical.h"
 #include "formats/numbers.h"
-#include "layers/dispatch.h"
+#include "layers/projection.h"
 #include "model/random_model.h"
 
 namespace narrowgauge::cuda {
@@ -82,19 +84,20 @@ std::vector<Candidate> candidates_of(const Matmul::Problem& problem, const Hardw
 /// One weight, in enough copies to defeat the cache, and activations for it.
 class Workload {
  public:
-  Workload(Context& context, const WeightSpec& spec, std::int64_t max_rows)
+  /// `largest` is the problem with the most rows.
+  Workload(Context& context, const Scheme& scheme, const Matmul::Problem& largest)
       : context_(context),
-        input_(upload(random_input(spec, max_rows), context.device())),
-        scales_(upload(convert(random_matrix(1, max_rows, 1), DType::f32), context.device())),
-        output_(context.allocate(DType::bf16, {max_rows, spec.n})),
-        weights_(random_weights(context, spec)) {}
+        input_(upload(random_input(largest), context.device())),
+        scales_(upload(random_scales(largest), context.device())),
+        output_(context.allocate(DType::bf16, {largest.rows.count, largest.weight.n})),
+        weights_(random_weights(context, scheme, largest.weight)) {}
 
-  void report(const Matmul::Problem& problem, const std::vector<Candidate>& candidates) {
+  void report(const std::string& name, const Matmul::Problem& problem, const std::vector<Candidate>& candidates) {
     run<Matmul>(context_, problem, next_operands(), "cuda.fma");
     const std::vector<float> expected = sample_output(problem.rows.count);
     for (const Candidate& candidate : candidates) {
       const double seconds = time(candidate, problem.rows.count);
-      std::cout << problem.weight.scheme.name() << ',' << problem.rows.count << ','
+      std::cout << name << ',' << problem.rows.count << ','
                 << problem.weight.n << ',' << problem.weight.k << ',' << candidate.label << ','
                 << seconds * 1e6 << ',' << error(sample_output(problem.rows.count), expected)
                 << std::endl;
@@ -102,21 +105,30 @@ class Workload {
   }
 
  private:
-  static Tensor random_input(const WeightSpec& spec, std::int64_t rows) {
-    const Tensor values = random_matrix(rows, spec.k, 2);
-    return spec.scheme.activations ? quantize(values, spec.scheme).codes() : values;
+  static Tensor random_input(const Matmul::Problem& problem) {
+    const Tensor values = random_matrix(problem.rows.count, problem.weight.k, 2);
+    if (is_float(problem.input)) {
+      return values;
+    }
+    return quantize(values, {.weights = Quantization{.element = problem.input}}).codes();
   }
 
-  static bench::Ring<Tensor> random_weights(Context& context, const WeightSpec& spec) {
+  static Tensor random_scales(const Matmul::Problem& problem) {
+    return convert(random_matrix(problem.rows.count, ceil_div(problem.weight.k, 128), 1), DType::f32);
+  }
+
+  static bench::Ring<Tensor> random_weights(Context& context, const Scheme& scheme,
+                                            const WeightSpec& spec) {
+    const QuantizedWeight weight = quantize(random_matrix(spec.n, spec.k, 3), scheme);
     const Tensor packed = Tensor::allocate(DType::u8, {weight_layout().packed_bytes(spec)});
-    weight_layout().pack(quantize(random_matrix(spec.n, spec.k, 3), spec.scheme), bytes_in(packed));
+    weight_layout().pack({spec.scheme, canonical(weight).weight.tensors()}, bytes_in(packed));
     const auto copy = [&](const Tensor& /*first*/) { return upload(packed, context.device()); };
     return {copy(packed), packed.elements(), copy};
   }
 
   [[nodiscard]] Matmul::Operands next_operands() {
     return {.input = {as_matrix(input_, "input")},
-            .input_scales = {static_cast<const float*>(scales_.data())},
+            .input_scales = {.scales = static_cast<const float*>(scales_.data()), .token_stride = scales_.shape()[1], .group_stride = 1},
             .weight = static_cast<const std::byte*>(weights_.next().data()),
             .output = as_matrix(output_, "output")};
   }
@@ -160,19 +172,34 @@ class Workload {
   bench::Ring<Tensor> weights_;
 };
 
+struct Format {
+  Scheme scheme;
+  Math math = Math::exact;
+};
+
+Format format_named(const std::string& name) {
+  Format format = {Scheme::named(name.substr(0, name.find(':')))};
+  if (name.ends_with(":weight-only")) {
+    format.scheme.activations.reset();
+  } else if (name.ends_with(":fast")) {
+    format.math = Math::fast;
+  }
+  return format;
+}
+
 /// The problems on one weight, with their input already quantized where the scheme asks for it.
-std::vector<Matmul::Problem> problems_of(const Scheme& scheme, const std::string& shape,
+std::vector<Matmul::Problem> problems_of(const Format& format, const std::string& shape,
                                          const std::vector<std::string>& row_counts) {
+  const Scheme& scheme = format.scheme;
   const WeightSpec spec = {.scheme = scheme,
                            .element = scheme.weights ? scheme.weights->element : DType::bf16,
                            .n = std::stoll(shape),
                            .k = std::stoll(shape.substr(shape.find('x') + 1))};
-  const DType input = scheme.activations ? scheme.activations->element : DType::bf16;
+  Matmul::Problem problem = {.rows = {}, .weight = packed_spec(spec, format.math), .input = DType::bf16, .output = DType::bf16, .math = format.math};
   std::vector<Matmul::Problem> problems;
-  problems.reserve(row_counts.size());
   for (const std::string& rows : row_counts) {
-    problems.push_back(
-        {.rows = {std::stoll(rows)}, .weight = spec, .input = input, .output = DType::bf16});
+    problem.rows.count = std::stoll(rows);
+    problems.push_back(problem.after_prologue());
   }
   return problems;
 }
@@ -188,20 +215,19 @@ void tune(const std::vector<std::string>& arguments) {
   std::cout << "scheme,m,n,k,configuration,microseconds,error\n";
   for (const std::string& scheme : split(arguments[0])) {
     for (const std::string& shape : split(shapes)) {
-      const auto problems = problems_of(Scheme::named(scheme), shape, split(arguments[1]));
+      const auto problems = problems_of(format_named(scheme), shape, split(arguments[1]));
       std::vector<Program> programs;
-      std::int64_t max_rows = 0;
       for (const Matmul::Problem& problem : problems) {
-        max_rows = std::max(max_rows, problem.rows.count);
         for (const Candidate& candidate : candidates_of(problem, hardware)) {
           programs.push_back(candidate.program);
         }
       }
       context.impl().runtime().load(programs);
 
-      Workload workload(context, problems.front().weight, max_rows);
+      const auto rows = [](const Matmul::Problem& problem) { return problem.rows.count; };
+      Workload workload(context, format_named(scheme).scheme, std::ranges::max(problems, {}, rows));
       for (const Matmul::Problem& problem : problems) {
-        workload.report(problem, candidates_of(problem, hardware));
+        workload.report(scheme, problem, candidates_of(problem, hardware));
       }
     }
   }
