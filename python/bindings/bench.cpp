@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bench/linear.h"
+#include "bench/norm.h"
 #include "bench/timing.h"
 #include "bindings.h"
 
@@ -17,9 +18,8 @@ void bind_bench(nb::module_& module) {
       .def_rw("out_features", &LinearCase::out_features)
       .def_rw("in_features", &LinearCase::in_features)
       .def_rw("rows", &LinearCase::rows)
-      .def_prop_rw(
-          "dtype", [](const LinearCase& self) { return name_of(self.dtype); },
-          [](LinearCase& self, std::string_view name) { self.dtype = dtype_named(name); })
+      .def_rw("dtype", &LinearCase::dtype)
+      .def_rw("math", &LinearCase::math)
       .def_rw("kernel", &LinearCase::kernel);
 
   using bench::LinearTiming;
@@ -38,6 +38,7 @@ void bind_bench(nb::module_& module) {
 
   module.def("prepare_linear", &bench::prepare_linear, WithoutGil());
   module.def("time_linear", &bench::time_linear, WithoutGil());
+  module.def("time_norm", &bench::time_norm, WithoutGil());
   module.def("read_seconds", &bench::read_seconds, WithoutGil());
   module.def("cold_copies", &bench::cold_copies);
 }

@@ -1,6 +1,33 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/string_view.h>
+
+#include "narrowgauge/dtype.h"
+#include "narrowgauge/error.h"
+
+template <>
+struct nanobind::detail::type_caster<narrowgauge::DType> {
+  NB_TYPE_CASTER(narrowgauge::DType, const_name("str"))
+
+  bool from_python(handle source, std::uint32_t flags, cleanup_list* cleanup) noexcept {
+    make_caster<std::string_view> name;
+    if (!name.from_python(source, flags, cleanup)) {
+      return false;
+    }
+    try {
+      value = narrowgauge::dtype_named(name.value);
+      return true;
+    } catch (const narrowgauge::InvalidArgument&) {
+      return false;
+    }
+  }
+
+  static handle from_cpp(narrowgauge::DType type, rv_policy policy,
+                         cleanup_list* cleanup) noexcept {
+    return make_caster<std::string_view>::from_cpp(narrowgauge::name_of(type), policy, cleanup);
+  }
+};
 
 // The private module `narrowgauge._core`. Devices and element types cross as their names.
 namespace narrowgauge::python {
@@ -13,6 +40,9 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_errors();
 void bind_tensors(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_formats(nb::module_& module);
+void bind_weights(nb::module_& module);
+void bind_operations(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_description(nb::module_& module);
 void bind_model(nb::module_& module);

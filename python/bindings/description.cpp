@@ -15,7 +15,7 @@ void bind_description(nb::module_& module) {
       .def_ro("out_features", &Projection::out_features)
       .def_ro("in_features", &Projection::in_features)
       .def_ro("scheme", &Projection::scheme)
-      .def_prop_ro("element", [](const Projection& self) { return name_of(self.element); })
+      .def_ro("element", &Projection::element)
       .def_ro("bytes", &Projection::bytes)
       .def("explain", [](const Projection& self, std::int64_t rows, const Hardware& hardware) {
         return self.explain(rows, hardware);
@@ -33,9 +33,8 @@ void bind_description(nb::module_& module) {
       .def_ro("vocabulary", &Description::vocabulary)
       .def_ro("max_context", &Description::max_context)
       .def_ro("device", &Description::device)
-      .def_prop_ro("dtype", [](const Description& self) { return name_of(self.dtype); })
-      .def_prop_ro("checkpoint_dtype",
-                   [](const Description& self) { return name_of(self.checkpoint_dtype); })
+      .def_ro("dtype", &Description::dtype)
+      .def_ro("checkpoint_dtype", &Description::checkpoint_dtype)
       .def_ro("projections", &Description::projections)
       .def_ro("weight_bytes", &Description::weight_bytes)
       .def_ro("weight_bytes_per_token", &Description::weight_bytes_per_token)

@@ -23,10 +23,6 @@ void make_context(Context* context, Device device, int threads,
   new (context) Context(device, std::move(options));
 }
 
-Tensor allocate(Context& context, std::string_view dtype, const Shape& shape) {
-  return context.allocate(dtype_named(dtype), shape);
-}
-
 void bind_cuda_environment(nb::module_& module) {
   nb::class_<cuda::CacheStatus>(module, "CacheStatus")
       .def_prop_ro("folder",
@@ -68,7 +64,7 @@ void bind_devices(nb::module_& module) {
       .def("__init__", make_context, nb::arg("device"), nb::arg("threads") = 0,
            nb::arg("stream") = nb::none())
       .def_prop_ro("hardware", [](Context& self) { return self.impl().hardware(); })
-      .def("allocate", allocate)
+      .def("allocate", &Context::allocate)
       .def("copy", &Context::copy, WithoutGil())
       .def("synchronize", &Context::synchronize, WithoutGil());
 }

@@ -6,39 +6,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "layers/context_impl.h"
 
 namespace narrowgauge::python {
 namespace {
-
-/// `quantize` returns a view of a weight that the scheme leaves as it is.
-QuantizedWeight quantize_copy(const Tensor& weight, const Scheme& scheme) {
-  QuantizedWeight result = quantize(weight, scheme);
-  if (scheme.weights) {
-    return result;
-  }
-  return {scheme, {.codes = upload(result.codes(), Device::cpu())}};
-}
-
-void bind_formats(nb::module_& module) {
-  nb::class_<Scheme>(module, "Scheme")
-      .def_static("named", &Scheme::named)
-      .def_static("names", &Scheme::names)
-      .def_prop_ro("name", &Scheme::name)
-      .def("with_group_size", &Scheme::with_group_size)
-      .def("weight_only", [](Scheme scheme) {
-        scheme.activations.reset();
-        return scheme;
-      });
-
-  nb::class_<QuantizedWeight>(module, "QuantizedWeight")
-      .def_prop_ro("scheme", &QuantizedWeight::scheme)
-      .def_prop_ro("out_features", &QuantizedWeight::out_features)
-      .def_prop_ro("in_features", &QuantizedWeight::in_features);
-
-  module.def("quantize", quantize_copy, WithoutGil());
-  module.def("dequantize", &dequantize, WithoutGil());
-}
 
 void bind_kernel_choice(nb::module_& module) {
   nb::class_<KernelChoice::Refusal>(module, "Refusal")
@@ -52,33 +22,34 @@ void bind_kernel_choice(nb::module_& module) {
 }
 
 void make_linear(Linear* layer, const QuantizedWeight& weight, Device device,
-                 const std::optional<Tensor>& bias) {
-  new (layer) Linear(weight, device, {.bias = bias});
+                 const std::optional<Tensor>& bias, Math math) {
+  new (layer) Linear(weight, device, {.bias = bias, .math = math});
 }
 
-void prepare(const Linear& layer, Context& context, std::int64_t rows, std::string_view dtype) {
-  layer.prepare(context, rows, dtype_named(dtype));
-}
-
-KernelChoice explain_call(const Linear& layer, Context& context, std::int64_t rows,
-                          std::string_view dtype) {
-  return layer.explain(context, rows, dtype_named(dtype));
+template <class Input>
+void forward(const Linear& layer, Context& context, const Input& x, const Tensor& y) {
+  layer.forward(context, x, y);
 }
 
 }  // namespace
 
 void bind_linear(nb::module_& module) {
-  bind_formats(module);
   bind_kernel_choice(module);
+
+  nb::class_<InputForm>(module, "InputForm")
+      .def_ro("format", &InputForm::format)
+      .def_ro("options", &InputForm::options);
 
   nb::class_<Linear>(module, "Linear")
       .def("__init__", make_linear, nb::arg("weight"), nb::arg("device"), nb::arg("bias").none(),
-           WithoutGil())
+           nb::arg("math"), WithoutGil())
       .def_prop_ro("out_features", &Linear::out_features)
       .def_prop_ro("in_features", &Linear::in_features)
-      .def("forward", &Linear::forward, WithoutGil())
-      .def("prepare", prepare, WithoutGil())
-      .def("explain", explain_call);
+      .def("input_form", &Linear::input_form)
+      .def("forward", forward<Tensor>, WithoutGil())
+      .def("forward", forward<QuantizedTensor>, WithoutGil())
+      .def("prepare", &Linear::prepare, WithoutGil())
+      .def("explain", &Linear::explain);
 }
 
 }  // namespace narrowgauge::python

@@ -18,14 +18,6 @@ namespace {
 
 using Tokens = std::vector<std::int32_t>;
 
-std::optional<std::string_view> dtype_name(const LoadOptions& options) {
-  return options.dtype ? std::optional(name_of(*options.dtype)) : std::nullopt;
-}
-
-void set_dtype(LoadOptions& options, std::optional<std::string_view> name) {
-  options.dtype = name ? std::optional(dtype_named(*name)) : std::nullopt;
-}
-
 /// Throws if config.json alone shows that the model cannot run.
 void check_config(const std::filesystem::path& folder) {
   std::ignore = read_decoder_config(read_config(folder));
@@ -37,7 +29,8 @@ void bind_loading(nb::module_& module) {
       .def_rw("device", &LoadOptions::device)
       .def_rw("scheme", &LoadOptions::scheme)
       .def_rw("head_scheme", &LoadOptions::head_scheme)
-      .def_prop_rw("dtype", dtype_name, set_dtype)
+      .def_rw("dtype", &LoadOptions::dtype)
+      .def_rw("math", &LoadOptions::math)
       .def_rw("max_context", &LoadOptions::max_context)
       .def_rw("threads", &LoadOptions::threads)
       .def_rw("progress", &LoadOptions::progress);

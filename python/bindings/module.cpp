@@ -6,6 +6,9 @@ NB_MODULE(_core, module) {
   python::bind_errors();
   python::bind_tensors(module);
   python::bind_devices(module);
+  python::bind_formats(module);
+  python::bind_weights(module);
+  python::bind_operations(module);
   python::bind_linear(module);
   python::bind_description(module);
   python::bind_model(module);

@@ -9,6 +9,8 @@
 
 #include "bindings.h"
 #include "core/check.h"
+#include "core/matrix.h"
+#include "formats/numbers.h"
 
 namespace narrowgauge::python {
 namespace {
@@ -25,7 +27,10 @@ struct DlpackType {
   }
 };
 
-constexpr std::array<DlpackType, 3> kTypes = {{
+constexpr std::array<DlpackType, 6> kTypes = {{
+    {DType::i8, Code::Int},
+    {DType::u8, Code::UInt},
+    {DType::i32, Code::Int},
     {DType::f32, Code::Float},
     {DType::f16, Code::Float},
     {DType::bf16, Code::Bfloat},
@@ -38,7 +43,7 @@ DType type_of(const Array& array) {
     }
   }
   const bool is_float = array.dtype().code == static_cast<std::uint8_t>(Code::Float);
-  throw InvalidArgument(concat("an array must hold float32, float16 or bfloat16, but holds ",
+  throw InvalidArgument(concat("an array must hold float32, float16, bfloat16 or codes, but holds ",
                                is_float ? "float" : "another type of width ",
                                int{array.dtype().bits}));
 }
@@ -63,12 +68,30 @@ Device device_of(const Array& array) {
   return Device::cpu();
 }
 
-Tensor view(const Array& array, bool holds_bfloat16) {
-  return Tensor::view(array.data(), holds_bfloat16 ? DType::bf16 : type_of(array),
-                      Shape(array.shape_ptr(), array.shape_ptr() + array.ndim()),
-                      {.device = device_of(array),
-                       .strides = {array.stride_ptr(), array.stride_ptr() + array.ndim()},
-                       .owner = std::make_shared<Array>(array)});
+/// An array may stand in for a type that its library cannot export: of the same width, or as bytes
+/// of two 4-bit codes, of which there are `columns` along the last axis.
+Tensor view(const Array& array, std::optional<DType> holds, std::optional<std::int64_t> columns) {
+  Shape shape(array.shape_ptr(), array.shape_ptr() + array.ndim());
+  std::vector<std::int64_t> strides(array.stride_ptr(), array.stride_ptr() + array.ndim());
+  if (holds && bit_width(*holds) == 4) {
+    require(!shape.empty(), "4-bit codes need an axis to be packed along");
+    const std::int64_t bytes = shape.back();
+    shape.back() = columns.value_or(2 * bytes);
+    require(ceil_div(shape.back(), 2) == bytes, shape.back(),
+            " codes of 4 bits do not fill rows of ", bytes, " bytes");
+    strides.clear();
+  }
+  return Tensor::view(
+      array.data(), holds ? *holds : type_of(array), shape,
+      {.device = device_of(array), .strides = strides, .owner = std::make_shared<Array>(array)});
+}
+
+/// The same dense memory as `[..., bytes]`.
+Tensor as_bytes(const Tensor& tensor) {
+  const Tensor dense = is_dense(tensor) ? tensor : convert(tensor, tensor.dtype());
+  Shape shape = dense.shape().empty() ? Shape{1} : dense.shape();
+  shape.back() = bytes_of(dense.dtype(), shape.back());
+  return Tensor::view(dense.data(), DType::u8, shape, {.owner = std::make_shared<Tensor>(dense)});
 }
 
 nb::ndarray<nb::array_api> export_array(const Tensor& tensor) {
@@ -86,10 +109,13 @@ nb::ndarray<nb::array_api> export_array(const Tensor& tensor) {
 }  // namespace
 
 void bind_tensors(nb::module_& module) {
+  module.def("bit_width", [](std::string_view name) { return bit_width(dtype_named(name)); });
   nb::class_<Tensor>(module, "Tensor")
-      .def_static("view", view, nb::arg("array"), nb::arg("holds_bfloat16") = false)
+      .def_static("view", view, nb::arg("array"), nb::arg("holds") = nb::none(),
+                  nb::arg("columns") = nb::none())
+      .def("as_bytes", as_bytes)
       .def_prop_ro("shape", &Tensor::shape)
-      .def_prop_ro("dtype", [](const Tensor& tensor) { return name_of(tensor.dtype()); })
+      .def_prop_ro("dtype", &Tensor::dtype)
       .def_prop_ro("device", &Tensor::device)
       .def("export", export_array);
 }

@@ -1,11 +1,14 @@
 """Transformer layers and models in low precision, on a CPU or an NVIDIA GPU."""
 
-from narrowgauge import _nvrtc
+from narrowgauge import _nvrtc, ops, weights
+from narrowgauge._activations import QuantizedTensor, Quantizer
 from narrowgauge._core import __version__
 from narrowgauge._errors import CheckpointError, DeviceError, Error, InvalidArgument
 from narrowgauge._generation import Generation
-from narrowgauge._linear import KernelChoice, Linear, QuantizedWeight, quantize
+from narrowgauge._linear import KernelChoice, Linear
 from narrowgauge._model import Model, load
+from narrowgauge._scheme import Quantization, Scheme
+from narrowgauge._weight import QuantizedWeight, quantize
 
 __all__ = [
     "CheckpointError",
@@ -16,10 +19,16 @@ __all__ = [
     "KernelChoice",
     "Linear",
     "Model",
+    "Quantization",
+    "QuantizedTensor",
     "QuantizedWeight",
+    "Quantizer",
+    "Scheme",
     "__version__",
     "load",
+    "ops",
     "quantize",
+    "weights",
 ]
 
 _nvrtc.use_wheel()

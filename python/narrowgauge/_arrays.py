@@ -4,13 +4,17 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from narrowgauge import _core
+from narrowgauge import _core, _values
 from narrowgauge._errors import InvalidArgument
 
 _DEFAULT_STREAM = 0
+_PLAIN = ("float32", "float16", "int8", "uint8", "int32")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
+_NIBBLES = ("int4", "float4_e2m1fn")
 
 
 def _is_torch(array: object) -> bool:
@@ -19,33 +23,100 @@ def _is_torch(array: object) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def view(array: Any) -> _core.Tensor:
-    """The array's own memory, or a dense copy if it is strided."""
-    if _is_torch(array):
-        return _core.Tensor.view(sys.modules["torch"].to_dlpack(array.detach().contiguous()))
-    if isinstance(array, np.ndarray):
-        dense = np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
-        if dense.dtype.name == "bfloat16":  # of ml_dtypes, which NumPy cannot export
-            return _core.Tensor.view(dense.view(np.uint16), holds_bfloat16=True)
-        if dense.dtype.name not in ("float32", "float16"):
+def view(array: Any, holds: str | None = None, columns: int | None = None) -> _core.Tensor:
+    """The array's own memory, or a dense copy if it is strided.
+
+    `holds` names what uint8 stands for, if that is a type of 4 bits or a float of 8. `columns`
+    counts the 4-bit codes along the last axis.
+    """
+    if not (_is_torch(array) or isinstance(array, np.ndarray | np.generic)):
+        if not hasattr(array, "__dlpack__"):
             raise InvalidArgument(
-                f"an array must hold float32, float16 or bfloat16, but holds {dense.dtype.name}"
+                f"expected a NumPy array or an array with DLPack, but got a {type(array).__name__}"
             )
-        return _core.Tensor.view(dense)
-    if not hasattr(array, "__dlpack__"):
-        raise InvalidArgument(
-            f"expected a NumPy array or an array with DLPack, but got a {type(array).__name__}"
+        return _core.Tensor.view(array)
+
+    dense = _dense(array)
+    name = _values.type_name(dense.dtype)
+    holds = None if holds is None else _values.type_name(holds)
+    if not _is_torch(dense) and (name in _NIBBLES or (name, holds) == ("int8", "int4")):
+        return _core.Tensor.view(
+            _pack_nibbles(dense), name if name in _NIBBLES else holds, dense.shape[-1]
         )
-    return _core.Tensor.view(array)
+    if name == "uint8" and holds in (*_NIBBLES, *_FLOAT8):
+        name = holds
+    elif name == "float4_e2m1fn_x2":
+        name = "float4_e2m1fn"
+    elif name not in (*_PLAIN, *_FLOAT8, "bfloat16"):
+        raise InvalidArgument(
+            f"an array must hold float32, float16, bfloat16 or codes, but holds {name}"
+        )
+    # Only the plain types are ones that every version of both libraries can export.
+    carrier = name if name in _PLAIN else "int16" if name == "bfloat16" else "uint8"
+    if _is_torch(dense):
+        torch = sys.modules["torch"]
+        return _core.Tensor.view(
+            torch.to_dlpack(dense.view(getattr(torch, carrier))), name, columns
+        )
+    return _core.Tensor.view(dense.view(carrier), name, columns)
 
 
-def host_view(array: Any) -> _core.Tensor:
+def optional_view(array: Any) -> _core.Tensor | None:
+    return None if array is None else view(array)
+
+
+def host_view(array: Any, holds: str | None = None) -> _core.Tensor:
     """As `view`, but a torch tensor on a GPU is first brought to the host."""
-    return view(array.cpu() if _is_torch(array) else array)
+    if _is_torch(array):
+        array = array.cpu()
+        if holds == "int4" and _values.type_name(array.dtype) == "int8":
+            array = array.numpy()
+    return view(array, holds)
 
 
-def to_numpy(tensor: _core.Tensor) -> npt.NDArray[np.float32]:
-    return np.asarray(tensor.export())
+def _dense(array: Any) -> Any:
+    if _is_torch(array):
+        return array.detach().contiguous()
+    return np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
+
+
+def _pack_nibbles(codes: npt.NDArray[Any]) -> npt.NDArray[np.uint8]:
+    """From one code in each byte to two."""
+    if codes.ndim == 0:
+        raise InvalidArgument("4-bit codes need an axis to be packed along")
+    if codes.dtype == np.int8 and codes.size and not (codes.min() >= -8 and codes.max() <= 7):
+        raise InvalidArgument(
+            f"int4 codes are -8 to 7, but these are {codes.min()} to {codes.max()}"
+        )
+    nibbles = codes.view(np.uint8) & np.uint8(15)
+    packed = np.ascontiguousarray(nibbles[..., ::2])
+    packed[..., : codes.shape[-1] // 2] |= nibbles[..., 1::2] << np.uint8(4)
+    return packed
+
+
+def to_numpy(tensor: _core.Tensor) -> npt.NDArray[Any]:
+    """A host tensor, in one of ml_dtypes' types if NumPy has none for it."""
+    if tensor.dtype in _PLAIN:
+        return np.asarray(tensor.export())
+    data = np.asarray(tensor.as_bytes().export())
+    if tensor.dtype in _NIBBLES:
+        nibbles = np.stack([data & 15, data >> 4], axis=-1)
+        data = nibbles.reshape(*data.shape[:-1], 2 * data.shape[-1])[..., : tensor.shape[-1]]
+    return np.reshape(data.view(np.dtype(getattr(ml_dtypes, tensor.dtype))), tensor.shape)
+
+
+def empty(like: Any, shape: Sequence[int], dtype: object) -> Any:
+    """A new array of the kind and device of `like`. Codes of 4 bits get uint8, two to a byte."""
+    name = _values.element_name(dtype)
+    if name in _NIBBLES:
+        name, shape = "uint8", [*shape[:-1], *(-(-extent // 2) for extent in shape[-1:])]
+    if _is_torch(like):
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], name))
+    if not isinstance(like, np.ndarray):
+        raise InvalidArgument(
+            f"expected a NumPy array or a torch tensor, but got a {type(like).__name__}"
+        )
+    return np.empty(shape, getattr(ml_dtypes, name, name))
 
 
 def current_stream(device: _core.Device) -> int | None:
@@ -70,26 +141,23 @@ def is_capturing(device: _core.Device) -> bool:
 def write_like(
     array: Any,
     shape: Sequence[int],
+    dtype: str,
     context: _core.Context,
     write: Callable[[_core.Tensor], None],
 ) -> Any:
-    """A new array of the kind, type and device of `array`, which `write` fills on `context`."""
+    """A new array of the kind and device of `array`, which `write` fills on `context`."""
     if _is_torch(array) or isinstance(array, np.ndarray):
-        result = array.new_empty(shape) if _is_torch(array) else _empty_numpy(array, shape)
+        result = empty(array, shape, dtype)
         write(view(result))
         return result
 
     # DLPack says nothing of allocation or of the library's own streams.
     like = view(array)
     owner = _core.Context(like.device) if like.device.is_host else context
-    tensor = owner.allocate(like.dtype, shape)
+    tensor = owner.allocate(dtype, shape)
     write(tensor)
     context.synchronize()
     return _library_of(array).from_dlpack(tensor.export())
-
-
-def _empty_numpy(array: npt.NDArray[Any], shape: Sequence[int]) -> npt.NDArray[Any]:
-    return np.empty(shape, array.dtype.newbyteorder("="))
 
 
 def _library_of(array: Any) -> Any:

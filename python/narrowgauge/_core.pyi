@@ -2,7 +2,7 @@ import enum
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 __version__: str
 MAX_THREADS: int
@@ -11,7 +11,8 @@ MAX_THREADS: int
 
 class Tensor:
     @staticmethod
-    def view(array: object, holds_bfloat16: bool = False) -> Tensor: ...
+    def view(array: object, holds: str | None = None, columns: int | None = None) -> Tensor: ...
+    def as_bytes(self) -> Tensor: ...
     @property
     def shape(self) -> list[int]: ...
     @property
@@ -19,6 +20,8 @@ class Tensor:
     @property
     def device(self) -> Device: ...
     def export(self) -> Any: ...
+
+def bit_width(dtype: str, /) -> int: ...
 
 class Device:
     name: str
@@ -57,24 +60,187 @@ def nvrtc_version() -> str: ...
 def nvrtc_path() -> Path: ...
 def cache_status() -> CacheStatus: ...
 
-# Formats and Linear
+# Formats
+
+class ZeroPoints(enum.Enum):
+    none = 0
+    integer = 1
+    offset = 2
+
+class ScaleRule(enum.Enum):
+    ratio_ceil = 0
+    floor = 1
+    rounded = 2
+    ceil = 3
+
+class ScaleLayout(enum.Enum):
+    row_major = 0
+    swizzled_128x4 = 1
+    swizzled_8x4 = 2
+
+class Math(enum.Enum):
+    exact = 0
+    fast = 1
+
+class Block:
+    rows: int
+    columns: int
+    def __init__(self, rows: int, columns: int, /) -> None: ...
+
+class Clamp:
+    def __init__(self, low: float, high: float, /) -> None: ...
+
+class Quantization:
+    element: str
+    block: Block
+    scale_type: str
+    zero_points: ZeroPoints
+    outer_block: Block | None
+    scale_rule: ScaleRule
 
 class Scheme:
     name: str
+    weights: Quantization | None
+    activations: Quantization | None
     @staticmethod
     def named(name: str, /) -> Scheme: ...
     @staticmethod
     def names() -> list[str]: ...
     def with_group_size(self, columns: int, /) -> Scheme: ...
-    def weight_only(self) -> Scheme: ...
+
+class WeightTensors:
+    codes: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    outer_scales: Tensor | None
+    groups: Tensor | None
+    input_multipliers: Tensor | None
+    input_scale: float | None
+    input_zero_point: int
+    def __init__(self, codes: Tensor, /) -> None: ...
 
 class QuantizedWeight:
     scheme: Scheme
+    tensors: WeightTensors
     out_features: int
     in_features: int
+    def __init__(self, scheme: Scheme, tensors: WeightTensors, /) -> None: ...
 
 def quantize(weight: Tensor, scheme: Scheme, /) -> QuantizedWeight: ...
 def dequantize(weight: QuantizedWeight, /) -> Tensor: ...
+
+# Weight preparation
+
+_Rows = TypeVar("_Rows", QuantizedWeight, Tensor)
+
+class Shard:
+    def __init__(self, rank: int, ranks: int, multiple: int, /) -> None: ...
+
+class ChannelQuantized:
+    codes: Tensor
+    scales: Tensor
+
+class WordPacking(enum.Enum):
+    bits4 = 0
+    bits8 = 1
+    awq = 2
+
+class MixedInputLayout:
+    def __init__(self, element: str, activation_bits: int, architecture: int, /) -> None: ...
+
+def join(parts: Sequence[QuantizedWeight], /) -> QuantizedWeight: ...
+def interleave(gate: QuantizedWeight, up: QuantizedWeight, /) -> QuantizedWeight: ...
+def pad(weight: _Rows, shape: Sequence[int], /) -> _Rows: ...
+def column_parallel_shard(weight: QuantizedWeight, shard: Shard, /) -> QuantizedWeight: ...
+def row_parallel_shard(weight: QuantizedWeight, shard: Shard, /) -> QuantizedWeight: ...
+def reorder_head_major_qkv(weight: _Rows, heads: int, /) -> _Rows: ...
+def quantize_per_channel(weight: Tensor, element: str, /) -> ChannelQuantized: ...
+def quantize_fp8_rowwise(weight: Tensor, clamp: Clamp | None, /) -> ChannelQuantized: ...
+def unpack_int32(words: Tensor, packing: WordPacking, /) -> Tensor: ...
+def pack_int32(codes: Tensor, packing: WordPacking, /) -> Tensor: ...
+def to_signed(codes: Tensor, bits: int, element: str, /) -> Tensor: ...
+def zero_offsets(zeros: Tensor, scales: Tensor, bits: int, /) -> Tensor: ...
+def to_mixed_input_layout(codes: Tensor, layout: MixedInputLayout, /) -> Tensor: ...
+def from_mixed_input_layout(data: Tensor, layout: MixedInputLayout, /) -> Tensor: ...
+def swizzle_scales(scales: Tensor, layout: ScaleLayout, /) -> Tensor: ...
+def unswizzle_scales(swizzled: Tensor, layout: ScaleLayout, shape: Sequence[int], /) -> Tensor: ...
+def shuffle_rows(matrix: Tensor, epilogue_tile: int, /) -> Tensor: ...
+def unshuffle_rows(matrix: Tensor, epilogue_tile: int, /) -> Tensor: ...
+
+# Operations
+
+class Activation(enum.Enum):
+    identity = 0
+    relu = 1
+    silu = 2
+    gelu = 3
+    gelu_tanh = 4
+
+class NormKind(enum.Enum):
+    rms = 0
+    layer = 1
+
+class QuantizedFormat:
+    quantization: Quantization
+    scale_layout: ScaleLayout
+    def __init__(self, quantization: Quantization, axis: int, layout: ScaleLayout, /) -> None: ...
+
+class QuantizedTensor:
+    zeros: Tensor | None
+    outer_scales: Tensor | None
+    sums: Tensor | None
+    def __init__(self, format: QuantizedFormat, codes: Tensor, scales: Tensor, /) -> None: ...
+
+class StaticScale:
+    value: float | Tensor
+    zero_point: int
+    def __init__(self, value: float | Tensor, reciprocal: bool, zero_point: int, /) -> None: ...
+
+class QuantizeOptions:
+    scale: StaticScale | None
+    clamp: Clamp | None
+    upper_bound: float | None
+    power_of_two_scales: bool
+
+class NormOptions:
+    kind: NormKind
+    epsilon: float
+    axes: int
+    weight: Tensor | None
+    bias: Tensor | None
+    two_pass: bool
+    residual: Tensor | None
+    residual_sum: Tensor | None
+
+def scale_shapes(
+    format: QuantizedFormat, shape: Sequence[int], /
+) -> tuple[list[int], list[int] | None]: ...
+def quantize_tensor(
+    context: Context, x: Tensor, y: QuantizedTensor, options: QuantizeOptions, /
+) -> None: ...
+def dequantize_tensor(context: Context, x: QuantizedTensor, y: Tensor, /) -> None: ...
+def norm(
+    context: Context,
+    x: Tensor,
+    y: Tensor | QuantizedTensor,
+    options: NormOptions,
+    /,
+    *quantize_options: QuantizeOptions,
+) -> None: ...
+def gated_activation(
+    context: Context,
+    x: Tensor,
+    y: Tensor | QuantizedTensor,
+    activation: Activation,
+    /,
+    *quantize_options: QuantizeOptions,
+) -> None: ...
+
+# Linear
+
+class InputForm:
+    format: QuantizedFormat
+    options: QuantizeOptions
 
 class Refusal:
     kernel: str
@@ -88,8 +254,11 @@ class KernelChoice:
 class Linear:
     out_features: int
     in_features: int
-    def __init__(self, weight: QuantizedWeight, device: Device, bias: Tensor | None) -> None: ...
-    def forward(self, context: Context, x: Tensor, y: Tensor, /) -> None: ...
+    def __init__(
+        self, weight: QuantizedWeight, device: Device, bias: Tensor | None, math: Math
+    ) -> None: ...
+    def input_form(self) -> InputForm | None: ...
+    def forward(self, context: Context, x: Tensor | QuantizedTensor, y: Tensor, /) -> None: ...
     def prepare(self, context: Context, max_rows: int, dtype: str, /) -> None: ...
     def explain(self, context: Context, rows: int, dtype: str, /) -> KernelChoice: ...
 
@@ -130,6 +299,7 @@ class LoadOptions:
     scheme: Scheme | None
     head_scheme: Scheme | None
     dtype: str | None
+    math: Math
     max_context: int | None
     threads: int
     progress: Callable[[int, int], None]
@@ -174,6 +344,7 @@ class LinearCase:
     in_features: int
     rows: list[int]
     dtype: str
+    math: Math
     kernel: str
 
 class LinearTiming:
@@ -190,5 +361,6 @@ class LinearResult:
 
 def prepare_linear(context: Context, cases: Sequence[LinearCase], /) -> None: ...
 def time_linear(context: Context, case: LinearCase, /) -> LinearResult: ...
+def time_norm(context: Context, rows: int, columns: int, dtype: str, /) -> float: ...
 def read_seconds(context: Context, size: int, /) -> float: ...
 def cold_copies(size: int, /) -> int: ...

@@ -1,50 +1,16 @@
-"""Quantized weights, and the layer that multiplies by one."""
+"""The layer that multiplies by a quantized weight."""
 
 import dataclasses
-import threading
-from typing import Any, TypeVar, cast
+import functools
+from typing import Any, TypeVar, overload
 
-import numpy as np
-import numpy.typing as npt
-
-from narrowgauge import _arrays, _core, _options
-from narrowgauge._errors import DeviceError, InvalidArgument
+from narrowgauge import _arrays, _contexts, _core, _values
+from narrowgauge._activations import QuantizedTensor, Quantizer
+from narrowgauge._errors import DeviceError
+from narrowgauge._scheme import Quantization
+from narrowgauge._weight import QuantizedWeight, unwrap
 
 Array = TypeVar("Array")
-
-
-class QuantizedWeight:
-    """The codes and scales of a matrix `[N, K]`. Made by `quantize`."""
-
-    def __init__(self, weight: _core.QuantizedWeight) -> None:
-        self._weight = weight
-
-    @property
-    def scheme(self) -> str:
-        return self._weight.scheme.name
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return self._weight.out_features, self._weight.in_features
-
-    def dequantize(self) -> npt.NDArray[np.float32]:
-        """The values that the codes stand for."""
-        return _arrays.to_numpy(_core.dequantize(self._weight))
-
-    def __repr__(self) -> str:
-        return f"QuantizedWeight(shape={self.shape}, scheme={self.scheme!r})"
-
-
-def quantize(
-    weight: Any, scheme: str, *, group_size: int | None = None, weight_only: bool = False
-) -> QuantizedWeight:
-    """Rounds a float32, float16 or bfloat16 matrix `[N, K]` to the nearest codes of a scheme.
-
-    `group_size` is the number of inputs that share a scale: a multiple of 32, or 0 for a whole row.
-    `weight_only` leaves activations unquantized, whatever the scheme.
-    """
-    native_scheme = _options.make_scheme(scheme, group_size, weight_only)
-    return QuantizedWeight(_core.quantize(_arrays.host_view(weight), native_scheme))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,34 +28,6 @@ def kernel_choice(choice: _core.KernelChoice) -> KernelChoice:
     return KernelChoice(choice.kernel, choice.stages_input, refusals)
 
 
-def _refuse_if_capturing(device: _core.Device) -> None:
-    """For when a call needs memory or a kernel, neither of which a capture can get."""
-    if _arrays.is_capturing(device):
-        raise InvalidArgument(
-            "to be captured, a call must be prepared on the capturing thread and stream: run "
-            "layer.prepare(max_rows, dtype) under torch.cuda.stream(s), and then capture with "
-            "torch.cuda.graph(g, stream=s)"
-        )
-
-
-class _Contexts(threading.local):
-    """Scratch belongs to one stream of one thread, and all layers there share it."""
-
-    def __init__(self) -> None:
-        self._contexts: dict[tuple[str, int, int | None], _core.Context] = {}
-
-    def current(self, device: _core.Device, threads: int) -> _core.Context:
-        stream = _arrays.current_stream(device)
-        key = (device.name, threads, stream)
-        if key not in self._contexts:
-            _refuse_if_capturing(device)
-            self._contexts[key] = _core.Context(device, threads, stream)
-        return self._contexts[key]
-
-
-_contexts = _Contexts()
-
-
 class Linear:
     """y = x Wᵀ + bias, on a weight that is packed for one device. Threads may share a layer.
 
@@ -102,19 +40,17 @@ class Linear:
         bias: Any = None,
         *,
         device: str = "cpu",
+        math: str = "exact",
         threads: int | None = None,
     ) -> None:
-        if not isinstance(weight, QuantizedWeight):
-            raise InvalidArgument(
-                f"Linear takes the result of quantize(), not a {type(weight).__name__}"
-            )
         self._device = _core.Device.named(str(device))
-        self._threads = _options.thread_count(threads)
-        self._scheme = weight._weight.scheme
+        self._threads = _values.thread_count(threads)
+        self._scheme = unwrap(weight).scheme
         # A captured graph uses a context's scratch even after the context's thread has ended.
         self._prepared: set[_core.Context] = set()
         native_bias = None if bias is None else _arrays.host_view(bias)
-        self._layer = _core.Linear(weight._weight, self._device, native_bias)
+        native_math = _values.choice("math", math, _core.Math)
+        self._layer = _core.Linear(unwrap(weight), self._device, native_bias, native_math)
 
     @property
     def device(self) -> str:
@@ -128,21 +64,49 @@ class Linear:
     def in_features(self) -> int:
         return self._layer.in_features
 
-    def __call__(self, x: Array) -> Array:
-        """Maps `[..., K]` to `[..., N]`, in an array of the kind, type and device of `x`.
+    @property
+    def input_quantizer(self) -> Quantizer | None:
+        """Makes the very input that the layer would make of floats. None if it takes only those."""
+        form = self._layer.input_form()
+        if form is None:
+            return None
+        static = form.options.scale
+        return Quantizer(
+            Quantization._of(form.format.quantization),
+            scale_layout=form.format.scale_layout.name,
+            scale=static.value if static else None,
+            zero_point=static.zero_point if static else 0,
+        )
+
+    @overload
+    def __call__(self, x: QuantizedTensor, dtype: object = None) -> Any: ...
+    @overload
+    def __call__(self, x: Array, dtype: object = None) -> Array: ...
+    def __call__(self, x: Any, dtype: object = None) -> Any:
+        """Maps `[..., K]` to `[..., N]`, in an array of the kind and device of `x`.
 
         `x` is float32, float16 or bfloat16, from NumPy or anything with DLPack. If it is on the
-        host and the layer on a GPU, it is copied there and the result is copied back.
+        host and the layer on a GPU, it is copied there and the result is copied back. Or it is a
+        `QuantizedTensor` on the layer's device, in the form of `input_quantizer`.
+
+        `dtype` is that of the result: by default that of `x`, or float32 if `x` is quantized. With
+        int8 activations and no bias, "int32" gives the unscaled sums.
         """
         context = self._context()
-        source = _arrays.view(x)
-        shape = [*source.shape[:-1], self.out_features]
+        source: _core.Tensor | _core.QuantizedTensor
+        if isinstance(x, QuantizedTensor):
+            source, like, leading, usual = x._native(), x.codes, x.shape[:-1], "float32"
+        else:
+            source = _arrays.view(x)
+            like, leading, usual = x, tuple(source.shape[:-1]), source.dtype
+        name = usual if dtype is None else _values.element_name(dtype)
+        shape = [*leading, self.out_features]
+        write = functools.partial(self._forward, context, source)
         try:
-            y = _arrays.write_like(x, shape, context, lambda y: self._forward(context, source, y))
+            return _arrays.write_like(like, shape, name, context, write)
         except DeviceError:
-            _refuse_if_capturing(self._device)
+            _contexts.refuse_if_capturing(self._device)
             raise
-        return cast(Array, y)
 
     def prepare(self, max_rows: int, dtype: object) -> None:
         """Compiles kernels and reserves scratch for this thread and the current stream.
@@ -150,15 +114,15 @@ class Linear:
         After it, calls on up to `max_rows` rows of `dtype` can be captured in a CUDA graph on that
         stream: `torch.cuda.graph(graph, stream=stream)`. The layer must outlive the graph.
         """
-        rows = _options.integer("max_rows", max_rows)
+        rows = _values.integer("max_rows", max_rows)
         context = self._context()
-        self._layer.prepare(context, rows, _options.dtype_name(dtype))
+        self._layer.prepare(context, rows, _values.dtype_name(dtype))
         if not self._device.is_host:
             self._prepared.add(context)
 
     def explain(self, rows: int, dtype: object) -> KernelChoice:
         """The kernel that a call on so many rows of `dtype` gets."""
-        count, name = _options.integer("rows", rows), _options.dtype_name(dtype)
+        count, name = _values.integer("rows", rows), _values.dtype_name(dtype)
         return kernel_choice(self._layer.explain(self._context(), count, name))
 
     def __repr__(self) -> str:
@@ -170,8 +134,10 @@ class Linear:
     def _context(self) -> _core.Context:
         return _contexts.current(self._device, self._threads)
 
-    def _forward(self, context: _core.Context, x: _core.Tensor, y: _core.Tensor) -> None:
-        if self._device.is_host or not x.device.is_host:
+    def _forward(
+        self, context: _core.Context, x: _core.Tensor | _core.QuantizedTensor, y: _core.Tensor
+    ) -> None:
+        if isinstance(x, _core.QuantizedTensor) or self._device.is_host or not x.device.is_host:
             self._layer.forward(context, x, y)
             return
         device_x = context.allocate(x.dtype, x.shape)

@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 import numpy as np
 import numpy.typing as npt
 
-from narrowgauge import _arrays, _core, _locate, _options
+from narrowgauge import _arrays, _core, _locate, _options, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
+from narrowgauge._scheme import Scheme
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -60,7 +61,7 @@ class Model:
         """The logits after each token, as `[tokens, vocabulary]`. Text gets no chat template."""
         if isinstance(tokens, str):
             tokens = self._tokenizer.encode(tokens)
-        return _arrays.to_numpy(self._model.logits(self._context(), _options.token_ids(tokens)))
+        return _arrays.to_numpy(self._model.logits(self._context(), _values.token_ids(tokens)))
 
     @overload
     def generate(
@@ -102,7 +103,7 @@ class Model:
                 stacklevel=2,
             )
         if not _is_text(prompt):
-            return Generation(*self._start(_options.token_ids(prompt), native), iter)
+            return Generation(*self._start(_values.token_ids(prompt), native), iter)
 
         tokenizer = self._tokenizer
         vocabulary = self._model.description.vocabulary
@@ -152,11 +153,12 @@ def load(
     model: str | os.PathLike[str],
     *,
     device: str = "auto",
-    scheme: str | None = None,
-    head_scheme: str | None = None,
+    scheme: str | Scheme | None = None,
+    head_scheme: str | Scheme | None = None,
     group_size: int | None = None,
     weight_only: bool = False,
     dtype: object = None,
+    math: str = "exact",
     threads: int | None = None,
     max_context: int | None = None,
     revision: str | None = None,
@@ -172,6 +174,7 @@ def load(
             The head follows if it has the same scheme.
         weight_only: Leaves activations unquantized, whatever the schemes.
         dtype: Of activations. By default, float32 on a CPU and the checkpoint's type on a GPU.
+        math: "fast" permits the shortcuts that docs/formats.md lists.
         threads: CPU threads. By default, OpenMP's choice.
         max_context: Lowers the model's own limit on the length of a sequence.
         revision: A branch, tag or commit on the hub.
@@ -183,6 +186,7 @@ def load(
         group_size=group_size,
         weight_only=weight_only,
         dtype=dtype,
+        math=math,
         threads=threads,
         max_context=max_context,
     ).native()

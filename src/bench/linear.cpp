@@ -12,16 +12,10 @@
 namespace narrowgauge::bench {
 namespace {
 
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 31;
 constexpr std::uint64_t kWeightSeed = 1;
 constexpr std::uint64_t kInputSeed = 2;
 /// In elements, so that rows of every type start on a 16-byte boundary.
 constexpr std::int64_t kRowAlignment = 16;
-
-void check_size(std::string_view what, std::int64_t rows, std::int64_t columns) {
-  require(rows > 0 && columns > 0 && rows <= kMaxElements / columns, "bench: ", what,
-          " must have 1 to 2^31 elements, but is ", rows, " x ", columns);
-}
 
 Matmul::Problem problem_of(const LinearCase& linear, std::int64_t rows) {
   check_size("the weight", linear.out_features, linear.in_features);
@@ -34,9 +28,10 @@ Matmul::Problem problem_of(const LinearCase& linear, std::int64_t rows) {
                              .k = linear.in_features};
   validate(weight);
   return {.rows = {.count = rows},
-          .weight = packed_spec(weight, Math::exact),
+          .weight = packed_spec(weight, linear.math),
           .input = linear.dtype,
-          .output = linear.dtype};
+          .output = linear.dtype,
+          .math = linear.math};
 }
 
 /// For each row count, its kernel or the refusal, and no times yet.
@@ -113,7 +108,7 @@ Projection random_projection(const LinearCase& linear, Device device) {
   if (!linear.scheme.weights && weight.dtype() != linear.dtype) {
     weight = convert(weight, linear.dtype);
   }
-  return {quantize(weight, linear.scheme), device, {.kernel = linear.kernel}};
+  return {quantize(weight, linear.scheme), device, {.kernel = linear.kernel, .math = linear.math}};
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ struct LinearCase {
   std::vector<std::int64_t> rows;
   /// Of the input and output, and of the weight if the scheme leaves it unquantized.
   DType dtype = DType::bf16;
+  Math math = Math::exact;
   /// Forces a kernel by name.
   std::string kernel = {};
 };

@@ -35,6 +35,12 @@ std::int64_t calls_per_sample(Context& context, std::int64_t copies,
 
 }  // namespace
 
+void check_size(std::string_view what, std::int64_t rows, std::int64_t columns) {
+  constexpr std::int64_t kMaxElements = std::int64_t{1} << 31;
+  require(rows > 0 && columns > 0 && rows <= kMaxElements / columns, "bench: ", what,
+          " must have 1 to 2^31 elements, but is ", rows, " x ", columns);
+}
+
 std::int64_t cold_copies(std::int64_t bytes) {
   require(bytes > 0, "bench: an operand must have a positive size, but has ", bytes, " bytes");
   return std::clamp<std::int64_t>(ceil_div(kColdBytes, bytes), 2, kMaxCopies);

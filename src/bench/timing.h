@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -10,6 +11,9 @@
 
 // How every benchmark is timed: calls back to back, on operands that have left the caches.
 namespace narrowgauge::bench {
+
+/// Throws, naming `what`, if a matrix is empty or too large to make up.
+void check_size(std::string_view what, std::int64_t rows, std::int64_t columns);
 
 /// How many copies of an operand to rotate through, so that none is still cached on its next turn.
 [[nodiscard]] std::int64_t cold_copies(std::int64_t bytes);

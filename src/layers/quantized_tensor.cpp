@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <numeric>
 
 #include "core/check.h"
 #include "formats/blocks.h"
@@ -87,28 +89,23 @@ Shape shape_of_scales(const Block& block, Shape shape, std::int64_t axis) {
   return shape;
 }
 
-/// The shapes of the tensors beside the codes.
-struct Shapes {
-  Shape scales;
-  Shape outer_scales;
-  Shape sums;
-
-  Shapes(const QuantizedFormat& format, const Tensor& codes) {
-    const Quantization& quantization = format.quantization;
-    const Shape& shape = codes.shape();
-    const std::int64_t axis = axis_of(format, shape);
-    scales = shape_of_scales(quantization.block, shape, axis);
-    outer_scales = shape_of_scales(outermost_block(quantization), shape, axis);
-    sums = shape_of_scales(kPerRow, shape, std::ssize(shape) - 1);
-    if (format.scale_layout != ScaleLayout::row_major) {
-      const ScaleMatrix matrix = {
-          .layout = format.scale_layout, .rows = rows_of(codes), .columns = scales.back()};
-      scales = {matrix.size()};
-    }
-  }
-};
-
 }  // namespace
+
+SideShapes::SideShapes(const QuantizedFormat& format, const Shape& shape,
+                       std::string_view operation) {
+  validate(format, shape, operation);
+  const Quantization& quantization = format.quantization;
+  const std::int64_t axis = axis_of(format, shape);
+  scales = shape_of_scales(quantization.block, shape, axis);
+  outer_scales = shape_of_scales(outermost_block(quantization), shape, axis);
+  sums = shape_of_scales(kPerRow, shape, std::ssize(shape) - 1);
+  if (format.scale_layout != ScaleLayout::row_major) {
+    const std::int64_t rows =
+        std::accumulate(sums.begin(), sums.end(), std::int64_t{1}, std::multiplies<>());
+    scales = {
+        ScaleMatrix{.layout = format.scale_layout, .rows = rows, .columns = scales.back()}.size()};
+  }
+}
 
 std::string describe_activations(const Quantization& quantization) {
   std::string text = concat(quantization.element, " with ", quantization.scale_type, " scales",
@@ -129,10 +126,9 @@ std::int64_t axis_of(const QuantizedFormat& format, const Shape& shape) {
 
 QuantizedTensor QuantizedTensor::allocate(Context& context, const QuantizedFormat& format,
                                           const Shape& shape) {
-  validate(format, shape, "QuantizedTensor");
+  const SideShapes shapes(format, shape, "QuantizedTensor");
   const Quantization& quantization = format.quantization;
   const Tensor codes = context.allocate(quantization.element, shape);
-  const Shapes shapes(format, codes);
   QuantizedTensor tensor = {.format = format,
                             .codes = codes,
                             .scales = context.allocate(quantization.scale_type, shapes.scales)};
@@ -147,7 +143,7 @@ QuantizedTensor QuantizedTensor::allocate(Context& context, const QuantizedForma
 
 void validate(const QuantizedTensor& tensor, std::string_view operation, Device device) {
   const Quantization& quantization = tensor.format.quantization;
-  validate(tensor.format, tensor.codes.shape(), operation);
+  const SideShapes shapes(tensor.format, tensor.codes.shape(), operation);
   require(tensor.codes.dtype() == quantization.element, operation, ": the codes must be ",
           quantization.element, ", as their format says, got ", tensor.codes.dtype());
 
@@ -161,7 +157,6 @@ void validate(const QuantizedTensor& tensor, std::string_view operation, Device 
       check_array(*part, std::string(operation) + ": the " + name, device, dtype, shape);
     }
   };
-  const Shapes shapes(tensor.format, tensor.codes);
   check_part(tensor.scales, "scales", true, quantization.scale_type, shapes.scales);
   check_part(tensor.zeros, "zeros", quantization.zero_points != ZeroPoints::none, DType::i32,
              shapes.scales);

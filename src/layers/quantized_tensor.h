@@ -20,6 +20,16 @@ namespace narrowgauge {
   return quantization.outer_block ? *quantization.outer_block : quantization.block;
 }
 
+/// The shapes of the tensors beside codes of some shape.
+struct SideShapes {
+  /// Checks the format.
+  SideShapes(const QuantizedFormat& format, const Shape& shape, std::string_view operation);
+
+  Shape scales;
+  Shape outer_scales;
+  Shape sums;
+};
+
 /// Checks the format, and the types, shapes and devices of all the tensors.
 void validate(const QuantizedTensor& tensor, std::string_view operation, Device device);
 

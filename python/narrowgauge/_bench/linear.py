@@ -20,6 +20,7 @@ class Workload:
     shapes: Sequence[Shape]
     rows: Sequence[int]
     dtype: str
+    math: str
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +54,7 @@ def make_cases(
         case.out_features, case.in_features = shape
         case.rows = list(workload.rows)
         case.dtype = workload.dtype
+        case.math = _core.Math[workload.math]
         case.kernel = kernel or ""
         yield case
 

@@ -15,6 +15,7 @@ from narrowgauge._bench.torch_timing import seconds_per_call
 Shape = tuple[int, int]
 Operands = tuple[Any, ...]
 
+_FP8_BLOCK = 128
 _INT4_GROUP = 128
 _INT4_INNER_TILES = 8
 _INT4_MAX_ROWS = 256
@@ -57,9 +58,12 @@ class TorchPeers:
         if "w4a16" in schemes:
             name = "torch _weight_int4pack_mm"
             yield Peer(name, self._int4, self._floats, _int4_mm, _INT4_MAX_ROWS)
+        if "w8a8-fp8-block" in schemes:
+            name = "torch _scaled_mm, block scales"
+            yield Peer(name, self._fp8_by_block, self._fp8_by_group, self._fp8_mm)
         if "w8a8-int8" in schemes:
             yield Peer("torch _int_mm, no scales", self._int8, self._int8, _int8_mm)
-        if "w8a8-fp8" in schemes:
+        if "w8a8-fp8" in schemes or "w8a8-fp8-tensor" in schemes:
             for scales, operand in (("tensor", self._fp8_by_tensor), ("row", self._fp8_by_row)):
                 yield Peer(f"torch _scaled_mm, {scales} scales", operand, operand, self._fp8_mm)
 
@@ -99,6 +103,14 @@ class TorchPeers:
     def _fp8_by_tensor(self, rows: int, columns: int) -> Operands:
         codes, scales = self._fp8_by_row(rows, columns)
         return codes, scales.mean()
+
+    def _fp8_by_block(self, rows: int, columns: int) -> Operands:
+        blocks = (math.ceil(rows / _FP8_BLOCK), math.ceil(columns / _FP8_BLOCK))
+        return self._fp8_by_row(rows, columns)[0], 1 + torch.rand(blocks, device=self._device)
+
+    def _fp8_by_group(self, rows: int, columns: int) -> Operands:
+        groups = 1 + torch.rand((math.ceil(columns / _FP8_BLOCK), rows), device=self._device)
+        return self._fp8_by_row(rows, columns)[0], groups.t()
 
     def _fp8_mm(self, x: Any, x_scales: Any, weight: Any, weight_scales: Any) -> object:
         return torch._scaled_mm(x, weight.t(), x_scales, weight_scales.t(), out_dtype=self._dtype)

@@ -9,7 +9,7 @@ import warnings
 from typing import NoReturn
 
 from narrowgauge import _core
-from narrowgauge._cli import bench_linear, bench_model, doctor, inspect, output, run
+from narrowgauge._cli import bench_linear, bench_model, bench_norm, doctor, inspect, output, run
 from narrowgauge._errors import Error
 
 
@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="Measure speed, beside the floor and the peers.")
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
     bench_linear.configure(benchmarks.add_parser("linear", help=bench_linear.__doc__))
+    bench_norm.configure(benchmarks.add_parser("norm", help=bench_norm.__doc__))
     bench_model.configure(benchmarks.add_parser("model", help=bench_model.__doc__))
     return parser
 

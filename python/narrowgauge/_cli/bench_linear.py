@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from narrowgauge import _bench, _core, _options
+from narrowgauge import _bench, _core, _scheme, _values
 from narrowgauge._bench import linear
 from narrowgauge._cli import loading, output
 from narrowgauge._cli.output import Report
@@ -17,12 +17,8 @@ _GPU_ROWS = (1, 16, 64, 256, 4096)
 _HOST_ROWS = (1, 16, 256)
 
 
-def _integers(text: str) -> list[int]:
-    return [loading.positive_integer(part) for part in text.split(",")]
-
-
 def _shape(text: str) -> linear.Shape:
-    extents = _integers(text)
+    extents = loading.positive_integers(text)
     if len(extents) != 2:
         raise argparse.ArgumentTypeError(f"must be two numbers, N,K, but is {text!r}")
     return extents[0], extents[1]
@@ -52,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     flag(
         "--rows",
-        type=_integers,
+        type=loading.positive_integers,
         action="extend",
         metavar="M,...",
         help="rows of input (default: 1,16,64,256,4096 on a GPU, 1,16,256 on a CPU)",
@@ -72,14 +68,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _bench_linear(arguments: argparse.Namespace) -> None:
     names = list(dict.fromkeys(arguments.scheme or _core.Scheme.names()))
-    schemes = [_options.make_scheme(n, arguments.group_size, arguments.weight_only) for n in names]
+    schemes = [_scheme.native_scheme(n, arguments.group_size, arguments.weight_only) for n in names]
     device = _bench.choose_device(arguments.device)
-    context = _core.Context(device, _options.thread_count(arguments.threads))
+    context = _core.Context(device, _values.thread_count(arguments.threads))
     shapes = arguments.shape or linear.block_shapes(arguments.model or _bench.default_model(device))
     workload = linear.Workload(
         shapes=list(dict.fromkeys(shapes)),
         rows=sorted(set(arguments.rows or (_HOST_ROWS if device.is_host else _GPU_ROWS))),
         dtype=arguments.dtype or ("float32" if device.is_host else "bfloat16"),
+        math=arguments.math,
     )
 
     distinct_schemes = {scheme.name: scheme for scheme in schemes}.values()

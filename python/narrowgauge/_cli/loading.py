@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tqdm import tqdm
 
-from narrowgauge import _core, _options
+from narrowgauge import _core, _options, _values
 from narrowgauge._cli import output
 
 MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
@@ -19,10 +19,25 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
-def add_compute_flags(parser: argparse.ArgumentParser) -> None:
-    """Those that apply to a single layer too."""
+def positive_integers(text: str) -> list[int]:
+    return [positive_integer(part) for part in text.split(",")]
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or reference")
+    flag(
+        "--dtype",
+        choices=_values.DTYPES,
+        help="of activations (default: float32 on a CPU, the model's type on a GPU)",
+    )
+    flag("--threads", type=positive_integer, metavar="N", help="CPU threads (default: all)")
+
+
+def add_compute_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that apply to a single layer too."""
+    add_device_flags(parser)
+    flag = parser.add_argument
     flag(
         "--group-size",
         type=int,
@@ -30,12 +45,7 @@ def add_compute_flags(parser: argparse.ArgumentParser) -> None:
         help="inputs that share a scale: a multiple of 32, or 0 for a whole row",
     )
     flag("--weight-only", action="store_true", help="leave activations unquantized")
-    flag(
-        "--dtype",
-        choices=_options.DTYPES,
-        help="of activations (default: float32 on a CPU, the model's type on a GPU)",
-    )
-    flag("--threads", type=positive_integer, metavar="N", help="CPU threads (default: all)")
+    flag("--math", choices=("exact", "fast"), default="exact", help="fast permits shortcuts")
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:

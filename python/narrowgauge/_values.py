@@ -1,0 +1,88 @@
+"""Checks of single arguments, so that a wrong one gets a message and not a signature."""
+
+import enum
+import operator
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from narrowgauge import _core
+from narrowgauge._errors import InvalidArgument
+
+Choice = TypeVar("Choice", bound=enum.Enum)
+Item = TypeVar("Item")
+
+INT32 = range(-(2**31), 2**31)
+INT64 = range(-(2**63), 2**63)
+UINT64 = range(2**64)
+THREADS = range(1, _core.MAX_THREADS + 1)
+DTYPES = ("float32", "float16", "bfloat16")
+
+
+def integer(name: str, value: int, limits: range = INT64) -> int:
+    """Checks only that the library can be given the value; it has rules of its own."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidArgument(f"{name} must be an integer, but is {value!r:.80}") from None
+    if number not in limits:
+        raise InvalidArgument(
+            f"{name} must be between {limits.start} and {limits.stop - 1}, but is {number}"
+        )
+    return number
+
+
+def token_ids(tokens: Iterable[int]) -> list[int]:
+    if isinstance(tokens, bytes | bytearray) or not isinstance(tokens, Iterable):
+        raise InvalidArgument(
+            f"token ids must be a list of integers, but are a {type(tokens).__name__}"
+        )
+    return [integer("a token id", token, INT32) for token in tokens]
+
+
+def thread_count(threads: int | None) -> int:
+    """The library takes 0 for OpenMP's default."""
+    return 0 if threads is None else integer("threads", threads, THREADS)
+
+
+def type_name(dtype: object) -> str:
+    """Takes a name, or the dtype object of NumPy or torch."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
+def element_name(dtype: object) -> str:
+    """Of any type that the library knows."""
+    _core.bit_width(name := type_name(dtype))
+    return name
+
+
+def dtype_name(dtype: object) -> str:
+    """Of a type for activations."""
+    name = type_name(dtype)
+    if name not in DTYPES:
+        raise InvalidArgument(f"dtype must be one of {', '.join(DTYPES)}, but is {name!r:.80}")
+    return name
+
+
+def choice(name: str, value: str, choices: type[Choice]) -> Choice:
+    if not isinstance(value, str) or value not in choices.__members__:
+        names = ", ".join(choices.__members__)
+        raise InvalidArgument(f"{name} must be one of {names}, but is {value!r:.80}")
+    return choices[value]
+
+
+def scale_layout(name: str) -> _core.ScaleLayout:
+    return choice("a scale layout", name, _core.ScaleLayout)
+
+
+def pair(name: str, value: Sequence[Item]) -> Sequence[Item]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise InvalidArgument(f"{name} must be a pair of numbers, but is {value!r:.80}")
+    return value
+
+
+def clamp(limits: tuple[float, float] | None) -> _core.Clamp | None:
+    return None if limits is None else _core.Clamp(*map(float, pair("clamp", limits)))
+
+
+def shape(extents: Sequence[int]) -> list[int]:
+    return [integer("an extent", extent) for extent in extents]

@@ -1,0 +1,94 @@
+"""Fused operations on activations.
+
+Each takes NumPy arrays or torch tensors, runs on their device in one pass, and returns arrays of
+the same kind. On a GPU it is queued on torch's current stream.
+"""
+
+from typing import Any
+
+from narrowgauge import _arrays, _contexts, _core, _values
+from narrowgauge._activations import QuantizedTensor, Quantizer, as_quantizer
+from narrowgauge._scheme import Quantization
+
+__all__ = ["dequantize", "gated_activation", "norm", "quantize"]
+
+
+def quantize(x: Any, to: Quantizer | Quantization) -> QuantizedTensor:
+    source, quantizer = _arrays.view(x), as_quantizer(to)
+    y = quantizer._allocate(x, source.shape)
+    context = _contexts.current(source.device)
+    _core.quantize_tensor(context, source, y._native(), quantizer._options())
+    return y
+
+
+def dequantize(x: QuantizedTensor, dtype: object = "float32") -> Any:
+    y = _arrays.empty(x.codes, x.shape, _values.dtype_name(dtype))
+    target = _arrays.view(y)
+    _core.dequantize_tensor(_contexts.current(target.device), x._native(), target)
+    return y
+
+
+def norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    *,
+    kind: str = "rms",
+    epsilon: float = 1e-5,
+    axes: int = 1,
+    two_pass: bool = False,
+    residual: Any = None,
+    to: Quantizer | Quantization | None = None,
+) -> Any:
+    """RMSNorm or LayerNorm. Returns the result, or with a residual, it and `x + residual`.
+
+    Args:
+        kind: "rms" or "layer".
+        axes: How many trailing axes are normalised together.
+        two_pass: Takes a LayerNorm's variance about the mean, not as mean(x²) - mean(x)².
+        residual: Added to `x` first.
+        to: Makes the result a `QuantizedTensor`.
+    """
+    source = _arrays.view(x)
+    options = _core.NormOptions()
+    options.kind = _values.choice("kind", kind, _core.NormKind)
+    options.epsilon = float(epsilon)
+    options.axes = _values.integer("axes", axes, _values.INT32)
+    options.weight = _arrays.optional_view(weight)
+    options.bias = _arrays.optional_view(bias)
+    options.two_pass = bool(two_pass)
+    options.residual = _arrays.optional_view(residual)
+    total = None if residual is None else _arrays.empty(x, source.shape, source.dtype)
+    options.residual_sum = _arrays.optional_view(total)
+
+    y, target, quantize_options = _output(x, source.shape, source.dtype, to)
+    _core.norm(_contexts.current(source.device), source, target, options, *quantize_options)
+    return y if residual is None else (y, total)
+
+
+def gated_activation(
+    x: Any, activation: str = "silu", *, to: Quantizer | Quantization | None = None
+) -> Any:
+    """activation(gate) * up, where the last axis of `x` is `[gate | up]`.
+
+    `activation` is "silu", "gelu", "gelu_tanh", "relu" or "identity". `to` makes the result a
+    `QuantizedTensor`.
+    """
+    source, function = _arrays.view(x), _values.choice("activation", activation, _core.Activation)
+    shape = [*source.shape[:-1], *(extent // 2 for extent in source.shape[-1:])]
+    y, target, quantize_options = _output(x, shape, source.dtype, to)
+    context = _contexts.current(source.device)
+    _core.gated_activation(context, source, target, function, *quantize_options)
+    return y
+
+
+def _output(
+    like: Any, shape: list[int], dtype: str, to: Quantizer | Quantization | None
+) -> tuple[Any, _core.Tensor | _core.QuantizedTensor, list[_core.QuantizeOptions]]:
+    """The result to return, the library's view of it, and the options that go with that."""
+    if to is None:
+        floats = _arrays.empty(like, shape, dtype)
+        return floats, _arrays.view(floats), []
+    quantizer = as_quantizer(to)
+    codes = quantizer._allocate(like, shape)
+    return codes, codes._native(), [quantizer._options()]
