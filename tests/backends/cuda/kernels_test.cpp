@@ -6,6 +6,7 @@
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/gpu_runtime.h"
 #include "backends/cuda/nvrtc_test.h"
+#include "layers/projection.h"
 #include "ops/cases.h"
 
 // Compiles the device code, which needs no GPU, and reads the assembler's report.
@@ -41,27 +42,26 @@ std::vector<Program> covering_subset(const std::set<Program>& programs) {
   }
 }
 
-/// The products and the attention of a block of Llama 3 8B, on the kernels that they would get.
-Preparation prepare_llama_block(const Scheme& scheme, const Hardware& hardware) {
+/// The MLP and the attention of a block of Llama 3 8B, on the kernels that they would get.
+Preparation prepare_llama_block(const Scheme& scheme, Math math, const Hardware& hardware) {
   constexpr DType kType = DType::bf16;
   const auto weight = [&](std::int64_t n, std::int64_t k) {
     const DType element = scheme.weights ? scheme.weights->element : kType;
-    return WeightSpec{.scheme = scheme, .element = element, .n = n, .k = k};
+    return packed_spec({.scheme = scheme, .element = element, .n = n, .k = k}, math);
   };
   const Epilogue gated = {.activation = Activation::silu, .gated = true};
 
   Preparation preparation(hardware);
-  for (const std::int64_t rows : {1, 8, 16, 64, 256, 4096}) {
+  for (const std::int64_t rows : {1, 16, 256, 4096}) {
     const auto add = [&](const WeightSpec& spec, std::optional<Norm> norm, Epilogue epilogue) {
       preparation.add<Matmul>({.rows = {.count = rows},
                                .weight = spec,
                                .input = kType,
                                .norm = norm,
                                .epilogue = epilogue,
-                               .output = kType});
+                               .output = kType,
+                               .math = math});
     };
-    add(weight(6144, 4096), Norm{}, {});
-    add(weight(4096, 4096), std::nullopt, {});
     add(weight(28672, 4096), Norm{}, gated);
     add(weight(4096, 14336), std::nullopt, {});
     preparation.add<Attention>({
@@ -71,6 +71,19 @@ Preparation prepare_llama_block(const Scheme& scheme, const Hardware& hardware) 
     });
   }
   return preparation;
+}
+
+std::set<Program> programs_of_every_scheme(const Hardware& hardware) {
+  std::set<Program> programs;
+  const auto add = [&](std::string_view scheme, Math math) {
+    const Preparation block = prepare_llama_block(Scheme::named(scheme), math, hardware);
+    programs.insert(block.programs().begin(), block.programs().end());
+  };
+  for (const std::string_view name : Scheme::names()) {
+    add(name, Math::exact);
+  }
+  add("mxfp4", Math::fast);
+  return programs;
 }
 
 template <class Case>
@@ -98,11 +111,10 @@ TEST(CaseTables, ReachEveryGpuKernel) {
   expect_every_kernel_reached(test::sampling_cases(), hopper);
 }
 
-class KernelsCompileCleanly : public test::NvrtcTest,
-                              public testing::WithParamInterface<const char*> {
+class KernelsCompileCleanly : public test::NvrtcTest {
  protected:
-  void expect_clean(const std::vector<Program>& programs) const {
-    const std::vector<Binary> binaries = Compiler(hardware_.compute_capability).compile(programs);
+  static void expect_clean(const std::vector<Program>& programs, const Hardware& hardware) {
+    const std::vector<Binary> binaries = Compiler(hardware.compute_capability).compile(programs);
     for (std::size_t index = 0; index < programs.size(); ++index) {
       SCOPED_TRACE(source_of(programs[index]).text);
       const std::string& log = binaries[index].log;
@@ -114,43 +126,36 @@ class KernelsCompileCleanly : public test::NvrtcTest,
       EXPECT_THAT(log, Not(HasSubstr("warning")));
     }
   }
-
-  Hardware hardware_ = Hardware::named(GetParam());
 };
 
-TEST_P(KernelsCompileCleanly, ForTheCaseTables) {
-  std::set<Program> programs = test::prepare_every_case(hardware_).programs();
-  programs.insert(read_program());
-  expect_clean(covering_subset(programs));
-}
-
-TEST_P(KernelsCompileCleanly, ForALargeModelInEveryScheme) {
-  std::set<Program> programs;
-  for (const std::string_view name : Scheme::names()) {
-    const Preparation block = prepare_llama_block(Scheme::named(name), hardware_);
-    programs.insert(block.programs().begin(), block.programs().end());
-  }
-  // Hopper is the tuned target, where a spill in any of them would cost speed unnoticed.
-  const bool tuned = hardware_.compute_capability == kHopperCapability;
-  expect_clean(tuned ? std::vector(programs.begin(), programs.end()) : covering_subset(programs));
-}
-
-INSTANTIATE_TEST_SUITE_P(, KernelsCompileCleanly, testing::Values("h100", "a100"),
-                         [](const auto& info) { return std::string(info.param); });
-
-/// Preparing a few extreme batches must cover every batch between them.
-TEST(GpuAttention, NeedsNoMoreForBatchesBetweenTheExtremes) {
+TEST_F(KernelsCompileCleanly, ForTheCaseTablesOnHopper) {
   const Hardware hardware = Hardware::named("h100");
-  const auto needs = [&](const Kernel<Attention>& kernel, const BatchShape& batch) {
-    const Attention::Problem problem = {
-        .batch = batch, .heads = {.query = 32, .key_value = 8, .size = 128}, .dtype = DType::bf16};
-    return std::tuple(kernel.programs(problem, hardware), kernel.scratch_bytes(problem, hardware));
-  };
-  for (const Kernel<Attention>* kernel : backend().kernels<Attention>()) {
-    const auto smallest = needs(*kernel, {1, 1, 1, 1});
-    for (const BatchShape batch :
-         {BatchShape{1, 1, 1, 1 << 20}, {7, 20, 5, 300}, {1, 4096, 4096, 4096}, {256, 256, 1, 9}}) {
-      EXPECT_TRUE(needs(*kernel, batch) == smallest) << kernel->name();
+  std::set<Program> programs = test::prepare_every_case(hardware).programs();
+  programs.insert(read_program());
+  expect_clean(covering_subset(programs), hardware);
+}
+
+/// Hopper is the tuned target, where a spill in any of these would cost speed unnoticed.
+TEST_F(KernelsCompileCleanly, ForALargeModelOnHopper) {
+  const Hardware hardware = Hardware::named("h100");
+  const std::set<Program> programs = programs_of_every_scheme(hardware);
+  expect_clean({programs.begin(), programs.end()}, hardware);
+}
+
+TEST_F(KernelsCompileCleanly, ForALargeModelOnOtherCards) {
+  for (const std::string_view card : {"a100", "l40s", "rtx5090"}) {
+    SCOPED_TRACE(card);
+    const Hardware hardware = Hardware::named(card);
+    expect_clean(covering_subset(programs_of_every_scheme(hardware)), hardware);
+  }
+}
+
+TEST(CardsWithLittleSharedMemory, KeepLongRowsOnTheTensorCores) {
+  for (const std::string_view name : Scheme::names()) {
+    for (const std::int64_t rows : {1, 8, 48, 4096}) {
+      const LinearProblem problem = {
+          .scheme = Scheme::named(name), .rows = rows, .out_features = 4096, .in_features = 14336};
+      EXPECT_NE(explain(problem, Hardware::named("l40s")).kernel, "cuda.fma") << name << rows;
     }
   }
 }

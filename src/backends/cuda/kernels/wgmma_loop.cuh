@@ -84,7 +84,14 @@ class WgmmaLoop {
           if (is_last && !Format::kTokenGroups) {
             ring_.release();
           }
-          promote(sums[panel], group_sums, {strip.scale(step, 0), strip.scale(step, 1)});
+          const float even = strip.scale(step, 0);
+          const float odd = strip.scale(step, 1);
+          // Channels of one 128 x 128 block agree, which halves the products with token scales.
+          if (Format::kTokenGroups && __all_sync(kWholeWarp, even == odd)) {
+            promote(sums[panel], group_sums, {even, even});
+          } else {
+            promote(sums[panel], group_sums, {even, odd});
+          }
         }
       }
       if constexpr (Format::kTokenGroups) {

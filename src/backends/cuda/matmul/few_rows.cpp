@@ -80,9 +80,11 @@ class FewRowsKernel final : public Kernel<Matmul> {
 
 FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardware) {
   const auto rows = static_cast<unsigned>(std::min(problem.rows.count, kMaxTokens));
-  const int strip_bytes = PackedGeometry(problem.weight).tile.code_bytes();
+  const device::WeightTile tile = PackedGeometry(problem.weight).tile;
+  // With 4-bit codes, a longer queue delays the first product by more than it saves later.
+  const int bytes_in_flight = tile.code_bits == 4 ? kBytesInFlight / 2 : kBytesInFlight;
   FewRowsPlan plan = {.tokens = static_cast<int>(std::bit_ceil(rows)),
-                      .depth = kBytesInFlight / kWarps / strip_bytes};
+                      .depth = bytes_in_flight / kWarps / tile.code_bytes()};
   while (plan.depth > 1 && shared_bytes(problem, plan) > shared_budget(hardware)) {
     --plan.depth;
   }
