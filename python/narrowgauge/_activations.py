@@ -90,6 +90,11 @@ class Quantizer:
             value = float(self.scale) if is_number else _arrays.view(self.scale)
             zero_point = _values.integer("zero_point", self.zero_point, _values.INT32)
             options.scale = _core.StaticScale(value, bool(self.reciprocal), zero_point)
+        elif self.reciprocal or self.zero_point:
+            raise InvalidArgument(
+                "reciprocal and zero_point describe a scale, but there is none; got "
+                f"reciprocal={self.reciprocal!r:.80} and zero_point={self.zero_point!r:.80}"
+            )
         options.clamp = _values.clamp(self.clamp)
         options.upper_bound = None if self.upper_bound is None else float(self.upper_bound)
         options.power_of_two_scales = bool(self.power_of_two_scales)

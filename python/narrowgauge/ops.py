@@ -8,6 +8,7 @@ from typing import Any
 
 from narrowgauge import _arrays, _contexts, _core, _values
 from narrowgauge._activations import QuantizedTensor, Quantizer, as_quantizer
+from narrowgauge._errors import InvalidArgument
 from narrowgauge._scheme import Quantization
 
 __all__ = ["dequantize", "gated_activation", "norm", "quantize"]
@@ -22,6 +23,8 @@ def quantize(x: Any, to: Quantizer | Quantization) -> QuantizedTensor:
 
 
 def dequantize(x: QuantizedTensor, dtype: object = "float32") -> Any:
+    if not isinstance(x, QuantizedTensor):
+        raise InvalidArgument(f"expected a QuantizedTensor, but got a {type(x).__name__}")
     y = _arrays.empty(x.codes, x.shape, _values.dtype_name(dtype))
     target = _arrays.view(y)
     _core.dequantize_tensor(_contexts.current(target.device), x._native(), target)

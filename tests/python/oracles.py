@@ -1,13 +1,13 @@
 """What the results should be, according to NumPy, torch and transformers."""
 
-import ml_dtypes
 import numpy as np
 import torch
 import transformers
 
 import narrowgauge
+from rounding import ACTIVATIONS
 
-SCHEMES = ["none", "w8a16", "w4a16", "w8a8-int8", "w8a8-fp8"]
+SCHEMES = ["none", "w8a16", "w4a16", *ACTIVATIONS]
 
 
 def as_float64(array):
@@ -31,19 +31,13 @@ def random_tokens(count, vocabulary):
 
 
 def round_activations(x, scheme):
-    """The values that enter a scheme's product: for 8-bit activations, one scale a token."""
+    """The values that enter the product of a named scheme."""
     x = as_float64(x).astype(np.float32)
-    if not scheme.startswith("w8a8"):
-        return x
-    largest = np.abs(x).max(axis=-1, keepdims=True)
-    if scheme == "w8a8-int8":
-        return np.rint(x * (127 / largest)) * (largest / 127)
-    codes = (x * (448 / largest)).astype(ml_dtypes.float8_e4m3fn)
-    return codes.astype(np.float32) * (largest / 448)
+    return ACTIVATIONS[scheme](x) if scheme in ACTIVATIONS else x
 
 
 def linear(x, weight, bias=None):
-    y = as_float64(round_activations(x, weight.scheme)) @ as_float64(weight.dequantize()).T
+    y = as_float64(round_activations(x, str(weight.scheme))) @ as_float64(weight.dequantize()).T
     return y if bias is None else y + as_float64(bias)
 
 

@@ -70,7 +70,7 @@ def test_float32_generation_equals_that_of_the_cpu(cut, scheme):
     assert generate("cuda") == generate("cpu")
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("scheme", ["none", "w8a16", "w4a16", "w8a8-int8", "w8a8-fp8"])
 def test_cached_generation_agrees_with_the_uncached_run(cut, scheme):
     """In bfloat16 the two round differently, so a near tie may go either way."""
     model, prompt = narrowgauge.load(cut, device="cuda", scheme=scheme), TOKENS[:50]
@@ -98,7 +98,7 @@ def test_linear_on_torch_tensors(scheme, dtype):
     weight, bias = narrowgauge.quantize(on_gpu(N, K, dtype=dtype), scheme), on_gpu(N, seed=1)
     layer = narrowgauge.Linear(weight, bias, device="cuda")
     # Hopper's FP8 tensor cores keep fewer bits of a partial sum than float32 has.
-    tolerance = max(torch.finfo(dtype).eps, 2**-10 if scheme == "w8a8-fp8" else 1e-5)
+    tolerance = max(torch.finfo(dtype).eps, 2**-10 if "fp8" in scheme else 1e-5)
     for leading in [(1,), (2, 150)]:
         x = on_gpu(*leading, K, dtype=dtype, seed=2)
         y = layer(x)

@@ -117,7 +117,7 @@ def test_bad_arguments(weight):
         narrowgauge.Linear(weight, normal(N + 1))
     with pytest.raises(narrowgauge.InvalidArgument, match="tpu"):
         narrowgauge.Linear(weight, device="tpu")
-    with pytest.raises(narrowgauge.InvalidArgument, match="result of quantize"):
+    with pytest.raises(narrowgauge.InvalidArgument, match="QuantizedWeight.*not a ndarray"):
         narrowgauge.Linear(normal(N, K))
     with pytest.raises(narrowgauge.InvalidArgument, match="1 and 1024"):
         narrowgauge.Linear(weight, threads=1025)

@@ -37,8 +37,9 @@ def test_integer_error_is_within_half_a_step_of_its_group(scheme, group_size, co
 
 def test_a_weight_describes_itself():
     weight = narrowgauge.quantize(normal(3, 64), "w4a16", group_size=32)
-    assert (weight.shape, weight.scheme) == ((3, 64), "w4a16 (group 32)")
-    assert narrowgauge.quantize(normal(3, 64), "w8a8-int8", weight_only=True).scheme == "w8a16"
+    assert (weight.shape, str(weight.scheme)) == ((3, 64), "w4a16 (group 32)")
+    weight = narrowgauge.quantize(normal(3, 64), "w8a8-int8", weight_only=True)
+    assert weight.scheme == narrowgauge.Scheme.named("w8a16")
 
 
 def test_the_source_may_be_any_float_array():

@@ -1,0 +1,166 @@
+"""Layers on the caller's own codes, scales and quantized activations."""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import narrowgauge
+import rounding
+from narrowgauge import Linear, Quantization, QuantizedWeight, Scheme, ops
+from oracles import SCHEMES, as_float64, linear, normal, relative_error
+from rounding import ACTIVATIONS, E2M1, E4M3, E8M0, spread
+
+N, K = 105, 320
+X = normal(17, K, seed=1)
+
+
+@pytest.fixture(params=["reference", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def tolerance(device, scheme):
+    """Hopper's FP8 tensor cores keep fewer bits of a partial sum than float32 has."""
+    return 2**-10 if device == "cuda" and "fp8" in scheme else 1e-5
+
+
+def on(device, x):
+    return torch.from_numpy(x).cuda() if device == "cuda" else x
+
+
+def integers(low, high, *shape):
+    return np.random.default_rng(0).integers(low, high, shape, np.int8)
+
+
+def positive(*shape):
+    return np.abs(normal(*shape, seed=2)) + 0.5
+
+
+@pytest.mark.parametrize(
+    ("scheme", "element", "count"), [("mxfp8", E4M3, 256), ("mxfp4", E2M1, 16)]
+)
+def test_every_float_code_under_every_scale(scheme, element, count):
+    codes = np.arange(count, dtype=np.uint8).view(element)
+    codes = np.tile(np.resize(codes[np.isfinite(codes)], 256), (246, 1))
+    scales = np.arange(246, dtype=np.uint8).view(E8M0)[:, None]
+    weight = QuantizedWeight(scheme, codes, scales.repeat(8, axis=1))
+    np.testing.assert_array_equal(weight.dequantize(), as_float64(codes) * as_float64(scales))
+
+
+def test_every_int4_code_in_each_form():
+    codes, one = np.arange(-8, 8, dtype=np.int8)[None], np.ones((1, 1), ml_dtypes.bfloat16)
+    packed = np.frombuffer(bytes.fromhex("98badcfe10325476"), np.uint8)[None]
+    for form in (codes, codes.astype(ml_dtypes.int4), packed, torch.from_numpy(codes)):
+        np.testing.assert_array_equal(QuantizedWeight("w4a16", form, one).dequantize(), codes)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("columns", [K, 33])
+def test_parts_make_the_same_weight(scheme, columns):
+    weight = narrowgauge.quantize(normal(N, columns), scheme)
+    copy = QuantizedWeight(weight.scheme, **weight.parts())
+    np.testing.assert_array_equal(copy.dequantize(), weight.dequantize())
+
+
+@pytest.mark.parametrize("scheme", SCHEMES[1:])
+def test_a_value_is_its_code_less_its_zero_times_its_scales(scheme):
+    source = normal(130, K)
+    weight = narrowgauge.quantize(source, scheme)
+    parts = {name: as_float64(part) for name, part in weight.parts().items()}
+    block = np.where(weight.scheme.weights.block, weight.scheme.weights.block, source.shape)
+    zeros = spread(parts["zeros"], *block, source.shape) if "zeros" in parts else 0
+    scales = spread(parts["scales"], *block, source.shape) * parts.get("outer_scales", 1)
+    values = (parts["codes"] - zeros) * scales
+    assert relative_error(weight.dequantize(), values) < 1e-6
+    assert relative_error(values, source) < (0.13 if "4" in scheme else 0.03)
+
+
+@pytest.mark.parametrize(("element", "reach"), [("int4", 8), ("int8", 128)])
+@pytest.mark.parametrize("zero_points", ["integer", "offset"])
+def test_zeros_act_order_multipliers_and_bias(device, element, reach, zero_points):
+    codes, scales = integers(-reach, reach, N, K), positive(N, 5)
+    groups = np.random.default_rng(0).permutation(K).astype(np.int32) // 64
+    multipliers, bias = positive(K), normal(N)
+    if zero_points == "integer":
+        zeros = integers(-reach, reach, N, 5)
+        values = (as_float64(codes) - zeros[:, groups]) * scales[:, groups]
+    else:
+        zeros = normal(N, 5)
+        values = as_float64(codes) * scales[:, groups] + zeros[:, groups]
+    scheme = Scheme(Quantization(element, block=(1, 64), zero_points=zero_points))
+    weight = QuantizedWeight(
+        scheme, codes, scales, zeros=zeros, groups=groups, input_multipliers=multipliers
+    )
+    y = Linear(weight, bias, device=device)(X)
+    assert relative_error(y, (X * multipliers) @ values.T + bias) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("scheme", "rounded"),
+    [
+        ("w8a8-int8", lambda x, scale: rounding.static(x, np.int8, scale)),
+        ("w8a8-fp8-tensor", lambda x, scale: rounding.static(x, E4M3, scale)),
+        ("w4a8-fp8", lambda x, scale: rounding.static(x, E4M3, scale)),
+        ("nvfp4", rounding.nvfp4),
+    ],
+)
+def test_a_static_input_scale(device, scheme, rounded):
+    dynamic, scale = narrowgauge.quantize(normal(N, K), scheme), np.float32(0.013)
+    layer = Linear(QuantizedWeight(scheme, **dynamic.parts(), input_scale=scale), device=device)
+    expected = rounded(X, scale) @ as_float64(dynamic.dequantize()).T
+    for x in (X, ops.quantize(on(device, X), layer.input_quantizer)):
+        assert relative_error(layer(x), expected) < tolerance(device, scheme)
+
+
+@pytest.mark.parametrize("scheme", ACTIVATIONS)
+def test_quantized_input(device, scheme):
+    weight = narrowgauge.quantize(normal(N, K), scheme)
+    layer = Linear(weight, device=device)
+    layouts = ["row_major", "swizzled_128x4", "swizzled_8x4"]
+    for layout in layouts if scheme in ("mxfp8", "mxfp4", "nvfp4") else layouts[:1]:
+        to = dataclasses.replace(layer.input_quantizer, scale_layout=layout)
+        y = layer(ops.quantize(on(device, X), to))
+        assert relative_error(y, linear(X, weight)) < tolerance(device, scheme)
+
+
+@pytest.mark.parametrize("zero_points", ["none", "integer"])
+def test_int32_sums_are_exact(device, zero_points):
+    scheme = Scheme(Quantization("int8"), Quantization("int8", zero_points=zero_points))
+    codes = integers(-128, 128, N, K)
+    layer = Linear(QuantizedWeight(scheme, codes, positive(N)), device=device)
+    x = ops.quantize(on(device, X + 1), layer.input_quantizer)
+    inputs = as_float64(x.codes) - (0 if x.zeros is None else as_float64(x.zeros))
+    np.testing.assert_array_equal(as_float64(layer(x, "int32")), inputs @ codes.T)
+
+
+def test_fast_math_gives_mx_layers_fp8_tokens():
+    weight = narrowgauge.quantize(normal(N, K), "mxfp4")
+    expected = rounding.per_token(X, E4M3) @ as_float64(weight.dequantize()).T
+    assert relative_error(Linear(weight, math="fast")(X), expected) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"scales": positive(N + 1)}, r"\[105, 1\].*\[106\]"),
+        ({"scales": positive(N).astype(np.float16)}, "float32.*float16"),
+        ({"scales": np.full(N, np.inf, np.float32)}, "finite, got inf"),
+        ({"scales": None}, "needs scales"),
+        ({"codes": normal(N, K)}, "int8.*float32"),
+        ({"zeros": integers(0, 1, N)}, "takes no zeros"),
+        ({"input_scale": -2.0}, "positive, got -2"),
+    ],
+)
+def test_bad_parts(change, message):
+    parts = {"codes": integers(-128, 128, N, K), "scales": positive(N), **change}
+    with pytest.raises(narrowgauge.InvalidArgument, match=message):
+        QuantizedWeight("w8a8-int8", **parts)
+
+
+def test_input_in_another_form():
+    layer = Linear(narrowgauge.quantize(normal(N, K), "w8a8-int8"))
+    with pytest.raises(narrowgauge.InvalidArgument, match=r"int8.*e4m3|e4m3.*int8"):
+        layer(ops.quantize(X, Quantization("float8_e4m3fn")))
