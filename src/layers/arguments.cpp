@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <ranges>
 
 #include "core/check.h"
 
@@ -13,6 +12,11 @@ void check_extents(const Tensor& tensor, std::string_view what) {
   require(!tensor.shape().empty(), what, " must have at least one axis, got a scalar");
   require(rows_of(tensor) <= kMaxExtent && columns_of(tensor) <= kMaxExtent, what,
           " may have at most 2^30 rows and 2^30 columns, got ", tensor.shape());
+}
+
+Shape without_unit_axes(Shape shape) {
+  std::erase(shape, 1);
+  return shape;
 }
 
 /// The addresses that some rows reach.
@@ -49,10 +53,8 @@ void check_place(const Tensor& tensor, std::string_view what, Device device) {
 
 void check_array(const Tensor& tensor, std::string_view what, Device device, DType dtype,
                  const Shape& shape) {
-  const auto long_axes = std::views::filter([](std::int64_t extent) { return extent != 1; });
-  require(
-      tensor.dtype() == dtype && std::ranges::equal(tensor.shape() | long_axes, shape | long_axes),
-      what, " must be ", dtype, " ", shape, ", got ", tensor.dtype(), " ", tensor.shape());
+  require(tensor.dtype() == dtype && without_unit_axes(tensor.shape()) == without_unit_axes(shape),
+          what, " must be ", dtype, " ", shape, ", got ", tensor.dtype(), " ", tensor.shape());
   check_place(tensor, what, device);
   require(is_dense(tensor), what, " must be dense, got shape ", tensor.shape(), " with strides ",
           tensor.strides());

@@ -144,7 +144,7 @@ void add_types(Table& table, const Scheme& scheme) {
 
 /// The four products of a decoder block, and its head.
 void add_fusions(Table& table, const Scheme& scheme) {
-  using enum Norm::Kind;
+  using enum NormKind;
   table.add_both("rms_norm", scheme, {.norm = rms});
   table.add_both("gated_silu", scheme,
                  {.norm = rms, .epilogue = {.activation = Activation::silu, .gated = true}});
