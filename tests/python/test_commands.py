@@ -5,10 +5,12 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
 
 import narrowgauge
 from checkpoints import BASE_MODEL, CHAT_MODEL
-from oracles import normal
+from narrowgauge import _core
+from oracles import SCHEMES, normal
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -124,6 +126,22 @@ def test_inspect(command, folder):
     }
 
 
+def test_the_tests_know_every_scheme():
+    assert _core.Scheme.names() == SCHEMES
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_runs_and_is_inspected(command, folder, scheme):
+    words = tokenizers.models.WordLevel({f"<{token}>": token for token in range(211)}, "<0>")
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    flags = [folder, "--device=cpu", f"--scheme={scheme}"]
+    tokens = narrowgauge.load(folder, device="cpu", scheme=scheme).generate([7], max_tokens=3)
+
+    result = command("run", *flags, "--prompt=<7>", "--no-chat", "--max-tokens=3")
+    assert result.stdout.split() == [f"<{token}>" for token in tokens], result.stderr
+    assert report(command("inspect", *flags, "--json"))["projections"][0]["scheme"] == scheme
+
+
 def test_inspect_plans_for_an_absent_card(command, folder):
     result = command("inspect", folder, "--scheme=w8a8-fp8", "--card=h100", **NO_GPU)
     assert re.search(r"^device .*H100", result.stdout, re.MULTILINE)
@@ -156,6 +174,13 @@ def test_bench_linear_with_a_forced_kernel(command):
     assert re.search(r"^none +narrowgauge +[\d.]+ +-$", table, re.MULTILINE)
     assert f"{kernel}: " in table
     assert_one_message(command("bench", "linear", *flags, "--kernel=nonesuch"), "nonesuch")
+
+
+def test_bench_norm(command):
+    flags = ["--device=cpu", "--rows=1,3", "--columns=100", "--no-peers"]
+    table = command("bench", "norm", *flags).stdout
+    assert re.search(r"^narrowgauge +[\d.]+ +[\d.]+$", table, re.MULTILINE)
+    assert "3 x 100" in table
 
 
 def test_bench_model(command, folder):

@@ -28,6 +28,16 @@ def test_matches_float64(device, scheme, leading):
     assert relative_error(y, oracles.linear(x, weight, bias)) < 1e-5
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_16_bit_input_with_float32_output(scheme, dtype):
+    """Such input often falls on a tie, where the form of a quantizer's arithmetic shows."""
+    weight, x = narrowgauge.quantize(normal(N, K), scheme), normal(300, K, seed=2).astype(dtype)
+    assert (
+        relative_error(narrowgauge.Linear(weight)(x, "float32"), oracles.linear(x, weight)) < 1e-5
+    )
+
+
 @pytest.mark.parametrize(
     ("convert", "epsilon"),
     [
@@ -117,7 +127,7 @@ def test_bad_arguments(weight):
         narrowgauge.Linear(weight, normal(N + 1))
     with pytest.raises(narrowgauge.InvalidArgument, match="tpu"):
         narrowgauge.Linear(weight, device="tpu")
-    with pytest.raises(narrowgauge.InvalidArgument, match="QuantizedWeight.*not a ndarray"):
+    with pytest.raises(narrowgauge.InvalidArgument, match=r"QuantizedWeight.*not a ndarray"):
         narrowgauge.Linear(normal(N, K))
     with pytest.raises(narrowgauge.InvalidArgument, match="1 and 1024"):
         narrowgauge.Linear(weight, threads=1025)

@@ -6,6 +6,7 @@ import checkpoints
 import narrowgauge
 import oracles
 from oracles import relative_error
+from rounding import ACTIVATIONS
 
 # More than two pages of the cache.
 TOKENS = oracles.random_tokens(131, vocabulary=211)
@@ -30,7 +31,7 @@ def test_unquantized_activations_match_transformers(tiny, name, scheme, device):
     assert relative_error(logits, oracles.logits(oracle, TOKENS)) < 1e-5
 
 
-@pytest.mark.parametrize("scheme", ["w8a8-int8", "w8a8-fp8"])
+@pytest.mark.parametrize("scheme", ACTIVATIONS)
 @pytest.mark.parametrize("name", checkpoints.TINY)
 def test_quantized_activations_match_transformers(tiny, name, scheme):
     oracle = oracles.load(tiny(name))
@@ -38,11 +39,12 @@ def test_quantized_activations_match_transformers(tiny, name, scheme):
     unrounded = oracles.logits(oracle, TOKENS)
     oracles.round_inputs(oracles.block_projections(oracle), scheme)
     expected = oracles.logits(oracle, TOKENS)
-    logits = narrowgauge.load(tiny(name), device="cpu", scheme=scheme).logits(TOKENS)
+    model = narrowgauge.load(tiny(name), device="cpu", scheme=scheme)
 
-    # A last bit can tip a code, which then disturbs later tokens. Before that, they agree closely.
-    assert relative_error(logits[0], expected[0]) < 1e-5
-    assert relative_error(logits, expected) < relative_error(unrounded, expected)
+    # A last bit can tip a code, which then disturbs later tokens, and through a scale for the whole
+    # tensor earlier ones too. A token on its own agrees closely.
+    assert relative_error(model.logits(TOKENS[:1]), oracles.logits(oracle, TOKENS[:1])) < 1e-5
+    assert relative_error(model.logits(TOKENS), expected) < relative_error(unrounded, expected)
 
 
 def test_group_size_and_a_quantized_tied_head(tiny):
