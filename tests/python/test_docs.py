@@ -1,0 +1,9 @@
+import runpy
+from pathlib import Path
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def test_the_support_table_is_current(capsys):
+    runpy.run_path(str(DOCS / "support_table.py"), run_name="__main__")
+    assert f"\n\n{capsys.readouterr().out}\n" in (DOCS / "formats.md").read_text(encoding="utf-8")
