@@ -19,10 +19,10 @@ endfunction()
 
 add_filtered_test(units "-*Cases.cpu_*:*Cases.cuda_*")
 add_filtered_test(cases_cuda "*Cases.cuda_*")
-add_filtered_test(cases_cpu "*Cases.cpu_*")
 foreach(isa portable avx2 avx512 avx512-vnni)
   add_filtered_test(cases_cpu_${isa} "*Cases.cpu_*")
-  set_tests_properties(cases_cpu_${isa} PROPERTIES ENVIRONMENT NARROWGAUGE_CPU_ISA=${isa})
+  set_tests_properties(cases_cpu_${isa} PROPERTIES ENVIRONMENT NARROWGAUGE_CPU_ISA=${isa}
+                                                   SKIP_REGULAR_EXPRESSION "this CPU lacks")
 endforeach()
 
 # Sees only the public headers, as a user's program does.

@@ -42,21 +42,22 @@ class Chunk {
     i64 in_block = position - block * params_.block_size;
     if constexpr (Config::kChunksShareScales) {
       return change(values, scale_index(block, inner));
-    }
+    } else {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (first_ + i < columns_) {
-        values[i] = change(Floats<1>{values[i]}, scale_index(block, inner))[0];
-      }
-      if (++inner == params_.inner) {
-        inner = 0;
-        if (++in_block == params_.block_size) {
-          in_block = 0;
-          ++block;
+      for (int i = 0; i < kSize; ++i) {
+        if (first_ + i < columns_) {
+          values[i] = change(Floats<1>{values[i]}, scale_index(block, inner))[0];
+        }
+        if (++inner == params_.inner) {
+          inner = 0;
+          if (++in_block == params_.block_size) {
+            in_block = 0;
+            ++block;
+          }
         }
       }
+      return values;
     }
-    return values;
   }
 
  private:

@@ -84,14 +84,7 @@ class WgmmaLoop {
           if (is_last && !Format::kTokenGroups) {
             ring_.release();
           }
-          const float even = strip.scale(step, 0);
-          const float odd = strip.scale(step, 1);
-          // Channels of one 128 x 128 block agree, which halves the products with token scales.
-          if (Format::kTokenGroups && __all_sync(kWholeWarp, even == odd)) {
-            promote(sums[panel], group_sums, {even, even});
-          } else {
-            promote(sums[panel], group_sums, {even, odd});
-          }
+          promote(sums[panel], group_sums, {strip.scale(step, 0), strip.scale(step, 1)});
         }
       }
       if constexpr (Format::kTokenGroups) {

@@ -44,7 +44,6 @@ constexpr auto kPortableTiles = std::to_array<TileShape>({
     {.tokens = 64, .slices = 2},
     {.tokens = 64, .groups = 2},
     {.tokens = 64, .groups = 2, .panels = 2},
-    {.tokens = 128, .groups = 2},
 });
 
 constexpr int kMaxStages = 16;
