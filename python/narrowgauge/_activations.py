@@ -25,7 +25,8 @@ class QuantizedTensor:
         zeros: int32, like the scales.
         outer_scales: float32 `[..., 1]` or `[1]`.
         sums: `[..., 1]`: each row's sum of the values before they were quantized.
-        columns: The extent of the last axis, if the codes have 4 bits and it is odd.
+        columns: The extent of the values' last axis, which the operations always set. Only codes
+            of 4 bits read it, and without it they count two for each byte.
     """
 
     quantization: Quantization

@@ -65,13 +65,17 @@ def optional_view(array: Any) -> _core.Tensor | None:
     return None if array is None else view(array)
 
 
-def host_view(array: Any, holds: str | None = None) -> _core.Tensor:
+def host_view(array: Any, holds: str | None = None, columns: int | None = None) -> _core.Tensor:
     """As `view`, but a torch tensor on a GPU is first brought to the host."""
     if _is_torch(array):
         array = array.cpu()
         if holds == "int4" and _values.type_name(array.dtype) == "int8":
             array = array.numpy()
-    return view(array, holds)
+    return view(array, holds, columns)
+
+
+def is_uint8(array: Any) -> bool:
+    return _values.type_name(getattr(array, "dtype", None)) == "uint8"
 
 
 def _dense(array: Any) -> Any:

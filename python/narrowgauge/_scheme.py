@@ -29,6 +29,11 @@ class Quantization:
     outer_block: tuple[int, int] | None = None
     scale_rule: str = "ratio_ceil"
 
+    def __post_init__(self) -> None:
+        # A dtype object and its name must give equal values.
+        object.__setattr__(self, "element", _values.type_name(self.element))
+        object.__setattr__(self, "scale_type", _values.type_name(self.scale_type))
+
     def _native(self) -> _core.Quantization:
         native = _core.Quantization()
         native.element = _values.element_name(self.element)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ class QuantizedWeight:
         codes: Any,
         scales: Any = None,
         *,
+        columns: int | None = None,
         zeros: Any = None,
         outer_scales: Any = None,
         groups: Any = None,
@@ -32,24 +34,29 @@ class QuantizedWeight:
 
         Codes and scales of 8 bits may come as their bytes, in uint8. Codes of 4 bits are
         ml_dtypes' int4 or float4_e2m1fn, or uint8 with two to a byte, low nibble first.
+        Packed int4 is two's complement.
 
         Args:
-            scales: `[blocks along N, blocks along K]`, of the scheme's scale type.
+            columns: K, for packed codes. Packed int4 needs it, and so does an odd K.
+            scales: `[blocks along N, blocks along K]`, of the scheme's scale type. A single
+                float32, float16 or bfloat16 scale may be a number.
             zeros: Like the scales: int8 in the codes' signed range, or offsets.
             outer_scales: float32, per row or per tensor: NVFP4's global scale, AWQ's alpha.
+                A single one may be a number.
             groups: int32 `[K]`: the group of each input, for GPTQ's act-order.
             input_multipliers: `[K]`: AWQ's pre-quant scale.
             input_scale: A calibrated scale for the activations, not its reciprocal.
             input_zero_point: Goes with `input_scale`, if the activations have zero points.
         """
         native = native_scheme(scheme)
-        side = native.weights
-        tensors = _core.WeightTensors(_arrays.host_view(codes, side.element if side else None))
-        tensors.scales = _optional_view(scales, side.scale_type if side else None)
-        tensors.zeros = _optional_view(zeros)
-        tensors.outer_scales = _optional_view(outer_scales)
-        tensors.groups = _optional_view(groups)
-        tensors.input_multipliers = _optional_view(input_multipliers)
+        element = native.weights.element if native.weights else None
+        scale_type = native.weights.scale_type if native.weights else "float32"
+        tensors = _core.WeightTensors(_codes(codes, element, columns))
+        tensors.scales = _scales("scales", scales, scale_type)
+        tensors.zeros = _part("zeros", zeros, "int8 or floats")
+        tensors.outer_scales = _scales("outer_scales", outer_scales, "float32")
+        tensors.groups = _groups(groups)
+        tensors.input_multipliers = _part("input_multipliers", input_multipliers, "floats")
         tensors.input_scale = None if input_scale is None else float(input_scale)
         tensors.input_zero_point = _values.integer("a zero point", input_zero_point, _values.INT32)
         self._weight = _core.QuantizedWeight(native, tensors)
@@ -82,8 +89,43 @@ class QuantizedWeight:
         return f"QuantizedWeight(shape={self.shape}, scheme={str(self.scheme)!r})"
 
 
-def _optional_view(array: Any, element: str | None = None) -> _core.Tensor | None:
-    return None if array is None else _arrays.host_view(array, element)
+def _codes(codes: Any, element: str | None, columns: int | None) -> _core.Tensor:
+    if columns is not None:
+        columns = _values.integer("columns", columns)
+    elif element == "int4" and _arrays.is_uint8(codes):
+        raise InvalidArgument(
+            "int4 codes in uint8 are ambiguous: convert unsigned codes, one to a byte, with "
+            "weights.to_signed, or give columns=K if they are two's complement, two to a byte"
+        )
+    tensor = _named_view("codes", codes, element or "floats", columns)
+    if columns is not None and tensor.shape[-1:] != [columns]:
+        raise InvalidArgument(f"columns is {columns}, but the codes have shape {tensor.shape}")
+    return tensor
+
+
+def _scales(name: str, scales: Any, dtype: str) -> _core.Tensor | None:
+    if isinstance(scales, numbers.Real) and dtype in _values.DTYPES:
+        scales = np.full(1, float(scales), dtype)
+    return _part(name, scales, dtype)
+
+
+def _groups(groups: Any) -> _core.Tensor | None:
+    """A copy, because these index memory and must stay as they were when checked."""
+    tensor = _part("groups", groups, "int32")
+    if tensor is None or not tensor.device.is_host:
+        return tensor
+    return _arrays.view(_arrays.to_numpy(tensor).copy())
+
+
+def _part(name: str, array: Any, holds: str) -> _core.Tensor | None:
+    return None if array is None else _named_view(name, array, holds)
+
+
+def _named_view(name: str, array: Any, holds: str, columns: int | None = None) -> _core.Tensor:
+    try:
+        return _arrays.host_view(array, holds, columns)
+    except InvalidArgument as error:
+        raise InvalidArgument(f"{name} must be an array of {holds}: {error}") from None
 
 
 def wrap(native: _core.QuantizedWeight) -> QuantizedWeight:

@@ -4,6 +4,8 @@ Each takes NumPy arrays or torch tensors, runs on their device in one pass, and 
 the same kind. On a GPU it is queued on torch's current stream.
 """
 
+import dataclasses
+import math
 from typing import Any
 
 from narrowgauge import _arrays, _contexts, _core, _values
@@ -50,7 +52,8 @@ def norm(
         axes: How many trailing axes are normalised together.
         two_pass: Takes a LayerNorm's variance about the mean, not as mean(x²) - mean(x)².
         residual: Added to `x` first.
-        to: Makes the result a `QuantizedTensor`.
+        to: Makes the result a `QuantizedTensor`. If its scales or outer scales are per token,
+            the normalised axes are merged into one, so `[B, H, W]` with 2 gives `[B, H * W]`.
     """
     source = _arrays.view(x)
     options = _core.NormOptions()
@@ -64,7 +67,11 @@ def norm(
     total = None if residual is None else _arrays.empty(x, source.shape, source.dtype)
     options.residual_sum = _arrays.optional_view(total)
 
-    y, target, quantize_options = _output(x, source.shape, source.dtype, to)
+    shape = source.shape
+    if to is not None and 1 < axes <= len(shape) and _is_per_token(as_quantizer(to), len(shape)):
+        shape = [*shape[:-axes], math.prod(shape[-axes:])]
+        to = dataclasses.replace(as_quantizer(to), axis=-1)
+    y, target, quantize_options = _output(x, shape, source.dtype, to)
     _core.norm(_contexts.current(source.device), source, target, options, *quantize_options)
     return y if residual is None else (y, total)
 
@@ -83,6 +90,11 @@ def gated_activation(
     context = _contexts.current(source.device)
     _core.gated_activation(context, source, target, function, *quantize_options)
     return y
+
+
+def _is_per_token(quantizer: Quantizer, rank: int) -> bool:
+    blocks = (quantizer.quantization.block, quantizer.quantization.outer_block or ())
+    return quantizer.axis in (-1, rank - 1) and (1, 0) in map(tuple, blocks)
 
 
 def _output(

@@ -9,13 +9,13 @@ from typing import Any, overload
 import numpy.typing as npt
 
 from narrowgauge import _core, _values
-from narrowgauge._arrays import host_view, to_numpy
+from narrowgauge._arrays import host_view, is_uint8, to_numpy
+from narrowgauge._errors import InvalidArgument
 from narrowgauge._weight import QuantizedWeight, unwrap, wrap
 
 __all__ = [
     "column_parallel_shard",
     "from_mixed_input_layout",
-    "interleave",
     "join",
     "pack_int32",
     "pad",
@@ -39,11 +39,6 @@ _Array = npt.NDArray[Any]
 def join(parts: Sequence[QuantizedWeight]) -> QuantizedWeight:
     """One after another along N, as for q, k and v. Each keeps its own scales."""
     return wrap(_core.join([unwrap(part) for part in parts]))
-
-
-def interleave(gate: QuantizedWeight, up: QuantizedWeight) -> QuantizedWeight:
-    """Row j of `gate` becomes row 2j, and row j of `up` row 2j + 1."""
-    return wrap(_core.interleave(unwrap(gate), unwrap(up)))
 
 
 @overload
@@ -132,7 +127,12 @@ def _bits(bits: int) -> int:
 def to_mixed_input_layout(
     codes: Any, element: str, *, activation_bits: int = 16, architecture: int = 80
 ) -> _Array:
-    """Codes `[K, N]` or `[E, K, N]` as the bytes that CUTLASS's mixed-input kernels read."""
+    """Signed codes `[K, N]` or `[E, K, N]` as the bytes that CUTLASS's mixed-input kernels read."""
+    if is_uint8(codes):
+        raise InvalidArgument(
+            "to_mixed_input_layout takes int8 or int4 codes, not uint8; to_signed converts "
+            "unsigned ones"
+        )
     layout = _mixed_input(element, activation_bits, architecture)
     return to_numpy(_core.to_mixed_input_layout(host_view(codes, element), layout))
 

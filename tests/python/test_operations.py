@@ -168,6 +168,15 @@ def test_fusing_the_quantizer_changes_nothing(put, operation, scheme):
     np.testing.assert_array_equal(restored(operation(x, to=to)), expected)
 
 
+@pytest.mark.parametrize("to", [INT8, Quantizer(INT8, axis=2), activations_of("nvfp4")])
+def test_a_token_covers_all_normalised_axes(put, to):
+    x = put(normal(3, 5, K))
+    found = ops.norm(x, axes=2, to=to)
+    expected = ops.norm(x.reshape(3, 5 * K), to=getattr(to, "quantization", to))
+    assert (found.shape, found.scales.shape) == ((3, 5 * K), expected.scales.shape)
+    np.testing.assert_array_equal(restored(found), restored(expected))
+
+
 def test_no_rows(put):
     assert ops.dequantize(ops.norm(put(normal(0, K)), to=FP8)).shape == (0, K)
 

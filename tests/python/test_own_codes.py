@@ -54,7 +54,39 @@ def test_every_int4_code_in_each_form():
     codes, one = np.arange(-8, 8, dtype=np.int8)[None], np.ones((1, 1), ml_dtypes.bfloat16)
     packed = np.frombuffer(bytes.fromhex("98badcfe10325476"), np.uint8)[None]
     for form in (codes, codes.astype(ml_dtypes.int4), packed, torch.from_numpy(codes)):
-        np.testing.assert_array_equal(QuantizedWeight("w4a16", form, one).dequantize(), codes)
+        weight = QuantizedWeight("w4a16", form, one, columns=16)
+        np.testing.assert_array_equal(weight.dequantize(), codes)
+    with pytest.raises(narrowgauge.InvalidArgument, match=r"to_signed.*columns="):
+        QuantizedWeight("w4a16", packed, one)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "scales", "values"),
+    [("w4a16", 2, [2, -2, 6]), ("mxfp4", np.uint8([[127]]), [0.5, -6, 1.5])],
+)
+def test_packed_codes_of_odd_k(scheme, scales, values):
+    weight = QuantizedWeight(scheme, np.uint8([[0xF1, 0x03]]), scales, columns=3)
+    assert weight.dequantize().tolist() == [values]
+
+
+def test_single_scales_may_be_numbers():
+    codes = integers(-8, 8, 4, 128)
+    per_tensor = QuantizedWeight("w8a8-fp8-tensor", codes.astype(E4M3), 0.25)
+    np.testing.assert_array_equal(per_tensor.dequantize(), codes / 4)
+    awq = QuantizedWeight("w4a8-fp8", codes, np.ones((4, 1), np.float16), outer_scales=0.5)
+    np.testing.assert_array_equal(awq.dequantize(), codes / 2)
+
+
+def test_groups_are_copied():
+    scheme, groups = Scheme(Quantization("int8", block=(1, 32))), np.int32([1, 0] * 32)
+    weight = QuantizedWeight(scheme, np.ones((1, 64), np.int8), np.float32([[1, 2]]), groups=groups)
+    groups[:] = 0
+    assert weight.dequantize().tolist() == [[2, 1] * 32]
+
+
+def test_dtype_objects_become_names():
+    given = Quantization(np.int8, scale_type=torch.float16)
+    assert given == Quantization("int8", scale_type="float16")
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -148,6 +180,9 @@ def test_fast_math_gives_mx_layers_fp8_tokens():
         ({"scales": positive(N + 1)}, r"\[105, 1\].*\[106\]"),
         ({"scales": positive(N).astype(np.float16)}, "float32.*float16"),
         ({"scales": np.full(N, np.inf, np.float32)}, "finite, got inf"),
+        ({"scales": np.ones(N)}, "scales must be an array of float32.*float64"),
+        ({"groups": np.zeros(K, np.int64)}, "groups must be an array of int32.*int64"),
+        ({"columns": 7}, r"columns is 7.*\[105, 320\]"),
         ({"scales": None}, "needs scales"),
         ({"codes": normal(N, K)}, "int8.*float32"),
         ({"zeros": integers(0, 1, N)}, "takes no zeros"),

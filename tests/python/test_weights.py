@@ -85,7 +85,6 @@ def test_reshaping_keeps_the_values(scheme):
     a, b = gate.dequantize(), up.dequantize()
     for weight, expected in [
         (weights.join([gate, up]), np.vstack([a, b])),
-        (weights.interleave(gate, up), np.hstack([a, b]).reshape(512, 256)),
         (weights.pad(gate, (260, 300)), np.pad(a, [(0, 4), (0, 44)])),
         (weights.column_parallel_shard(gate, 1, 2), a[128:]),
         (weights.row_parallel_shard(gate, 1, 2), a[:, 128:]),
@@ -100,6 +99,7 @@ def test_reshaping_keeps_the_values(scheme):
         (lambda: weights.pack_int32(np.full(8, 16, np.uint8)), "16"),
         (lambda: weights.unpack_int32(np.int32([0]), "gptq"), "awq.*'gptq'"),
         (lambda: weights.to_mixed_input_layout(np.full((64, 16), 9, np.int8), "int4"), "9"),
+        (lambda: weights.to_mixed_input_layout(np.ones((64, 16), np.uint8), "int4"), "to_signed"),
         (lambda: weights.reorder_head_major_qkv(normal(25), 2), "25"),
     ],
 )
