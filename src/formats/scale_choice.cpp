@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/check.h"
+#include "core/matrix.h"
 #include "formats/block_scales.h"
 #include "formats/codecs.h"
 #include "formats/numbers.h"
@@ -13,6 +14,9 @@ namespace {
 
 /// QServe's first level stops here, so that half a step of its second, at most 8, still fits int8.
 constexpr float kQServeReach = 119;
+
+/// The least that every float type holds.
+constexpr float kEmptyGroupScale = 0x1p-24F;
 
 /// Compares bits, which vectorises where a float maximum does not, and lets NaN win.
 Reach reach_of(std::span<const float> values) {
@@ -90,7 +94,9 @@ BlockScale choose_block_scale(const Reach& reach, float outer, const Quantizatio
     return {.scale = codecs::E8M0::decode(byte)};
   }
   if (reach.largest() == 0) {
-    return {};
+    // Kernels measure a row's groups against its largest scale, which an empty one must not have.
+    const bool is_group = format.block.columns != Block::kWhole && is_float(format.scale_type);
+    return {.scale = is_group ? kEmptyGroupScale : 1};
   }
   if (format.zero_points != ZeroPoints::none) {
     return asymmetric_scale(inner, format);

@@ -20,7 +20,8 @@ void replace(std::optional<Tensor>& tensor, Take take, const Indices& indices, f
 }
 
 void take_scales_and_zeros(WeightTensors& tensors, Take take, const Indices& indices) {
-  replace(tensors.scales, take, indices, 1);
+  // Kernels measure a row's groups against its largest scale, which a filler must not be.
+  replace(tensors.scales, take, indices, take == take_columns ? 0 : 1);
   replace(tensors.zeros, take, indices, 0);
 }
 

@@ -39,6 +39,9 @@ std::string_view broken_type_rule(const Quantization& weights) {
     if (!is_float(scale) && scale != DType::e8m0 && scale != DType::e4m3) {
       return "weight scales must be float32, float16, bfloat16, float8_e4m3fn or float8_e8m0fnu";
     }
+    if (scale == DType::e4m3 && weights.element != DType::e2m1) {
+      return "float8_e4m3fn scales need float4_e2m1fn codes";
+    }
     return weights.zero_points == ZeroPoints::none ? "" : "only integer weights have zero points";
   }
   if (weights.element != DType::i4 && weights.element != DType::i8) {

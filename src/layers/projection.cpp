@@ -10,7 +10,10 @@ namespace {
 
 /// Under `Math::fast`, MX activations become e4m3 per token, which FP8 tensor cores take.
 Scheme scheme_under(Math math, Scheme scheme) {
-  if (math == Math::fast && scheme.activations && scheme.activations->scale_type == DType::e8m0) {
+  const auto is_mx = [](const std::optional<Quantization>& side) {
+    return side && side->scale_type == DType::e8m0;
+  };
+  if (math == Math::fast && is_mx(scheme.weights) && is_mx(scheme.activations)) {
     scheme.activations = Quantization{.element = DType::e4m3};
   }
   return scheme;

@@ -117,6 +117,10 @@ ScaleSource scale_source(const QuantizedTensor& y, const QuantizeOptions& option
                         .given = {.zero_point = scale.zero_point}};
   if (const float* value = std::get_if<float>(&scale.value)) {
     check_static_scale(*value, operation);
+    const float stored = scale.reciprocal ? 1 / *value : *value;
+    require(
+        y.outer_scales || y.scales.dtype() != DType::f16 || (stored >= 0x1p-14F && stored <= 65504),
+        operation, ": a float16 scale must be 2^-14 to 65504, got ", stored);
     source.given.value = *value;
     return source;
   }

@@ -124,9 +124,10 @@ Tensor sparse(const Shape& shape, const std::vector<Element>& entries) {
 }
 
 TEST(Quantize, GivesPartialFp8BlocksTheirOwnScales) {
+  constexpr float kEmpty = 0x1p-24F;
   const Tensor weight = sparse({576, 130}, {{127, 127, 896}, {128, 128, -448 * 3}, {575, 0, 224}});
   EXPECT_EQ(values_of(quantize(weight, Scheme::named("w8a8-fp8-block")).scales().value()),
-            Values({2, 1, 1, 3, 1, 1, 1, 1, 0.5F, 1}));
+            Values({2, kEmpty, kEmpty, 3, kEmpty, kEmpty, kEmpty, kEmpty, 0.5F, kEmpty}));
   EXPECT_EQ(values_of(quantize(weight, Scheme::named("w8a8-fp8-tensor")).scales().value()),
             Values({3}));
 }

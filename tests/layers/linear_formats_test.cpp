@@ -4,6 +4,7 @@
 #include "formats/numbers.h"
 #include "layers/device_tensors.h"
 #include "layers/projection.h"
+#include "narrowgauge/weight_preparation.h"
 #include "ops/cases.h"
 #include "support/expect.h"
 #include "support/quantizations.h"
@@ -140,6 +141,23 @@ TEST_P(LinearFormats, FastMathTakesMxActivationsPerToken) {
   EXPECT_EQ(layer.input_form().value().format.quantization, kFp8Tokens);
   // A GPU rounds each weight to e4m3 once more, where its block's scale makes it subnormal.
   check(weight, Math::fast, GetParam().is_host() ? 0 : 0x1p-5);
+}
+
+TEST_P(LinearFormats, AnEmptyOrTinyGroupCostsItsRowNothing) {
+  const auto with_first_group = [](float factor) {
+    std::vector<float> values = Random(3).bells(kN * kK, 5e-4F);
+    for (std::int64_t i = 0; i < kN * kK; ++i) {
+      values[i] *= i % kK < 128 ? factor : 1;
+    }
+    return tensor_of(f32, {kN, kK}, values);
+  };
+  // Folding rounds each weight to e4m3's four bits: a fortieth of a typical sum, on average.
+  const double folding = GetParam().is_host() ? 0 : 0x1p-3;
+  for (const float factor : {0.0F, 1e-6F}) {
+    check(quantize(with_first_group(factor), Scheme::named("w4a8-fp8")), Math::fast, folding);
+  }
+  const Tensor narrow = with_first_group(1).slice(1, 0, 160);
+  check(pad(quantize(narrow, Scheme::named("mxfp8")), {kN, kK}), Math::fast, folding);
 }
 
 TEST_P(LinearFormats, GathersActOrderColumnsAndMultipliesThem) {

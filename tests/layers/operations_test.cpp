@@ -213,6 +213,8 @@ TEST_F(OperationArguments, MustBeUsableNumbers) {
     EXPECT_REFUSED(quantize(context, x, codes, {.scale = StaticScale{tensor_of(f32, {}, {scale})}}),
                    text);
   }
+  const QuantizedTensor half = output({{.block = kPerTensor, .scale_type = f16}});
+  EXPECT_REFUSED(quantize(context, x, half, {.scale = StaticScale{1e5F}}), "65504, got 100000");
   EXPECT_REFUSED(quantize(context, x, codes, {.clamp = Clamp{2, 1}}), "got 2 and 1");
   EXPECT_REFUSED(norm(context, x, y, {.epsilon = -1}), "got -1");
 }

@@ -145,7 +145,7 @@ class Correspondence {
       if (scale_type() == DType::e8m0) {
         *packed = static_cast<std::byte>(exponent - std::ilogb(scale));
       } else {
-        store_number(packed, scale_type(), 0, std::ldexp(scale, -exponent));
+        store_number(packed, packed_scale_type(), 0, std::ldexp(scale, -exponent));
       }
     });
 
@@ -176,7 +176,7 @@ class Correspondence {
       const std::byte* packed = tile + geometry_.tile.scale_offset(in_panel(channel), slot);
       const float scale = scale_type() == DType::e8m0
                               ? std::ldexp(power_of_two, -std::to_integer<int>(*packed))
-                              : load_number(packed, scale_type(), 0) * power_of_two;
+                              : load_number(packed, packed_scale_type(), 0) * power_of_two;
       store_number(scales_.row(channel), scale_type(), group, scale);
     });
   }
@@ -198,13 +198,17 @@ class Correspondence {
     if (scale_type() == DType::e8m0) {
       return std::ilogb(largest);
     }
-    const int least_normal = scale_type() == DType::f16 ? -14 : -126;
+    const int least_normal = packed_scale_type() == DType::f16 ? -14 : -126;
     const int exact_up_to = std::clamp(std::ilogb(smallest) - least_normal, 0, 127);
     return std::clamp(std::ilogb(largest) + 1, -126, exact_up_to);
   }
 
   [[nodiscard]] DType scale_type() const {
     return spec_.scheme.weights->scale_type;
+  }
+
+  [[nodiscard]] DType packed_scale_type() const {
+    return geometry_.scale_type.value_or(DType::f32);
   }
 
   [[nodiscard]] float plain_scale(std::int64_t channel, std::int64_t group) const {
@@ -276,8 +280,11 @@ PackedGeometry::PackedGeometry(const WeightSpec& spec) {
   tile.order = order_of(spec);
   if (const std::optional<Quantization>& weights = spec.scheme.weights) {
     if (spec.has_group_scales()) {
-      scale_type = weights->scale_type;
-      tile.scale_bytes = bit_width(weights->scale_type) / 8;
+      // Folding needs scales of at most 1, and f16 lacks the range to bring every row's down to
+      // that.
+      const bool may_fold = tile.order == device::CodeOrder::double_pairs;
+      scale_type = may_fold && weights->scale_type == DType::f16 ? DType::f32 : weights->scale_type;
+      tile.scale_bytes = bit_width(*scale_type) / 8;
     }
     if (weights->zero_points != ZeroPoints::none) {
       zero_type = weights->zero_points == ZeroPoints::integer ? DType::i8 : weights->scale_type;
