@@ -11,16 +11,11 @@ __device__ inline void copy_async(u32 destination, const void* source) {
                : "memory");
 }
 
-/// Copies the first `bytes` of 16 aligned ones, and writes zeros for the rest.
-__device__ inline void copy_padded_async(u32 destination, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
-               "r"(bytes)
-               : "memory");
-}
-
 /// Copies 16 aligned bytes or, unless `wanted`, writes zeros and reads nothing.
 __device__ inline void copy_or_zero_async(u32 destination, const void* source, bool wanted) {
-  copy_padded_async(destination, source, wanted ? 16 : 0);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(destination), "l"(source),
+               "r"(wanted ? 16 : 0)
+               : "memory");
 }
 
 __device__ inline void copy_word_async(u32 destination, const void* source) {

@@ -42,9 +42,10 @@ struct Barrier {
                  : "memory");
   }
 
-  /// Arrives once this thread's `cp.async` copies so far have landed.
+  /// Arrives, and holds the phase open until this thread's `cp.async` copies so far have landed.
   __device__ void arrive_after_copies() const {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address) : "memory");
+    arrive();
   }
 
   __device__ void wait(u32 parity) const {

@@ -142,15 +142,25 @@ struct PortableProducer {
     const int piece = threadIdx.x % kRowPieces;
     const int column_byte = (block * kRowPieces + piece) * sizeof(Words);
     const int bytes_left = params.input.columns * sizeof(typename Config::Input) - column_byte;
-    const int bytes = max(0, min(bytes_left, 16));
-    const u8* column = params.input.values + (bytes > 0 ? column_byte : 0);
+    const u8* column = params.input.values + (bytes_left > 0 ? column_byte : 0);
 #pragma unroll
     for (int first = 0; first < Config::kTokens; first += kThreads / kRowPieces) {
       const int row = first + threadIdx.x % kThreads / kRowPieces;
       const int token = min(job.corner.token + row, params.epilogue.tokens - 1);
-      const u32 place =
-          shared_address(Shared::activations(stage)) + Shared::activation_offset(row, piece);
-      copy_padded_async(place, column + token * params.input.row_bytes, bytes);
+      copy_piece(Shared::activations(stage) + Shared::activation_offset(row, piece),
+                 column + token * params.input.row_bytes, bytes_left);
+    }
+  }
+
+  /// Up to 16 bytes, then zeros. `cp.async` would touch all 16, past the end of the last row.
+  static __device__ void copy_piece(u8* destination, const u8* source, int bytes_left) {
+    if (bytes_left <= 0 || bytes_left >= 16) {
+      copy_or_zero_async(shared_address(destination), source, bytes_left > 0);
+      return;
+    }
+#pragma unroll 1
+    for (int i = 0; i < 16; ++i) {
+      destination[i] = i < bytes_left ? source[i] : 0;
     }
   }
 };
