@@ -92,15 +92,15 @@ class Workload {
         output_(context.allocate(DType::bf16, {largest.rows.count, largest.weight.n})),
         weights_(random_weights(context, scheme, largest.weight)) {}
 
-  void report(const std::string& name, const Matmul::Problem& problem, const std::vector<Candidate>& candidates) {
+  void report(const std::string& name, const Matmul::Problem& problem,
+              const std::vector<Candidate>& candidates) {
     run<Matmul>(context_, problem, next_operands(), "cuda.fma");
     const std::vector<float> expected = sample_output(problem.rows.count);
     for (const Candidate& candidate : candidates) {
       const double seconds = time(candidate, problem.rows.count);
-      std::cout << name << ',' << problem.rows.count << ','
-                << problem.weight.n << ',' << problem.weight.k << ',' << candidate.label << ','
-                << seconds * 1e6 << ',' << error(sample_output(problem.rows.count), expected)
-                << std::endl;
+      std::cout << name << ',' << problem.rows.count << ',' << problem.weight.n << ','
+                << problem.weight.k << ',' << candidate.label << ',' << seconds * 1e6 << ','
+                << error(sample_output(problem.rows.count), expected) << std::endl;
     }
   }
 
@@ -114,7 +114,8 @@ class Workload {
   }
 
   static Tensor random_scales(const Matmul::Problem& problem) {
-    return convert(random_matrix(problem.rows.count, ceil_div(problem.weight.k, 128), 1), DType::f32);
+    return convert(random_matrix(problem.rows.count, ceil_div(problem.weight.k, 128), 1),
+                   DType::f32);
   }
 
   static bench::Ring<Tensor> random_weights(Context& context, const Scheme& scheme,
@@ -128,7 +129,9 @@ class Workload {
 
   [[nodiscard]] Matmul::Operands next_operands() {
     return {.input = {as_matrix(input_, "input")},
-            .input_scales = {.scales = static_cast<const float*>(scales_.data()), .token_stride = scales_.shape()[1], .group_stride = 1},
+            .input_scales = {.scales = static_cast<const float*>(scales_.data()),
+                             .token_stride = scales_.shape()[1],
+                             .group_stride = 1},
             .weight = static_cast<const std::byte*>(weights_.next().data()),
             .output = as_matrix(output_, "output")};
   }
@@ -195,7 +198,11 @@ std::vector<Matmul::Problem> problems_of(const Format& format, const std::string
                            .element = scheme.weights ? scheme.weights->element : DType::bf16,
                            .n = std::stoll(shape),
                            .k = std::stoll(shape.substr(shape.find('x') + 1))};
-  Matmul::Problem problem = {.rows = {}, .weight = packed_spec(spec, format.math), .input = DType::bf16, .output = DType::bf16, .math = format.math};
+  Matmul::Problem problem = {.rows = {},
+                             .weight = packed_spec(spec, format.math),
+                             .input = DType::bf16,
+                             .output = DType::bf16,
+                             .math = format.math};
   std::vector<Matmul::Problem> problems;
   for (const std::string& rows : row_counts) {
     problem.rows.count = std::stoll(rows);

@@ -6,10 +6,10 @@
 
 #include "narrowgauge/quantized_tensor.h"
 
-// Operations on activations. Values are fp32, fp16 or bf16. All tensors are on the context's
-// device, and outputs are the caller's and apart from the inputs. Each call is one pass in stream
-// order, after one that measures if a scale is computed for the whole tensor. The first call with a
-// set of types and options may compile, and the first of a size may take scratch.
+// Operations on activations, in fp32, fp16 or bf16. All tensors are on the context's device, and
+// outputs are the caller's and apart from the inputs. A call is one pass in stream order; a scale
+// for the whole tensor, or a norm into a general block format, takes a second. The first call with
+// a set of types and options may compile, and the first of a size may take scratch.
 namespace narrowgauge {
 
 enum class Activation : std::uint8_t { identity, relu, silu, gelu, gelu_tanh };

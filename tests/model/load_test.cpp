@@ -109,10 +109,12 @@ TEST(Load, RejectsAttentionThatIsNotCausal) {
 
 TEST(Load, RejectsAliasesThatDisagree) {
   const TinyCheckpoint gpt2 = TinyCheckpoint::gpt2();
-  for (const auto& [alias, key] :
+  for (const auto& names :
        {std::pair("hidden_size", "n_embd"), std::pair("num_attention_heads", "n_head"),
         std::pair("num_hidden_layers", "n_layer"),
         std::pair("max_position_embeddings", "n_positions")}) {
+    const char* const alias = names.first;
+    const char* const key = names.second;
     EXPECT_REJECTED(load_with(gpt2, alias, "1"), alias, key);
     EXPECT_TRUE(same_logits(load_with(gpt2, alias, gpt2.config.at(key)), gpt2.load()));
   }

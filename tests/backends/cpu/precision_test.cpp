@@ -286,7 +286,8 @@ TEST(PrecisionCases, cpu_e2m1_product_does_not_overflow_at_the_extremes) {
   const QuantizedWeight weight({.weights = Quantization{.element = DType::e2m1}},
                                {.codes = tensor_of(DType::e2m1, {2, 64}, extremes),
                                 .scales = tensor_of(DType::f32, {2, 1}, {1, 1})});
-  for (const float value : {0x7DFFFF, 0x7C7F7F, 0x7C7F80, -0x7DFFFF, -0x7C7F7F, -0x7C8080}) {
+  for (const int integer : {0x7DFFFF, 0x7C7F7F, 0x7C7F80, -0x7DFFFF, -0x7C7F7F, -0x7C8080}) {
+    const auto value = static_cast<float>(integer);
     EXPECT_TRUE(all_near(multiply_on_cpu(row_of(std::vector(64, value)), weight),
                          row_of({-384 * value, 384 * value}), [](const Element& element) {
                            return 4 * rounding_error(DType::f32, element.value);

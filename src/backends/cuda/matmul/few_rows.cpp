@@ -30,9 +30,10 @@ device::FewRowsLayout shared_layout(const Matmul::Problem& problem, const FewRow
   const int stagger = 16;
 
   device::FewRowsLayout layout = {};
-  layout.operand_offset = round_strips(plan) * kWarps * plan.tokens * device::kStripChannels * 4;
-  const int slot_bytes = geometry.tile.bytes() / device::kPanelStrips;
-  layout.operand_offset += kWarps * plan.depth * slot_bytes;
+  layout.operand_offset =
+      std::int64_t{round_strips(plan)} * kWarps * plan.tokens * device::kStripChannels * 4;
+  const std::int64_t slot_bytes = geometry.tile.bytes() / device::kPanelStrips;
+  layout.operand_offset += slot_bytes * plan.depth * kWarps;
   layout.operand_row_bytes = bytes_of(problem.operand(), columns) + stagger;
   layout.input_offset = layout.operand_offset;
   layout.input_row_bytes = layout.operand_row_bytes;
