@@ -19,10 +19,9 @@ void replace(std::optional<Tensor>& tensor, Take take, const Indices& indices, f
   }
 }
 
-void take_scales_and_zeros(WeightTensors& tensors, Take take, const Indices& indices) {
-  // Kernels measure a row's groups against its largest scale, which a filler must not be.
-  replace(tensors.scales, take, indices, take == take_columns ? 0 : 1);
-  replace(tensors.zeros, take, indices, 0);
+void take_rows_of_scales_and_zeros(WeightTensors& tensors, const Indices& rows) {
+  replace(tensors.scales, take_rows, rows, 1);
+  replace(tensors.zeros, take_rows, rows, 0);
 }
 
 Indices block_indices(std::int64_t count, std::int64_t extent) {
@@ -89,7 +88,7 @@ Scheme with_row_scales(Scheme scheme) {
 void WeightDraft::widen_to_rows() {
   const std::int64_t n = rows_of(tensors.codes);
   if (scheme.weights && scheme.weights->block.rows != 1) {
-    take_scales_and_zeros(tensors, take_rows, block_indices(n, scheme.weights->block.rows));
+    take_rows_of_scales_and_zeros(tensors, block_indices(n, scheme.weights->block.rows));
   }
   if (scheme.weights && scheme.weights->outer_block == kPerTensor) {
     replace(tensors.outer_scales, take_rows, Indices(n, 0), 1);
@@ -104,7 +103,7 @@ void WeightDraft::select_rows(const Indices& rows) {
     if (!blocks) {
       widen_to_rows();
     }
-    take_scales_and_zeros(tensors, take_rows, blocks.value_or(rows));
+    take_rows_of_scales_and_zeros(tensors, blocks.value_or(rows));
     if (has_outer_rows) {
       replace(tensors.outer_scales, take_rows, rows, 1);
     }
@@ -113,7 +112,9 @@ void WeightDraft::select_rows(const Indices& rows) {
 }
 
 void WeightDraft::select_groups(const Indices& groups) {
-  take_scales_and_zeros(tensors, take_columns, groups);
+  // Kernels measure a row's groups against its largest scale, which a filler must not be.
+  replace(tensors.scales, take_columns, groups, 0);
+  replace(tensors.zeros, take_columns, groups, 0);
 }
 
 void WeightDraft::select_columns(const Indices& columns) {
