@@ -13,7 +13,6 @@ void bind_preparation(nb::module_& module) {
 
   module.def(
       "join", [](const std::vector<QuantizedWeight>& parts) { return join(parts); }, WithoutGil());
-  module.def("interleave", &interleave, WithoutGil());
   module.def("pad", nb::overload_cast<const QuantizedWeight&, const Shape&>(&pad), WithoutGil());
   module.def("pad", nb::overload_cast<const Tensor&, const Shape&>(&pad), WithoutGil());
   module.def("column_parallel_shard", &column_parallel_shard, WithoutGil());
