@@ -32,6 +32,9 @@ class WeightSource {
   /// On the host, with any strides. It takes memory only while it is held.
   [[nodiscard]] virtual Tensor read(const TensorRequest& request) const = 0;
 
+  /// As dense fp32. Throws unless all is finite.
+  [[nodiscard]] Tensor read_vector(const TensorRequest& request) const;
+
   /// The start of a message about a tensor: `FILE: tensor "NAME"`.
   [[nodiscard]] virtual std::string locate(const std::string& name) const = 0;
 

@@ -24,7 +24,8 @@ namespace narrowgauge {
 [[nodiscard]] Tensor upload(const Tensor& tensor, Device device);
 
 /// Each level of the call stack has a scratch area of its own, so that they can be live together.
-enum class Scratch : std::uint8_t { kernel, prologue, layer, model };
+enum class Scratch : std::uint8_t { kernel, prologue, parts, layer, model };
+constexpr std::size_t kScratchAreas = 5;
 
 class Context::Impl {
  public:
@@ -57,7 +58,7 @@ class Context::Impl {
   std::shared_ptr<void> own_stream_;
   Stream stream_ = nullptr;
   std::shared_ptr<void> counters_;
-  std::array<Area, 4> areas_;
+  std::array<Area, kScratchAreas> areas_;
   /// Queued work and captured graphs may still point into an area that has been outgrown.
   std::vector<std::shared_ptr<void>> outgrown_;
 };

@@ -43,7 +43,7 @@ class Preparation {
  private:
   Hardware hardware_;
   std::set<Program> programs_;
-  std::array<std::int64_t, 4> scratch_bytes_ = {};
+  std::array<std::int64_t, kScratchAreas> scratch_bytes_ = {};
 };
 
 }  // namespace narrowgauge

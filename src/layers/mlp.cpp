@@ -6,11 +6,11 @@
 
 namespace narrowgauge {
 
-Mlp::Mlp(Projection up, Projection down) : up_(std::move(up)), down_(std::move(down)) {
-  const std::int64_t inner_size = up_.problem({}).output_columns();
-  require(down_.spec().k == inner_size && down_.spec().n == up_.spec().k, "mlp: up takes ",
-          up_.spec().k, " features to ", inner_size, ", so down must do the reverse, but takes ",
-          down_.spec().k, " to ", down_.spec().n);
+Mlp::Mlp(FusedProjection up, Projection down) : up_(std::move(up)), down_(std::move(down)) {
+  const std::int64_t inner_size = up_.output_columns();
+  require(down_.spec().k == inner_size && down_.spec().n == up_.input_columns(), "mlp: up takes ",
+          up_.input_columns(), " features to ", inner_size,
+          ", so down must do the reverse, but takes ", down_.spec().k, " to ", down_.spec().n);
 }
 
 void Mlp::forward(Context& context, const Activations& hidden) const {
@@ -26,7 +26,7 @@ void Mlp::forward(Context& context, const Activations& hidden) const {
 void Mlp::prepare(Preparation& preparation, std::int64_t rows, DType dtype) const {
   const CallShape call = dense_call(rows, dtype);
   preparation.reserve(Scratch::layer, rows * aligned_row_bytes(dtype, down_.spec().k));
-  preparation.add<Matmul>(up_.problem(call));
+  up_.prepare(preparation, call);
   preparation.add<Matmul>(down_.problem(call));
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "layers/activations.h"
+#include "layers/fused_projection.h"
 
 namespace narrowgauge {
 
@@ -10,7 +11,7 @@ namespace narrowgauge {
 /// gating.
 class Mlp {
  public:
-  Mlp(Projection up, Projection down);
+  Mlp(FusedProjection up, Projection down);
 
   /// An equal layer in memory of its own.
   [[nodiscard]] Mlp clone() const { return {up_.clone(), down_.clone()}; }
@@ -21,7 +22,7 @@ class Mlp {
   void prepare(Preparation& preparation, std::int64_t rows, DType dtype) const;
 
  private:
-  Projection up_;
+  FusedProjection up_;
   Projection down_;
 };
 

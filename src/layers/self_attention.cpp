@@ -16,12 +16,14 @@ Tensor upload_frequencies(const Rope& rope, Device device) {
 
 }  // namespace
 
-SelfAttention::SelfAttention(Projection qkv, Projection output, const AttentionOptions& options)
+SelfAttention::SelfAttention(FusedProjection qkv, Projection output,
+                             const AttentionOptions& options)
     : qkv_(std::move(qkv)), output_(std::move(output)), options_(options) {
   const Heads& heads = options.heads;
-  const Shape expected_qkv = {(heads.query + 2 * heads.key_value) * heads.size, qkv_.spec().k};
-  const Shape expected_output = {qkv_.spec().k, heads.query * heads.size};
-  const Shape qkv_shape = {qkv_.spec().n, qkv_.spec().k};
+  const Shape expected_qkv = {(heads.query + 2 * heads.key_value) * heads.size,
+                              qkv_.input_columns()};
+  const Shape expected_output = {qkv_.input_columns(), heads.query * heads.size};
+  const Shape qkv_shape = {qkv_.output_columns(), qkv_.input_columns()};
   const Shape output_shape = {output_.spec().n, output_.spec().k};
   require(qkv_shape == expected_qkv && output_shape == expected_output,
           "attention: the heads need weights of ", expected_qkv, " and ", expected_output,
@@ -55,7 +57,7 @@ Attention::Problem SelfAttention::attention_problem(const BatchShape& batch, DTy
 void SelfAttention::forward(Context& context, const Activations& hidden,
                             const AttentionBatch& batch) const {
   const CallShape call = dense_call(hidden.rows, hidden.dtype);
-  const std::int64_t qkv_bytes = aligned_row_bytes(hidden.dtype, qkv_.spec().n);
+  const std::int64_t qkv_bytes = aligned_row_bytes(hidden.dtype, qkv_.output_columns());
   const std::int64_t mixed_bytes = aligned_row_bytes(hidden.dtype, output_.spec().k);
   std::byte* scratch =
       context.impl().scratch(Scratch::layer, hidden.rows * (qkv_bytes + mixed_bytes));
@@ -76,9 +78,9 @@ void SelfAttention::forward(Context& context, const Activations& hidden,
 void SelfAttention::prepare(Preparation& preparation, const BatchShape& batch, DType dtype) const {
   const CallShape call = dense_call(batch.tokens, dtype);
   const std::int64_t row_bytes =
-      aligned_row_bytes(dtype, qkv_.spec().n) + aligned_row_bytes(dtype, output_.spec().k);
+      aligned_row_bytes(dtype, qkv_.output_columns()) + aligned_row_bytes(dtype, output_.spec().k);
   preparation.reserve(Scratch::layer, batch.tokens * row_bytes);
-  preparation.add<Matmul>(qkv_.problem(call));
+  qkv_.prepare(preparation, call);
   preparation.add<CacheAppend>(append_problem(batch.tokens, dtype));
   preparation.add<Attention>(attention_problem(batch, dtype));
   preparation.add<Matmul>(output_.problem(call));

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "layers/activations.h"
+#include "layers/fused_projection.h"
 #include "layers/rope.h"
 #include "ops/attention.h"
 
@@ -26,7 +27,7 @@ struct AttentionBatch {
 /// hidden += output(attention(qkv(hidden))), causal, over a paged cache. `qkv` carries the norm.
 class SelfAttention {
  public:
-  SelfAttention(Projection qkv, Projection output, const AttentionOptions& options);
+  SelfAttention(FusedProjection qkv, Projection output, const AttentionOptions& options);
 
   /// An equal layer whose weights are in memory of its own.
   [[nodiscard]] SelfAttention clone() const { return {qkv_.clone(), output_.clone(), options_}; }
@@ -41,7 +42,7 @@ class SelfAttention {
   [[nodiscard]] CacheAppend::Problem append_problem(std::int64_t tokens, DType dtype) const;
   [[nodiscard]] Attention::Problem attention_problem(const BatchShape& batch, DType dtype) const;
 
-  Projection qkv_;
+  FusedProjection qkv_;
   Projection output_;
   AttentionOptions options_;
   std::optional<Tensor> frequencies_;

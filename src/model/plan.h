@@ -9,29 +9,12 @@
 #include "layers/kv_cache_impl.h"
 #include "layers/self_attention.h"
 #include "model/decoder_config.h"
+#include "model/module_planner.h"
 #include "narrowgauge/model.h"
 
 // A plan says which tensors become which layers, in what format and on what device. Making one
 // checks every name and shape and reads no values, so a bad checkpoint fails before any work.
 namespace narrowgauge {
-
-struct NormPlan {
-  Norm norm;
-  TensorRequest weight;
-  std::optional<TensorRequest> bias = {};
-};
-
-struct ProjectionPlan {
-  std::string_view name;
-  WeightSpec spec = {};
-  /// The parts that are merged: interleaved if the epilogue is gated, else one after another.
-  std::vector<TensorRequest> weights = {};
-  /// One for each part, or none.
-  std::vector<TensorRequest> biases = {};
-  std::optional<NormPlan> norm = {};
-  Epilogue epilogue = {};
-  Math math = Math::exact;
-};
 
 struct BlockPlan {
   AttentionOptions attention;
@@ -43,12 +26,6 @@ struct BlockPlan {
   [[nodiscard]] std::vector<const ProjectionPlan*> projections() const {
     return {&qkv, &output, &up, &down};
   }
-};
-
-struct EmbeddingPlan {
-  TensorRequest tokens;
-  std::optional<TensorRequest> positions = {};
-  DType dtype = DType::f32;
 };
 
 struct DecoderPlan {

@@ -1,0 +1,21 @@
+#include "checkpoint/weight_source.h"
+
+#include <algorithm>
+#include <cmath>
+#include <span>
+
+#include "core/check.h"
+#include "formats/numbers.h"
+
+namespace narrowgauge {
+
+Tensor WeightSource::read_vector(const TensorRequest& request) const {
+  Tensor vector = convert(read(request), DType::f32);
+  const std::span values(static_cast<const float*>(vector.data()), vector.elements());
+  require<CheckpointError>(
+      std::ranges::all_of(values, [](float value) { return std::isfinite(value); }),
+      locate(request.name), " has values that are not finite");
+  return vector;
+}
+
+}  // namespace narrowgauge

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+
+#include "checkpoint/weight_source.h"
+#include "layers/projection.h"
+
+namespace narrowgauge {
+
+struct NormPlan {
+  Norm norm;
+  TensorRequest weight;
+  std::optional<TensorRequest> bias = {};
+};
+
+[[nodiscard]] NormWeights read_norm(const NormPlan& plan, const WeightSource& source);
+
+}  // namespace narrowgauge
