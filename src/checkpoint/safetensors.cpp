@@ -5,7 +5,9 @@
 #include <bit>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "checkpoint/json.h"
@@ -19,6 +21,7 @@ namespace {
 static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
 
 constexpr std::size_t kMaxAxes = 8;
+constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
 constexpr Json::Range kCount = {0, std::numeric_limits<std::int64_t>::max()};
 
 struct StoredType {
@@ -32,6 +35,9 @@ constexpr auto kStoredTypes = std::to_array<StoredType>({
     {"F16", 16, DType::f16},
     {"BF16", 16, DType::bf16},
     {"F8_E4M3", 8, DType::e4m3},
+    {"F8_E5M2", 8, DType::e5m2},
+    {"F8_E8M0", 8, DType::e8m0},
+    {"F4", 4, DType::e2m1},
     {"I8", 8, DType::i8},
     {"U8", 8, DType::u8},
     {"I32", 32, DType::i32},
@@ -43,17 +49,28 @@ constexpr auto kStoredTypes = std::to_array<StoredType>({
     {"U64", 64},
     {"F64", 64},
     {"C64", 64},
-    {"F8_E5M2", 8},
-    {"F8_E8M0", 8},
+    {"F8_E4M3FNUZ", 8},
+    {"F8_E5M2FNUZ", 8},
     {"F6_E2M3", 6},
     {"F6_E3M2", 6},
-    {"F4", 4},
 });
 
 const StoredType& read_type(const Json& name) {
   const auto* type = std::ranges::find(kStoredTypes, name.text(), &StoredType::name);
   name.expect(type != kStoredTypes.end(), "name a safetensors type");
   return *type;
+}
+
+Shape read_shape(const Json& extents) {
+  Shape shape;
+  std::int64_t room = kMaxElements;
+  for (const Json& extent : extents.items(kMaxAxes)) {
+    shape.push_back(extent.integer(kCount));
+    // An empty tensor's other extents still make its strides.
+    room /= std::max<std::int64_t>(shape.back(), 1);
+    extents.expect(room > 0, "amount to at most 2^48 elements");
+  }
+  return shape;
 }
 
 struct Sections {
@@ -88,16 +105,12 @@ struct Entry {
 
 Entry read_entry(const Json& header, const std::string& name) {
   const Json fields = header[name];
-  Entry entry = {.name = name, .type = read_type(fields["dtype"]), .shape = {}};
+  Entry entry = {
+      .name = name, .type = read_type(fields["dtype"]), .shape = read_shape(fields["shape"])};
 
-  const Json shape = fields["shape"];
-  std::int64_t bits = entry.type.bits;
-  for (const Json& extent : shape.items(kMaxAxes)) {
-    entry.shape.push_back(extent.integer(kCount));
-    const bool overflowed = __builtin_mul_overflow(bits, entry.shape.back(), &bits);
-    shape.expect(!overflowed, "amount to fewer than 2^63 bits");
-  }
-  shape.expect(bits % 8 == 0, "amount to whole bytes");
+  const std::int64_t bits = std::accumulate(entry.shape.begin(), entry.shape.end(),
+                                            std::int64_t{entry.type.bits}, std::multiplies<>());
+  fields["shape"].expect(bits % 8 == 0, "amount to whole bytes");
 
   const Json offsets = fields["data_offsets"];
   const std::vector<Json> bounds = offsets.items(2);
@@ -134,6 +147,10 @@ Tensor StoredTensor::load() const {
     throw CheckpointError(
         concat(path.native(), ": tensor \"", name, "\" has the unsupported type ", type_name));
   }
+  // In a file only the whole tensor is padded to a byte, but in a `Tensor` each row is.
+  require<CheckpointError>(dense_bytes(*dtype, shape) == std::ssize(bytes), path.native(),
+                           ": tensor \"", name, "\" of type ", type_name,
+                           " must have rows of whole bytes, but has shape ", shape);
   const auto evict = [file = file, bytes = bytes](const void* /*data*/) { file->evict(bytes); };
   const Tensor view = Tensor::view(bytes.data(), *dtype, shape, {.owner = {bytes.data(), evict}});
   return is_element_aligned(view) ? view : convert(view, *dtype);

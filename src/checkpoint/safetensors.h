@@ -18,7 +18,7 @@ struct StoredTensor {
   std::filesystem::path path;
   /// As the file spells it: "BF16".
   std::string_view type_name;
-  /// Empty for types that the library has no use for.
+  /// Empty for types that the library has no use for. "F4" is `e2m1`, and its shape counts nibbles.
   std::optional<DType> dtype;
   Shape shape;
   std::shared_ptr<const MappedFile> file;

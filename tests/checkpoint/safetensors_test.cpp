@@ -58,6 +58,26 @@ TEST_F(Safetensors, AcceptsScalarsEmptyTensorsAndForeignTypes) {
   EXPECT_REJECTED(stored[2].load(), "\"mask\"", "BOOL");
 }
 
+TEST_F(Safetensors, ReadsTheTypesOfQuantizedCheckpoints) {
+  const std::map<std::string_view, DType> types = {
+      {"F8_E4M3", DType::e4m3}, {"F8_E5M2", DType::e5m2}, {"F8_E8M0", DType::e8m0},
+      {"F4", DType::e2m1},      {"I8", DType::i8},        {"U8", DType::u8},
+      {"I32", DType::i32},      {"I64", DType::i64}};
+  for (const auto& [name, dtype] : types) {
+    const int bytes = bit_width(dtype);
+    const std::string fields =
+        concat(R"("dtype": ")", name, R"(", "shape": [2, 4], "data_offsets": [0, )", bytes, ']');
+    const Tensor tensor = read_entry(fields, bytes)[0].load();
+    EXPECT_EQ(tensor.dtype(), dtype);
+    EXPECT_EQ(tensor.shape(), (Shape{2, 4}));
+  }
+}
+
+TEST_F(Safetensors, RefusesToLoadRowsThatEndWithinAByte) {
+  const auto stored = read_entry(R"("dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3])", 3);
+  EXPECT_REJECTED(stored[0].load(), "\"w\"", "rows of whole bytes", "[2, 3]");
+}
+
 TEST_F(Safetensors, RejectsEveryTruncation) {
   const std::string whole = safetensors({{"w", Random(3).tensor(DType::f32, {4})}});
   EXPECT_REJECTED(read(""), "weights.safetensors", "empty");
@@ -97,7 +117,11 @@ TEST_F(Safetensors, RejectsAnInconsistentEntry) {
 TEST_F(Safetensors, RejectsAShapeWhoseSizeWrapsToZero) {
   EXPECT_REJECTED(
       read_entry(R"("dtype": "F32", "shape": [4294967296, 4294967296], "data_offsets": [0, 0])", 0),
-      "w.shape", "2^63");
+      "w.shape", "2^48");
+  EXPECT_REJECTED(
+      read_entry(R"("dtype": "I8", "shape": [0, 4294967296, 4294967296], "data_offsets": [0, 0])",
+                 0),
+      "w.shape", "2^48");
 }
 
 TEST_F(Safetensors, RejectsTensorsThatDoNotTileTheData) {
