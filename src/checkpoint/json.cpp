@@ -1,5 +1,8 @@
 #include "checkpoint/json.h"
 
+#include <algorithm>
+#include <array>
+#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
@@ -10,6 +13,103 @@
 
 namespace narrowgauge {
 namespace {
+
+constexpr std::size_t kMaxQuotedKey = 200;
+constexpr std::size_t kMaxQuotedValue = 80;
+
+/// JSON has no such numbers. Python writes the bare word, and transformers 5 `{"__float__": WORD}`.
+struct NonFinite {
+  std::string_view word;
+  double value;
+};
+
+constexpr std::string_view kNonFiniteTag = "__float__";
+constexpr auto kNonFinite = std::to_array<NonFinite>({
+    {"Infinity", std::numeric_limits<double>::infinity()},
+    {"-Infinity", -std::numeric_limits<double>::infinity()},
+    {"NaN", std::numeric_limits<double>::quiet_NaN()},
+});
+
+/// The length of the string literal that `text` starts with, or of all of it if that never ends.
+std::size_t literal_length(std::string_view text) {
+  std::size_t last = 1;
+  while (last < text.size() && text[last] != '"') {
+    last += text[last] == '\\' ? 2 : 1;
+  }
+  return std::min(last + 1, text.size());
+}
+
+/// Rewrites the bare words, which the parser would refuse, in the tagged form.
+std::string tag_non_finite(std::string_view text) {
+  std::string tagged;
+  tagged.reserve(text.size());
+  while (!text.empty()) {
+    const auto* number = std::ranges::find_if(
+        kNonFinite, [text](const NonFinite& known) { return text.starts_with(known.word); });
+    if (number != kNonFinite.end()) {
+      tagged += concat("{\"", kNonFiniteTag, "\":\"", number->word, "\"}");
+      text.remove_prefix(number->word.size());
+    } else {
+      const std::size_t length = text.front() == '"' ? literal_length(text) : 1;
+      tagged += text.substr(0, length);
+      text.remove_prefix(length);
+    }
+  }
+  return tagged;
+}
+
+void untag_non_finite(nlohmann::json& root) {
+  std::vector<nlohmann::json*> pending = {&root};
+  while (!pending.empty()) {
+    nlohmann::json& value = *pending.back();
+    pending.pop_back();
+    if (value.size() == 1 && value.contains(kNonFiniteTag) && value.front().is_string()) {
+      const auto* number =
+          std::ranges::find(kNonFinite, value.front().get<std::string>(), &NonFinite::word);
+      if (number != kNonFinite.end()) {
+        value = number->value;
+        continue;
+      }
+    }
+    for (nlohmann::json& member : value) {
+      if (member.is_structured()) {
+        pending.push_back(&member);
+      }
+    }
+  }
+}
+
+std::string shortened(std::string_view text, std::size_t most) {
+  return std::string(text.substr(0, most)).append(text.size() > most ? "..." : "");
+}
+
+/// Every value keeps the keys that lead to it, so they must be short. They also must not break a
+/// message's line.
+std::string excerpt_of_key(std::string_view key) {
+  std::string text = shortened(key, kMaxQuotedKey);
+  std::ranges::replace_if(
+      text, [](unsigned char letter) { return letter < ' '; }, '?');
+  return text;
+}
+
+std::string excerpt(const nlohmann::json& value) {
+  if (value.is_number_float() && !std::isfinite(value.get<double>())) {
+    return concat(value.get<double>());
+  }
+  return shortened(value.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true), kMaxQuotedValue);
+}
+
+/// A size that was computed in Python may have been saved as 8192.0.
+std::optional<std::int64_t> whole_number(const nlohmann::json& value) {
+  constexpr double kExactBelow = 0x1p53;
+  if (value.is_number_float()) {
+    const auto number = value.get<double>();
+    const bool whole = std::abs(number) < kExactBelow && std::trunc(number) == number;
+    return whole ? std::optional(static_cast<std::int64_t>(number)) : std::nullopt;
+  }
+  const bool wraps = value.is_number_unsigned() && value.get<std::int64_t>() < 0;
+  return value.is_number() && !wraps ? std::optional(value.get<std::int64_t>()) : std::nullopt;
+}
 
 /// A first pass that builds no tree. It finds what the parser would miss (repeated keys), what
 /// would cost it too much (depth), and syntax errors.
@@ -23,8 +123,10 @@ class Screening final : public nlohmann::json::json_sax_t {
   bool end_array() override { return leave(); }
 
   bool key(std::string& name) override {
-    require<CheckpointError>(keys_by_depth_.back().insert(name).second, file_, ": the key \"", name,
-                             "\" appears twice");
+    if (!keys_by_depth_.back().insert(name).second) {
+      throw CheckpointError(
+          concat(file_, ": the key \"", excerpt_of_key(name), "\" appears twice"));
+    }
     return true;
   }
 
@@ -34,7 +136,7 @@ class Screening final : public nlohmann::json::json_sax_t {
     std::string_view cause = error.what();
     cause = cause.substr(0, cause.find("; last read"));
     cause = cause.substr(cause.find(' ') + 1);
-    throw CheckpointError(concat(file_, ": invalid JSON: ", cause));
+    throw CheckpointError(concat(file_, ": invalid JSON: ", shortened(cause, kMaxQuotedKey)));
   }
 
   bool null() override { return true; }
@@ -62,12 +164,6 @@ class Screening final : public nlohmann::json::json_sax_t {
   std::vector<std::set<std::string>> keys_by_depth_;
 };
 
-std::string excerpt(const nlohmann::json& value) {
-  constexpr std::size_t kMaxLength = 80;
-  const std::string text = value.dump(/*indent=*/-1, ' ', /*ensure_ascii=*/true);
-  return text.size() <= kMaxLength ? text : text.substr(0, kMaxLength) + "...";
-}
-
 }  // namespace
 
 struct Json::Document {
@@ -83,11 +179,16 @@ Json::Json(std::shared_ptr<const Document> document, const nlohmann::json* value
 Json Json::parse(std::string_view text, std::string file) {
   require<CheckpointError>(text.size() <= kMaxBytes, file, ": ", text.size(),
                            " bytes of JSON exceed the limit of ", kMaxBytes);
+  require<CheckpointError>(!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF"), file,
+                           ": must be saved as UTF-8, but is UTF-16");
+  const std::string strict = tag_non_finite(text);
   Screening screening(file);
-  nlohmann::json::sax_parse(text, &screening);
+  nlohmann::json::sax_parse(strict, &screening);
 
+  nlohmann::json root = nlohmann::json::parse(strict);
+  untag_non_finite(root);
   const auto document =
-      std::make_shared<const Document>(Document{std::move(file), nlohmann::json::parse(text)});
+      std::make_shared<const Document>(Document{std::move(file), std::move(root)});
   require<CheckpointError>(document->root.is_object(), document->file,
                            ": must hold a JSON object, but holds ", document->root.type_name());
   return {document, &document->root, ""};
@@ -104,7 +205,7 @@ bool Json::is_list() const {
 Json Json::operator[](std::string_view key) const {
   expect(!present() || value_->is_object(), "be an object");
   const nlohmann::json* member = present() && value_->contains(key) ? &value_->at(key) : nullptr;
-  return {document_, member, (key_.empty() ? "" : key_ + '.').append(key)};
+  return {document_, member, (key_.empty() ? "" : key_ + '.') + excerpt_of_key(key)};
 }
 
 std::vector<std::string> Json::keys() const {
@@ -131,12 +232,9 @@ std::int64_t Json::integer(Range range, std::optional<std::int64_t> fallback) co
   if (!present() && fallback) {
     return *fallback;
   }
-  if (present() && value_->is_number_integer()) {
-    const auto value = value_->get<std::int64_t>();
-    const bool wrapped = value_->is_number_unsigned() && value < 0;
-    if (!wrapped && value >= range.least && value <= range.most) {
-      return value;
-    }
+  const std::optional<std::int64_t> value = present() ? whole_number(*value_) : std::nullopt;
+  if (value && *value >= range.least && *value <= range.most) {
+    return *value;
   }
   reject(concat("be an integer from ", range.least, " to ", range.most));
 }

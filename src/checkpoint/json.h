@@ -25,7 +25,8 @@ class Json {
     std::int64_t most = 0;
   };
 
-  /// The top level must be an object, and no object may repeat a key.
+  /// The top level must be an object, and no object may repeat a key. `Infinity` and `NaN` are
+  /// numbers, as in Python.
   [[nodiscard]] static Json parse(std::string_view text, std::string file);
   [[nodiscard]] static Json read(const std::filesystem::path& path);
 

@@ -24,6 +24,34 @@ TEST(Json, TakesNullForAbsent) {
   EXPECT_REJECTED(json["size"].integer(kSmall), "config.json", "\"size\"", "missing");
 }
 
+TEST(Json, NamesTheEncodingOfUtf16) {
+  EXPECT_REJECTED(parse(std::string_view("\xFF\xFE{\0}\0", 6)), "config.json", "UTF-8", "UTF-16");
+}
+
+TEST(Json, ReadsPastNumbersThatAreNotFinite) {
+  const Json json = parse(R"({"limit": [0.0, Infinity, -Infinity], "loss": NaN, "size": 7,
+                              "tagged": {"__float__": "Infinity"}, "NaN": "a \" NaN \\"})");
+  EXPECT_EQ(json["size"].integer(kSmall), 7);
+  EXPECT_EQ(json["NaN"].text(), R"(a " NaN \)");
+  EXPECT_REJECTED(json["limit"].items(3)[2].integer(kSmall), "\"limit[2]\"", "but is -inf");
+  EXPECT_REJECTED(json["loss"].positive_number(1), "\"loss\"", "but is nan");
+  EXPECT_REJECTED(json["tagged"].positive_number(), "\"tagged\"", "but is inf");
+  EXPECT_REJECTED(parse(R"({"a": Infinite})"), "invalid JSON");
+  EXPECT_REJECTED(parse("NaN"), "must hold a JSON object");
+}
+
+TEST(Json, TakesAWholeFloatForAnInteger) {
+  const Json json = parse(R"({"size": 64.0, "context": 1e2, "inexact": 1e18})");
+  EXPECT_EQ(json["size"].integer(kSmall), 64);
+  EXPECT_EQ(json["context"].integer(kSmall), 100);
+  EXPECT_REJECTED(json["inexact"].integer({0, std::int64_t{1} << 62}), "1e+18");
+}
+
+TEST(Json, QuotesAnyKeyOnOneShortLine) {
+  EXPECT_REJECTED(parse("{}")["a\nb"].text(), "\"a?b\"");
+  EXPECT_REJECTED(parse("{}")[std::string(5000, 'k')].text(), "kkk...\" must");
+}
+
 TEST(Json, NamesTheKeyAndValueOfAWrongType) {
   const Json json = parse(R"({"rope": {"factor": "big"}, "ids": [1, 2.5], "flag": 1})");
   EXPECT_REJECTED(json["rope"]["factor"].positive_number(), "\"rope.factor\"", "\"big\"");
