@@ -12,6 +12,8 @@
 
 namespace narrowgauge {
 
+struct JsonDocument;
+
 /// A value in a JSON file, or the absence of one; null counts as absent. It knows where it came
 /// from, so a read of the wrong type or range throws a `CheckpointError` naming file and key.
 class Json {
@@ -32,9 +34,12 @@ class Json {
 
   [[nodiscard]] bool present() const { return value_ != nullptr; }
   [[nodiscard]] bool is_list() const;
+  [[nodiscard]] bool is_object() const;
+  [[nodiscard]] bool is_text() const;
 
   /// The members of an absent object are absent.
   [[nodiscard]] Json operator[](std::string_view key) const;
+  /// In the order of the file.
   [[nodiscard]] std::vector<std::string> keys() const;
   [[nodiscard]] std::vector<Json> items(std::size_t most) const;
 
@@ -53,11 +58,9 @@ class Json {
   [[noreturn]] void reject(std::string_view rule) const;
 
  private:
-  struct Document;
+  Json(std::shared_ptr<const JsonDocument> document, const nlohmann::json* value, std::string key);
 
-  Json(std::shared_ptr<const Document> document, const nlohmann::json* value, std::string key);
-
-  std::shared_ptr<const Document> document_;
+  std::shared_ptr<const JsonDocument> document_;
   const nlohmann::json* value_;
   /// The way from the top: "rope_scaling.factor".
   std::string key_;

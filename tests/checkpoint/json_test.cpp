@@ -77,6 +77,15 @@ TEST(Json, RejectsMalformedDocuments) {
   EXPECT_REJECTED(parse(std::string(1'000'000, '[')), "more than 64 levels");
 }
 
+TEST(Json, ListsKeysAsTheyWereWritten) {
+  const Json json = parse(R"({"z": [{"b": 1, "a": NaN}, {}], "y": "text"})");
+  EXPECT_EQ(json.keys(), (std::vector<std::string>{"z", "y"}));
+  EXPECT_EQ(json["z"].items(2)[0].keys(), (std::vector<std::string>{"b", "a"}));
+  EXPECT_TRUE(json["z"].items(2)[1].keys().empty());
+  EXPECT_TRUE(json.is_object() && !json["z"].is_object() && !json["x"].is_object());
+  EXPECT_TRUE(json["y"].is_text() && !json["z"].is_text() && !json["x"].is_text());
+}
+
 TEST(Json, AllowsAKeyInSeveralObjects) {
   EXPECT_EQ(parse(R"({"a": {"b": 1}, "c": {"b": 2}, "b": 3})")["c"]["b"].integer(kSmall), 2);
 }
