@@ -38,6 +38,8 @@ struct LinearOptions {
 struct InputForm {
   QuantizedFormat format;
   QuantizeOptions options;
+  /// Whether the input must have `sums` too, as it must for QServe's offsets per channel.
+  bool needs_sums = false;
 };
 
 /// y = x Wᵀ + bias, on a weight packed for one device. Immutable; copies share the weight.
@@ -63,12 +65,15 @@ class Linear {
   [[nodiscard]] std::optional<InputForm> input_form() const;
 
   /// `x` has the format of `input_form()`, except that its outermost scale may be for each token or
-  /// for the tensor, and that block scales may be in any layout.
+  /// for the tensor, that fp32 scales may be fp16 or bf16, and that block scales may be in any
+  /// layout.
   void forward(Context& context, const QuantizedTensor& x, const Tensor& y) const;
 
-  /// Compiles kernels and reserves scratch. After it, `forward` on up to `max_rows` rows, with `x`
-  /// and `y` of `dtype`, neither compiles, takes device memory nor synchronizes.
-  void prepare(Context& context, std::int64_t max_rows, DType dtype) const;
+  /// Compiles kernels and reserves scratch. After it, `forward` on up to `max_rows` rows neither
+  /// compiles, takes device memory nor synchronizes, if `x` is of `dtype` or quantized and `y` is
+  /// of `output_dtype`, by default `dtype`. Call it for each pair of types that will be used.
+  void prepare(Context& context, std::int64_t max_rows, DType dtype,
+               std::optional<DType> output_dtype = {}) const;
 
   /// The kernel that `forward` gives so many dense rows, with `x` and `y` of `dtype`.
   [[nodiscard]] KernelChoice explain(Context& context, std::int64_t rows, DType dtype) const;

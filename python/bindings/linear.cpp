@@ -38,7 +38,8 @@ void bind_linear(nb::module_& module) {
 
   nb::class_<InputForm>(module, "InputForm")
       .def_ro("format", &InputForm::format)
-      .def_ro("options", &InputForm::options);
+      .def_ro("options", &InputForm::options)
+      .def_ro("needs_sums", &InputForm::needs_sums);
 
   nb::class_<Linear>(module, "Linear")
       .def("__init__", make_linear, nb::arg("weight"), nb::arg("device"), nb::arg("bias").none(),

@@ -76,6 +76,7 @@ class Linear:
             scale_layout=form.format.scale_layout.name,
             scale=static.value if static else None,
             zero_point=static.zero_point if static else 0,
+            sums="float32" if form.needs_sums else None,
         )
 
     @overload
@@ -87,7 +88,8 @@ class Linear:
 
         `x` is float32, float16 or bfloat16, from NumPy or anything with DLPack. If it is on the
         host and the layer on a GPU, it is copied there and the result is copied back. Or it is a
-        `QuantizedTensor` on the layer's device, in the form of `input_quantizer`.
+        `QuantizedTensor` on the layer's device, in the form of `input_quantizer`, whose float32
+        scales and sums may also come in 16 bits.
 
         `dtype` is that of the result: by default that of `x`, or float32 if `x` is quantized. With
         int8 activations and no bias, "int32" gives the unscaled sums.
@@ -108,15 +110,19 @@ class Linear:
             _contexts.refuse_if_capturing(self._device)
             raise
 
-    def prepare(self, max_rows: int, dtype: object) -> None:
+    def prepare(self, max_rows: int, dtype: object, output_dtype: object = None) -> None:
         """Compiles kernels and reserves scratch for this thread and the current stream.
 
-        After it, calls on up to `max_rows` rows of `dtype` can be captured in a CUDA graph on that
-        stream: `torch.cuda.graph(graph, stream=stream)`. The layer must outlive the graph.
+        After it, calls on up to `max_rows` rows can be captured in a CUDA graph on that stream:
+        `torch.cuda.graph(graph, stream=stream)`. The layer must outlive the graph.
+
+        It covers an `x` that is of `dtype` or quantized, and a result of `output_dtype`, by default
+        `dtype`. Call it for each pair of types that will be used.
         """
-        rows = _values.integer("max_rows", max_rows)
+        rows, name = _values.integer("max_rows", max_rows), _values.dtype_name(dtype)
+        output_name = name if output_dtype is None else _values.element_name(output_dtype)
         context = self._context()
-        self._layer.prepare(context, rows, _values.dtype_name(dtype))
+        self._layer.prepare(context, rows, name, output_name)
         if not self._device.is_host:
             self._prepared.add(context)
 

@@ -15,6 +15,9 @@ namespace {
 
 constexpr std::int64_t kSmallestGroup = 32;
 
+/// The zero point under which int4 codes count from 0 to 15.
+constexpr float kUnsignedZero = -8;
+
 /// Act-order columns, arranged in groups of one size.
 struct GroupOrder {
   Indices columns;
@@ -81,6 +84,20 @@ void fold_channel_scales(WeightTensors& tensors) {
   }
 }
 
+/// QServe's form: code x scale + offset = unsigned code x scale + channel offset. Returns those.
+Tensor split_off_offsets(WeightTensors& tensors) {
+  Tensor offsets = convert(tensors.zeros.value(), DType::f32);
+  tensors.zeros = Tensor::allocate(DType::i8, offsets.shape());
+  for (std::int64_t row = 0; row < rows_of(offsets); ++row) {
+    const float scale = load_row(tensors.scales.value(), row).front();
+    const float outer = tensors.outer_scales ? load_row(*tensors.outer_scales, row).front() : 1;
+    float& offset = static_cast<float*>(offsets.data())[row];
+    offset = (offset + kUnsignedZero * scale) * outer;
+    store_row(*tensors.zeros, row, {&kUnsignedZero, 1});
+  }
+  return offsets;
+}
+
 Tensor integer_sums(const QuantizedWeight& weight) {
   const RowDecoder decoder(weight.scheme().weights.value(), weight.tensors());
   Indices sums(weight.out_features());
@@ -118,6 +135,12 @@ std::optional<Tensor> copy_if_lost(const std::optional<Tensor>& original,
 
 }  // namespace
 
+WeightSpec CanonicalWeight::spec() const {
+  WeightSpec result = spec_of(weight);
+  result.has_channel_offsets = remainder.channel_offsets.has_value();
+  return result;
+}
+
 WeightSpec canonical(const WeightSpec& spec) {
   WeightSpec result = spec;
   result.scheme = with_row_scales(spec.scheme);
@@ -125,6 +148,10 @@ WeightSpec canonical(const WeightSpec& spec) {
     return result;
   }
   Quantization& format = *result.scheme.weights;
+  if (format.zero_points == ZeroPoints::offset && spec.code_operand() == DType::i8) {
+    format.zero_points = ZeroPoints::integer;
+    result.has_channel_offsets = true;
+  }
   if (format.zero_points == ZeroPoints::offset) {
     format.block.columns = round_up(spec.k, kSmallestGroup);
   } else {
@@ -150,6 +177,9 @@ CanonicalWeight canonical(const QuantizedWeight& weight) {
 
   const WeightSpec target = canonical(remainder.spec);
   draft.scheme = target.scheme;
+  if (target.has_channel_offsets) {
+    remainder.channel_offsets = split_off_offsets(draft.tensors);
+  }
   if (!target.has_group_scales()) {
     fold_channel_scales(draft.tensors);
   } else if (original.groups) {

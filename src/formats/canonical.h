@@ -21,6 +21,8 @@ struct WeightRemainder {
   std::int32_t input_zero_point = 0;
   /// `i32 [N]`, if the activations have zero points: the sum of each channel's integer weights.
   std::optional<Tensor> weight_sums = {};
+  /// `f32 [N, 1]`, if the canonical spec has them.
+  std::optional<Tensor> channel_offsets = {};
 
   /// The original's own tensors, wherever the canonical weight's differ. Only `restore` reads them.
   std::optional<Tensor> groups = {};
@@ -33,11 +35,15 @@ struct CanonicalWeight {
   /// What a back end packs. It shares the original's codes, unless columns moved.
   QuantizedWeight weight;
   WeightRemainder remainder;
+
+  /// `spec_of(weight)`, and what only the remainder tells.
+  [[nodiscard]] WeightSpec spec() const;
 };
 
-/// Widens scales to rows, folds a channel's two scales into one fp32 product, makes per-channel
-/// offsets one group, and sorts act-order columns by group, stably. Groups of uneven length are
-/// padded to multiples of 32, which changes K and the group size. The activations' side is kept.
+/// Widens scales to rows, folds a channel's two scales into one fp32 product, and sorts act-order
+/// columns by group, stably. Groups of uneven length are padded to multiples of 32, which changes K
+/// and the group size. Per-channel offsets become one group or, against int8 codes, channel offsets
+/// beside unsigned codes. The activations' side is kept.
 [[nodiscard]] CanonicalWeight canonical(const QuantizedWeight& weight);
 
 /// The spec of that weight, if its groups are even.

@@ -21,8 +21,7 @@ std::string_view broken_block_rule(const Quantization& weights) {
   const bool is_nvfp4_group = columns == 16 && weights.scale_type == DType::e4m3;
   if (!is_nvfp4_group && (columns < 0 || columns % 32 != 0 || columns > kMaxExtent)) {
     return "the group size must be a multiple of 32 up to 2^30, 16 under float8_e4m3fn scales, "
-           "or "
-           "0 for one scale per channel";
+           "or 0 for one scale per channel";
   }
   if (rows < 0 || rows > kMaxExtent) {
     return "a block must have 1 to 2^30 rows, or 0 for all";
@@ -87,40 +86,51 @@ std::string_view broken_activation_rule(const Quantization& activations) {
   return "";
 }
 
-std::string_view broken_int8_product_rule(const Quantization& weights) {
+/// Whether the weights are int8 codes, or decode to those.
+bool meets_int8_codes(const Quantization& weights) {
   const bool per_channel = weights.block.columns == Block::kWhole;
   if (weights.element == DType::i8) {
-    return per_channel && weights.zero_points == ZeroPoints::none
-               ? ""
-               : "against int8 activations, int8 weights have no group size and no zero points";
+    return per_channel && weights.zero_points == ZeroPoints::none;
   }
-  if (weights.zero_points != ZeroPoints::integer) {
-    return "int8 activations need int8 weights, or int4 weights with integer zero points";
-  }
-  return per_channel || weights.scale_type == DType::u8
-             ? ""
-             : "against int8 activations, group scales must be uint8";
+  return weights.element == DType::i4 && (per_channel || weights.scale_type == DType::u8);
 }
 
-std::string_view broken_fp8_product_rule(const Quantization& weights) {
-  if (weights.element == DType::i8 || weights.scale_type == DType::u8 ||
-      weights.zero_points == ZeroPoints::offset) {
-    return "float8_e4m3fn activations take no int8 weights, uint8 scales or offsets";
-  }
-  return weights.block.columns % 32 == 0
-             ? ""
-             : "against float8_e4m3fn activations, the group size must be a multiple of 32";
+/// Whether e4m3 holds each code less its zero, and a scale covers whole tensor-core steps.
+bool meets_fp8_codes(const Quantization& weights) {
+  return weights.element != DType::i8 && weights.scale_type != DType::u8 &&
+         weights.zero_points != ZeroPoints::offset && weights.block.columns % 32 == 0;
 }
 
-std::string_view broken_product_rule(const Quantization& weights, const Quantization& activations) {
+bool meets_codes(const Quantization& weights, const Quantization& activations) {
   if (activations.scale_type != DType::f32) {
-    return "";  // block-scaled activations are expanded to floats, which meet any weight
+    return false;
   }
-  return activations.element == DType::i8 ? broken_int8_product_rule(weights)
-                                          : broken_fp8_product_rule(weights);
+  return activations.element == DType::i8 ? meets_int8_codes(weights) : meets_fp8_codes(weights);
+}
+
+/// Expanded activations meet any weight, so the rules are for those that bf16 would round.
+std::string_view broken_product_rule(const Quantization& weights, const Quantization& activations) {
+  if (meets_codes(weights, activations)) {
+    return "";
+  }
+  if (activations.zero_points != ZeroPoints::none) {
+    return "int8 activations with zero points need symmetric int8 weights per channel, or int4 "
+           "weights per channel or under uint8 group scales";
+  }
+  if (activations.scale_type == DType::f32 && !is_per_row_or_tensor(activations.block)) {
+    return "float8_e4m3fn activations in groups of 128 take no int8 weights, uint8 scales, offsets "
+           "or groups of 16";
+  }
+  return "";
 }
 
 }  // namespace
+
+std::optional<DType> WeightSpec::code_operand() const {
+  const auto& [weights, activations] = scheme;
+  const bool as_codes = weights && activations && meets_codes(*weights, *activations);
+  return as_codes ? std::optional(activations->element) : std::nullopt;
+}
 
 WeightSpec spec_of(const QuantizedWeight& weight) {
   return {.scheme = weight.scheme(),
@@ -159,7 +169,7 @@ void validate(const WeightSpec& spec) {
   }
   require(0 <= spec.n && spec.n <= kMaxExtent && 1 <= spec.k && spec.k <= kMaxExtent,
           "weight: N must be 0 to 2^30 and K 1 to 2^30, got N = ", spec.n, " and K = ", spec.k);
-  if (spec.scheme.activations && spec.scheme.activations->element == DType::i8) {
+  if (spec.code_operand() == DType::i8) {
     require(spec.k <= kMaxIntegerSumLength, "weight: scheme ", spec.scheme.name(),
             " sums in int32, so K must be at most ", kMaxIntegerSumLength, ", got ", spec.k);
   }

@@ -13,6 +13,9 @@ struct WeightSpec {
   DType element = DType::bf16;
   std::int64_t n = 0;
   std::int64_t k = 0;
+  /// Of a canonical weight: whether its product adds an offset for each channel, times each token's
+  /// sum. The offsets are not in the packed buffer.
+  bool has_channel_offsets = false;
 
   /// Whether scales vary along K, so that they cannot wait for the epilogue.
   [[nodiscard]] bool has_group_scales() const {
@@ -25,11 +28,8 @@ struct WeightSpec {
   }
 
   /// The type of the activations' codes, if those enter the product as they are: i8 or e4m3 under
-  /// fp32 scales.
-  [[nodiscard]] std::optional<DType> code_operand() const {
-    const bool as_codes = scheme.activations && scheme.activations->scale_type == DType::f32;
-    return as_codes ? std::optional(scheme.activations->element) : std::nullopt;
-  }
+  /// fp32 scales, against a weight that 8-bit arithmetic can take. All others are expanded to bf16.
+  [[nodiscard]] std::optional<DType> code_operand() const;
 
   bool operator==(const WeightSpec&) const = default;
 };

@@ -15,10 +15,14 @@ void check_columns(const Tensor& tensor, std::string_view what, std::int64_t col
           " must have the shape [..., ", columns, "], got ", tensor.shape());
 }
 
-Matrix checked_output(const Linear& layer, const CheckedRows& input, const Tensor& y) {
-  if (y.dtype() != DType::i32) {
-    check_float(y.dtype(), "Linear: y");
+void check_output_type(DType dtype, std::string_view what) {
+  if (dtype != DType::i32) {
+    check_float(dtype, what);
   }
+}
+
+Matrix checked_output(const Linear& layer, const CheckedRows& input, const Tensor& y) {
+  check_output_type(y.dtype(), "Linear: y");
   check_columns(y, "Linear: y", layer.out_features());
   const Tensor& x = input.tensor;
   require(
@@ -30,9 +34,13 @@ Matrix checked_output(const Linear& layer, const CheckedRows& input, const Tenso
   return output.matrix;
 }
 
-/// Without what a product can take either way: how scales were found, and whether tokens share one.
+/// Without what a product can take either way: how scales were found, which float type they have,
+/// and whether tokens share one.
 Quantization essentials(Quantization quantization) {
   quantization.scale_rule = {};
+  if (is_float(quantization.scale_type)) {
+    quantization.scale_type = DType::f32;
+  }
   Block& outermost = quantization.outer_block ? *quantization.outer_block : quantization.block;
   if (outermost.columns == Block::kWhole) {
     outermost.rows = 1;
@@ -55,6 +63,9 @@ void check_form(const QuantizedTensor& x, const Projection& projection) {
     throw InvalidArgument(concat("Linear: a quantized x must be ", describe_activations(wanted),
                                  ", got ", describe_activations(given)));
   }
+  require(
+      x.sums || !form->needs_sums,
+      "Linear: a quantized x needs its row sums, which the weight's offsets multiply, got none");
   const Shape& shape = x.codes.shape();
   require(axis_of(x.format, shape) == std::ssize(shape) - 1,
           "Linear: x must be quantized along its last axis, got axis ", x.format.axis, " of ",
@@ -114,13 +125,16 @@ void Linear::forward(Context& context, const QuantizedTensor& x, const Tensor& y
   impl_->projection.forward(context, x, y.dtype(), checked_output(*this, codes, y));
 }
 
-void Linear::prepare(Context& context, std::int64_t max_rows, DType dtype) const {
-  check_float(dtype, "prepare: the type of x and y");
+void Linear::prepare(Context& context, std::int64_t max_rows, DType dtype,
+                     std::optional<DType> output_dtype) const {
+  const DType output = output_dtype.value_or(dtype);
+  check_float(dtype, "prepare: the type of x");
+  check_output_type(output, "prepare: the type of y");
   require(context.device() == device(), "prepare: the layer was built for ", device(),
           ", but the context is on ", context.device());
   Preparation preparation(context.impl().hardware());
   impl_->projection.prepare(preparation,
-                            {.rows = {.count = max_rows}, .input = dtype, .output = dtype});
+                            {.rows = {.count = max_rows}, .input = dtype, .output = output});
   preparation.finish(context);
 }
 

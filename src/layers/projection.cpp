@@ -76,7 +76,12 @@ bool has_aligned_rows(const Matrix& matrix, DType dtype, std::int64_t columns) {
   return matrix.is_aligned() && matrix.row_bytes >= bytes_of(dtype, columns);
 }
 
-/// Block-scaled input as it is expanded: the outer scale is left to the product.
+/// Whether a format has one-byte block scales, which go into its expanded codes.
+bool expands_with_scales(const Quantization& format) {
+  return bit_width(format.scale_type) == 8;
+}
+
+/// Input as it is expanded: the scale of a token or of the tensor is left to the product.
 BlockView expansion_of(const Matmul::Problem& call, ScaleLayout layout) {
   Quantization quantization = call.weight.scheme.activations.value();
   quantization.outer_block.reset();
@@ -85,6 +90,16 @@ BlockView expansion_of(const Matmul::Problem& call, ScaleLayout layout) {
           .values = DType::bf16,
           .quantization = quantization,
           .scale_layout = layout};
+}
+
+std::int64_t scales_per_token(const Matmul::Problem& call) {
+  const std::int64_t group = call.token_group_columns();
+  return group != 0 ? ceil_div(call.weight.k, group) : 1;
+}
+
+/// Room for every token's scales and its sum.
+std::int64_t term_count(const Matmul::Problem& call) {
+  return call.rows.count * (scales_per_token(call) + 1);
 }
 
 CodeRows code_rows_of(const Matmul::Problem& call) {
@@ -109,7 +124,7 @@ Projection::Projection(const QuantizedWeight& weight, Device device,
 Projection::Projection(const CanonicalWeight& canonical, Device device,
                        const ProjectionOptions& options)
     : spec_(canonical.remainder.spec),
-      packed_spec_(spec_of(canonical.weight)),
+      packed_spec_(canonical.spec()),
       remainder_(canonical.remainder),
       epilogue_(options.epilogue),
       kernel_(options.kernel),
@@ -118,16 +133,19 @@ Projection::Projection(const CanonicalWeight& canonical, Device device,
       bias_(upload_vector(options.bias, "Linear: the bias", spec_.n, device)),
       column_order_(upload_any(remainder_.column_order, device)),
       multipliers_(upload_any(ordered_multipliers(remainder_), device)),
-      weight_sums_(upload_any(remainder_.weight_sums, device)) {
+      weight_sums_(upload_any(remainder_.weight_sums, device)),
+      channel_offsets_(upload_any(remainder_.channel_offsets, device)) {
   require(!epilogue_.gated || spec_.n % 2 == 0, "Linear: gating needs an even N, got ", spec_.n);
   if (options.norm) {
     norm_ = options.norm->norm;
     norm_weight_ = upload_vector(options.norm->weight, "norm: the weight", spec_.k, device);
     norm_bias_ = upload_vector(options.norm->bias, "norm: the bias", spec_.k, device);
   }
-  if (packed_spec_.scheme.activations && !packed_spec_.code_operand()) {
+  if (packed_spec_.scheme.activations) {
     constexpr float kOne = 1;
-    unit_scale_ = upload(Tensor::view(&kOne, DType::f32, {1}), device);
+    const Tensor one = Tensor::view(&kOne, DType::f32, {1});
+    unit_scale_ = upload(one, device);
+    unit_code_ = upload(convert(one, DType::i8), device);
   }
 }
 
@@ -173,7 +191,9 @@ std::optional<InputForm> Projection::input_form() const {
   if (!prologue.quantization || prologue.norm || prologue.column_map != ColumnMap{}) {
     return std::nullopt;
   }
-  InputForm form = {.format = {.quantization = *prologue.quantization}, .options = {}};
+  InputForm form = {.format = {.quantization = *prologue.quantization},
+                    .options = {},
+                    .needs_sums = prologue.sums.has_value()};
   if (remainder_.input_scale) {
     form.options.scale =
         StaticScale{.value = *remainder_.input_scale, .zero_point = remainder_.input_zero_point};
@@ -203,27 +223,32 @@ void Projection::forward(Context& context, const QuantizedTensor& input, DType o
                          const Matrix& output) const {
   check_context(context);
   const Matmul::Problem call = quantized_problem(rows_of(input.codes), output_type);
-  const Quantization& format = input.format.quantization;
   Matrix values = as_matrix(input.codes, "Linear: the codes of x");
-  TokenScales scales;
   if (call.input_expanded) {
-    values =
-        expand(context, expansion_of(call, input.format.scale_layout), values, input.scales.data());
-    const bool per_token = format.outer_block && format.outer_block->rows != Block::kWhole;
-    scales = {.scales = data_of<float>(format.outer_block ? input.outer_scales : unit_scale_),
-              .token_stride = per_token ? 1 : 0};
-  } else {
-    if (!has_aligned_rows(values, call.input, spec_.k)) {
-      values = align(context, code_rows_of(call), values);
-    }
-    const std::int64_t group = call.token_group_columns();
-    const std::int64_t per_token = group != 0 ? ceil_div(spec_.k, group) : 1;
-    scales = {.scales = static_cast<const float*>(input.scales.data()),
-              .zeros = data_of<std::int32_t>(input.zeros),
-              .token_stride = format.block.rows == Block::kWhole ? 0 : per_token,
-              .group_stride = group != 0 ? 1 : 0};
+    const bool with_scales = expands_with_scales(input.format.quantization);
+    values = expand(context, expansion_of(call, input.format.scale_layout), values,
+                    with_scales ? input.scales.data() : nullptr);
+  } else if (!has_aligned_rows(values, call.input, spec_.k)) {
+    values = align(context, code_rows_of(call), values);
   }
+  const TokenScales scales = token_scales(context, call, input);
   multiply(context, call, {.input = {.values = values}, .input_scales = scales, .output = output});
+}
+
+TokenScales Projection::token_scales(Context& context, const Matmul::Problem& call,
+                                     const QuantizedTensor& input) const {
+  const Quantization& format = input.format.quantization;
+  if (expands_with_scales(format)) {
+    const bool per_token = format.outer_block && format.outer_block->rows != Block::kWhole;
+    return {.scales = data_of<float>(format.outer_block ? input.outer_scales : unit_scale_),
+            .token_stride = per_token ? 1 : 0};
+  }
+  TermWidener widen(context, term_count(call), unit_code_.value());
+  return {.scales = widen(input.scales),
+          .zeros = data_of<std::int32_t>(input.zeros),
+          .token_stride = format.block.rows == Block::kWhole ? 0 : scales_per_token(call),
+          .group_stride = call.token_group_columns() != 0 ? 1 : 0,
+          .sums = channel_offsets_ ? widen(input.sums.value()) : nullptr};
 }
 
 void Projection::check_context(const Context& context) const {
@@ -231,15 +256,24 @@ void Projection::check_context(const Context& context) const {
           ", but the context is on ", context.device());
 }
 
-void Projection::multiply(Context& context, const Matmul::Problem& call,
-                          Matmul::Operands operands) const {
-  if (call.output == DType::i32) {
-    require(call.operand() == DType::i8, "Linear: int32 output needs int8 activations, got scheme ",
-            spec_.scheme.name());
+void Projection::check_output(DType output) const {
+  if (output == DType::i32) {
+    if (packed_spec_.code_operand() != DType::i8) {
+      throw InvalidArgument(
+          concat("Linear: int32 output needs int8 activations and weights that give integer sums, "
+                 "got scheme ",
+                 spec_.scheme.name()));
+    }
     require(!bias_, "Linear: int32 output is the unscaled sums, so the layer must have no bias");
   }
+}
+
+void Projection::multiply(Context& context, const Matmul::Problem& call,
+                          Matmul::Operands operands) const {
+  check_output(call.output);
   operands.weight = static_cast<const std::byte*>(packed_.data());
   operands.weight_sums = data_of<std::int32_t>(weight_sums_);
+  operands.channel_offsets = data_of<float>(channel_offsets_);
   operands.bias = data_of<float>(bias_);
   run<Matmul>(context, call, operands, kernel_);
 }
@@ -248,8 +282,12 @@ void Projection::prepare(Preparation& preparation, const CallShape& largest) con
   require(0 <= largest.rows.count && largest.rows.count <= Preparation::kMaxRows,
           "prepare: the number of rows must be 0 to ", Preparation::kMaxRows, ", got ",
           largest.rows.count);
+  check_output(largest.output);
   const bool takes_quantized = input_form().has_value();
   Matmul::Problem call = problem(largest);
+  if (takes_quantized && !expands_with_scales(call.weight.scheme.activations.value())) {
+    TermWidener::prepare(preparation, term_count(call));
+  }
   for (; call.rows.count > 0; --call.rows.count) {
     for (const bool aligned : {true, false}) {
       call.input_aligned = aligned;
@@ -268,8 +306,9 @@ void Projection::prepare_quantized(Preparation& preparation, std::int64_t rows,
                                    DType output) const {
   const Matmul::Problem call = quantized_problem(rows, output);
   preparation.add<Matmul>(call, kernel_);
-  if (!call.input_expanded) {
-    prepare_align(preparation, code_rows_of(call));
+  if (!expands_with_scales(call.weight.scheme.activations.value())) {
+    call.input_expanded ? prepare_expand(preparation, expansion_of(call, ScaleLayout::row_major))
+                        : prepare_align(preparation, code_rows_of(call));
     return;
   }
   for (const ScaleLayout layout :

@@ -87,7 +87,11 @@ class Projection {
   [[nodiscard]] Matmul::Problem quantized_problem(std::int64_t rows, DType output) const;
   void prepare_quantized(Preparation& preparation, std::int64_t rows, DType output) const;
 
+  [[nodiscard]] TokenScales token_scales(Context& context, const Matmul::Problem& call,
+                                         const QuantizedTensor& input) const;
+
   void check_context(const Context& context) const;
+  void check_output(DType output) const;
 
   /// Adds what belongs to the weight, and runs.
   void multiply(Context& context, const Matmul::Problem& call, Matmul::Operands operands) const;
@@ -108,8 +112,11 @@ class Projection {
   std::optional<Tensor> column_order_;
   std::optional<Tensor> multipliers_;
   std::optional<Tensor> weight_sums_;
-  /// The token scale of expanded input that has no outer scale.
+  std::optional<Tensor> channel_offsets_;
+  /// The number 1, if activations are quantized: as the token scale of blocks that have no outer
+  /// scale, and as a code.
   std::optional<Tensor> unit_scale_;
+  std::optional<Tensor> unit_code_;
 };
 
 }  // namespace narrowgauge

@@ -5,7 +5,8 @@ namespace {
 
 constexpr std::int64_t kAlignment = 256;
 
-/// Where a prologue's results lie in scratch: its rows, their scales, their zeros, a measurement.
+/// Where a prologue's results lie in scratch: its rows, their scales, zeros and sums, a
+/// measurement.
 class Staging {
  public:
   explicit Staging(const Prologue::Problem& problem)
@@ -13,7 +14,8 @@ class Staging {
         scales_per_row_(problem.expands ? 1 : problem.scales_per_row()),
         scales_offset_(round_up(problem.rows.count * row_bytes_, kAlignment)),
         zeros_offset_(after(scales_offset_, problem.rows.count * scales_per_row_)),
-        largest_offset_(after(zeros_offset_, problem.rows.count)),
+        sums_offset_(after(zeros_offset_, problem.rows.count)),
+        largest_offset_(after(sums_offset_, problem.rows.count)),
         one_scale_(problem.scaling != Scaling::computed && !problem.expands) {}
 
   [[nodiscard]] std::int64_t bytes() const { return after(largest_offset_, 1); }
@@ -26,6 +28,7 @@ class Staging {
             .scales = scales,
             .zeros = reinterpret_cast<std::int32_t*>(scratch + zeros_offset_),
             .outer_scales = scales,
+            .sums = scratch + sums_offset_,
             .largest = reinterpret_cast<float*>(scratch + largest_offset_)};
   }
 
@@ -40,6 +43,7 @@ class Staging {
   std::int64_t scales_per_row_;
   std::int64_t scales_offset_;
   std::int64_t zeros_offset_;
+  std::int64_t sums_offset_;
   std::int64_t largest_offset_;
   bool one_scale_;
 };
@@ -69,6 +73,11 @@ struct RoundTrip {
   }
 };
 
+/// No kernel converts floats, but a code of 1 dequantizes to its scale.
+BlockView widening_of(DType type, std::int64_t count) {
+  return {.outer = count, .axis = 1, .quantization = {.scale_type = type}};
+}
+
 }  // namespace
 
 void measure_and_run(Context& context, const Prologue::Problem& problem,
@@ -90,10 +99,12 @@ Matmul::Operands stage(Context& context, const Matmul::Problem& problem,
 
   operands.input = {.values = staged.output};
   if (problem.has_token_scales()) {
-    operands.input_scales = {.scales = static_cast<const float*>(staged.scales),
-                             .zeros = problem.has_token_zeros() ? staged.zeros : nullptr,
-                             .token_stride = staging.token_stride(),
-                             .group_stride = problem.token_group_columns() != 0 ? 1 : 0};
+    operands.input_scales = {
+        .scales = static_cast<const float*>(staged.scales),
+        .zeros = problem.has_token_zeros() ? staged.zeros : nullptr,
+        .token_stride = staging.token_stride(),
+        .group_stride = problem.token_group_columns() != 0 ? 1 : 0,
+        .sums = prologue.sums ? static_cast<const float*>(staged.sums) : nullptr};
   }
   return operands;
 }
@@ -134,6 +145,27 @@ void prepare_align(Preparation& preparation, const CodeRows& rows) {
   prepare_expand(preparation, trip.widen);
   preparation.add<Prologue>(trip.narrow);
   preparation.reserve(Scratch::prologue, trip.bytes());
+}
+
+const float* TermWidener::operator()(const Tensor& terms) {
+  if (terms.dtype() == DType::f32 || capacity_ == 0) {
+    return static_cast<const float*>(terms.data());
+  }
+  std::byte* widened =
+      context_.impl().scratch(Scratch::layer, bytes_of(DType::f32, capacity_)) + used_bytes_;
+  used_bytes_ += bytes_of(DType::f32, terms.elements());
+  run<BlockDequantize>(context_, widening_of(terms.dtype(), terms.elements()),
+                       {.codes = {.data = static_cast<std::byte*>(one_.data()), .row_bytes = 0},
+                        .scales = terms.data(),
+                        .values = {.data = widened, .row_bytes = sizeof(float)}});
+  return reinterpret_cast<const float*>(widened);
+}
+
+void TermWidener::prepare(Preparation& preparation, std::int64_t capacity) {
+  for (const DType type : {DType::f16, DType::bf16}) {
+    preparation.add<BlockDequantize>(widening_of(type, capacity));
+  }
+  preparation.reserve(Scratch::layer, bytes_of(DType::f32, capacity));
 }
 
 }  // namespace narrowgauge

@@ -21,6 +21,9 @@ Prologue::Problem Matmul::Problem::prologue() const {
     prologue.scaling = Scaling::measured;
   }
   prologue.expands = !weight.code_operand();
+  if (weight.has_channel_offsets) {
+    prologue.sums = DType::f32;
+  }
   return prologue;
 }
 

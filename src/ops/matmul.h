@@ -12,7 +12,7 @@
 namespace narrowgauge {
 
 /// What happens to the sums, in fp32 and in this order, before the one rounding to the output type:
-/// scales, bias, activation or gating, residual.
+/// scales, channel offset x token sum, bias, activation or gating, residual.
 struct Epilogue {
   Activation activation = Activation::identity;
   /// Output j is activation(channel 2j) * channel 2j + 1.
@@ -28,6 +28,8 @@ struct TokenScales {
   const std::int32_t* zeros = nullptr;
   std::int64_t token_stride = 1;
   std::int64_t group_stride = 0;
+  /// `[rows.count]`, if the weight has channel offsets: each token's sum before it was quantized.
+  const float* sums = nullptr;
 };
 
 /// The one matrix product: output = epilogue(prologue(rows of the input) x weightᵀ).
@@ -40,11 +42,11 @@ struct TokenScales {
 ///
 /// Activations enter in one of these forms:
 ///  - floats, against floats or against i4, i8, e4m3 or e2m1 with any scales and zero points;
-///  - bf16 with a scale per token, against the same. Activations with e8m0 or e4m3 block scales
-///    are expanded to this by the prologue, exactly;
-///  - i8 with a scale and perhaps a zero point per token, against i8 per channel, or against i4
-///    with integer zero points and perhaps u8 group scales, for which (code - zero) x scale fits
-///    i8;
+///  - bf16 with a scale per token, against the same. The prologue expands to this, exactly, all
+///    quantized activations that the next two forms leave out;
+///  - i8 with a scale and perhaps a zero point per token, against i8 per channel, against i4 per
+///    channel, perhaps with integer zero points and channel offsets, or against i4 with u8 group
+///    scales, for which (code - zero) x scale fits i8;
 ///  - e4m3 with a scale per token or per 128 columns, against e4m3, e2m1, or i4 with or without
 ///    integer zero points, with a scale per channel or per group of a multiple of 32.
 ///
@@ -58,14 +60,14 @@ struct Matmul {
     WeightSpec weight;
     /// A float type, or `operand()` if the input arrives quantized.
     DType input = DType::f32;
-    /// Whether a bf16 input is block-scaled activations that have been expanded.
+    /// Whether a bf16 input is quantized activations that have been expanded.
     bool input_expanded = false;
     /// Whether `Matrix::is_aligned` holds for the input.
     bool input_aligned = true;
     std::optional<Norm> norm = {};
     Epilogue epilogue = {};
     /// A float type, also that of the residual. Or, for i8 activations and no epilogue, i32: the
-    /// sums themselves, corrected for the tokens' zero points and not scaled.
+    /// sums themselves, corrected for the tokens' zero points, without scales or channel offsets.
     DType output = DType::f32;
     Math math = Math::exact;
     ColumnMap column_map = {};
@@ -114,6 +116,8 @@ struct Matmul {
     TokenScales input_scales = {};
     /// `[n]`, if the tokens have zero points: the sum over K of each channel's integer weights.
     const std::int32_t* weight_sums = nullptr;
+    /// `[n]`, if the weight has them.
+    const float* channel_offsets = nullptr;
     /// As packed by the back end's `WeightLayout`, aligned to 256 bytes.
     const std::byte* weight = nullptr;
     /// `[n]`, or null.

@@ -103,8 +103,9 @@ struct Prologue {
     ScaleLayout scale_layout = ScaleLayout::row_major;
     /// For ROWS: f32 or f16, of each row's fp32 sum of what enters step 7, in any fixed order.
     std::optional<DType> sums = {};
-    /// For one-byte scales: the output is bf16(code * s), and `outer_scales` gets G, or 1, for
-    /// every row. No block scales are written.
+    /// The output is bf16, exactly, and `outer_scales` gets the rest of the scale for every row. No
+    /// `scales` are written. Under one-byte scales that is code * s, and G or 1. For ROWS, without
+    /// a zero point and with an f32 scale, it is the code, and s.
     bool expands = false;
     /// Without a quantization: writes nothing but `*largest`, not even the residual sum.
     bool measures = false;

@@ -54,14 +54,11 @@ TEST(Schemes, GiveQServeASecondLevelOnlyWithGroups) {
 TEST(Schemes, RefuseWhatNoKernelRuns) {
   EXPECT_REFUSED(Scheme::named("w3a16"), "unknown scheme 'w3a16'; choose from none, w8a16, w4a16");
   EXPECT_REFUSED(Scheme::named("none").with_group_size(64), "none has no weight scales");
-  EXPECT_REFUSED(Scheme::named("w8a8-int8").with_group_size(64),
-                 "w8a8-int8 (group 64) is not supported");
+  EXPECT_REFUSED(Scheme::named("w8a8-int8").with_group_size(48),
+                 "w8a8-int8 (group 48) is not supported");
   for (const std::int64_t group : {48L, -32L, 1L << 62}) {
     EXPECT_REFUSED(Scheme::named("w4a16").with_group_size(group), "multiple of 32");
   }
-  EXPECT_REFUSED(
-      validate(Scheme{.weights = Quantization{.element = i4}, .activations = Quantization{}}),
-      "int4 weights with integer zero points");
   EXPECT_REFUSED(validate(Scheme{.activations = Quantization{}}), "need quantized weights");
   EXPECT_REFUSED(Scheme::named("mxfp4").with_group_size(16), "16 under float8_e4m3fn scales");
 
@@ -76,9 +73,10 @@ TEST(Schemes, RefuseWhatNoKernelRuns) {
   const auto product = [](std::string_view preset, const Quantization& activations) {
     validate(Scheme{Scheme::named(preset).weights, activations});
   };
-  EXPECT_REFUSED(product("nvfp4", {e4m3}), "must be a multiple of 32");
-  EXPECT_REFUSED(product("w8a16", {e4m3}), "take no int8 weights");
-  EXPECT_REFUSED(product("w4a8-int8", {e4m3}), "uint8 scales or offsets");
+  for (const std::string_view preset : {"nvfp4", "w8a16", "w4a8-int8"}) {
+    EXPECT_REFUSED(product(preset, {e4m3, {.columns = 128}}), "in groups of 128 take no int8");
+  }
+  EXPECT_REFUSED(product("w4a16", {.zero_points = ZeroPoints::integer}), "with zero points need");
   EXPECT_REFUSED(product("w8a16", {i8, {.columns = 128}}), "per token or per tensor");
   EXPECT_REFUSED(product("mxfp8", {e4m3, {.columns = 64}, e8m0}), "in groups of 32");
   EXPECT_REFUSED(product("nvfp4", {e2m1, {.columns = 16}, e4m3}), "with an outer scale");

@@ -20,6 +20,8 @@ std::vector<Scheme> quantized_schemes() {
        .activations = Quantization{.zero_points = kInteger}},
       {.weights = Scheme::named("w4a8-int8").weights,
        .activations = Quantization{.block = kPerTensor, .zero_points = kInteger}},
+      {.weights = Quantization{i4, kPerRow, f16, kOffset, kPerTensor},
+       .activations = Quantization{}},
       {.weights = Scheme::named("mxfp4").weights, .activations = Quantization{.element = e4m3}}};
   for (const Quantization& weights : {
            Quantization{i4, {.columns = 32}, f16},

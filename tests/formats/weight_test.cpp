@@ -163,7 +163,9 @@ TEST(Canonical, StandsForTheSameValues) {
   Random random(2);
   for (const auto& [weight, description] : sample_weights(random)) {
     SCOPED_TRACE(description);
-    const auto [view, remainder] = canonical(weight);
+    const CanonicalWeight form = canonical(weight);
+    const QuantizedWeight& view = form.weight;
+    const WeightRemainder& remainder = form.remainder;
     expect_canonical_form(view);
     Tensor values = dequantize(view);
     if (remainder.column_order) {
@@ -172,11 +174,19 @@ TEST(Canonical, StandsForTheSameValues) {
     } else {
       EXPECT_EQ(view.codes().data(), weight.codes().data());
     }
-    // Folding a channel's two scales moves one rounding.
-    EXPECT_TRUE(all_near(values, dequantize(weight),
-                         [](const Element& element) { return std::abs(element.value) * 0x1p-22; }));
+    Values offsets = values_or_none(remainder.channel_offsets);
+    offsets.resize(weight.out_features());
+    Values sums = values_of(values);
+    for (std::int64_t i = 0; i < std::ssize(sums); ++i) {
+      sums[i] += offsets[i / weight.in_features()];
+    }
+    // Folding a channel's two scales moves one rounding, and splitting off its offset another.
+    EXPECT_TRUE(all_near(
+        tensor_of(f32, values.shape(), sums), dequantize(weight), [&](const Element& element) {
+          return (std::abs(element.value) + 2 * std::abs(offsets[element.row])) * 0x1p-22;
+        }));
     if (!description.ends_with("uneven groups")) {
-      EXPECT_EQ(spec_of(view), canonical(spec_of(weight)));
+      EXPECT_EQ(form.spec(), canonical(spec_of(weight)));
     }
   }
 }
@@ -227,6 +237,20 @@ TEST(Canonical, MovesNothingForGroupsThatAreInOrder) {
   const Scheme grouped = Scheme::named("w8a16").with_group_size(32);
   EXPECT_FALSE(canonical(with(grouped, &WeightTensors::groups, index_tensor(groups)))
                    .remainder.column_order);
+}
+
+TEST(Canonical, GivesQServesScaledZerosBackToTheBit) {
+  const Values s1 = {0x1.234p-7F, 0x1.ffcp-3F};
+  const Values sz = {round_to(f16, 13 * s1[0]), round_to(f16, 3 * s1[1])};
+  const Scheme scheme = {.weights = Quantization{i4, kPerRow, f32, ZeroPoints::offset},
+                         .activations = Quantization{}};
+  const auto [view, remainder] =
+      canonical({scheme,
+                 {.codes = tensor_of(i4, {2, 1}, {-8, 7}),
+                  .scales = tensor_of(f32, {2}, s1),
+                  .zeros = tensor_of(f32, {2}, {8 * s1[0] - sz[0], 8 * s1[1] - sz[1]})}});
+  EXPECT_EQ(values_of(dequantize(view)), Values({0, 15 * s1[1]}));
+  EXPECT_EQ(values_of(remainder.channel_offsets.value()), Values({-sz[0], -sz[1]}));
 }
 
 TEST(Canonical, KeepsTheCalibrationAndSumsIntegerWeights) {

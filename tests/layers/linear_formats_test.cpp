@@ -121,6 +121,31 @@ TEST_P(LinearFormats, TakesAllFourScaleModes) {
   }
 }
 
+TEST_P(LinearFormats, EightBitTokensMeetAnyWeight) {
+  const Quantization offsets = with_zeros(in_blocks(i4, 64, f16), ZeroPoints::offset);
+  for (const Quantization& activations : {kFp8Tokens, kFp8Tensor, kInt8Tokens}) {
+    for (const Quantization& weights : {under(kPerTensor, offsets), in_blocks(i8, 32, f16)}) {
+      check(weight_in({.weights = weights, .activations = activations}));
+    }
+  }
+}
+
+TEST_P(LinearFormats, TakesScalesOf16Bits) {
+  const Scheme expanded = {.weights = kInt8Tokens, .activations = kFp8Tokens};
+  for (const auto& [scheme, type] :
+       {std::pair(Scheme::named("w4a8-int8"), f16),
+        std::pair(Scheme::named("w8a8-fp8-tensor"), f16),
+        std::pair(Scheme::named("w8a8-fp8-block"), bf16), std::pair(expanded, f16)}) {
+    const QuantizedWeight weight = weight_in(scheme);
+    QuantizedFormat format = {.quantization = scheme.activations.value()};
+    format.quantization.scale_type = type;
+    const QuantizedTensor x = quantized(on_device(random_input()), format);
+    EXPECT_TRUE(rows_near(forward(Linear(weight, GetParam()), x),
+                          product(dequantized(x), dequantize(weight)), tolerance()))
+        << scheme.name();
+  }
+}
+
 TEST_P(LinearFormats, UsesACalibratedScaleAndZeroPoint) {
   const Scheme asymmetric = {.weights = kInt8Tokens, .activations = with_zeros(kInt8Tokens)};
   check(weight_in(asymmetric));
@@ -216,26 +241,36 @@ TEST_P(LinearFormats, GivesTheIntegerSumsThemselves) {
                         product(on_host(x.codes), weight.codes())));
   const Linear biased(weight, GetParam(), {.bias = Random(1).tensor(f32, {kN})});
   EXPECT_REFUSED(forward(biased, x, i32), "must have no bias");
+  EXPECT_REFUSED(biased.prepare(context(), kM, bf16, i32), "must have no bias");
+  const Linear grouped(weight_in(weight.scheme().with_group_size(64)), GetParam());
+  EXPECT_REFUSED(forward(grouped, x, i32), "weights that give integer sums");
 }
 
 TEST_P(LinearFormats, AllocatesNothingForQuantizedInputOncePrepared) {
-  for (const std::string_view name : {"w8a8-fp8-tensor", "nvfp4"}) {
-    const Linear layer(weight_in(Scheme::named(name)), GetParam());
+  const Scheme expanded = {.weights = kInt8Tokens, .activations = kFp8Tokens};
+  for (const auto& [scheme, output] :
+       {std::pair(Scheme::named("w8a8-fp8-tensor"), bf16), std::pair(Scheme::named("nvfp4"), f32),
+        std::pair(Scheme::named("w8a8-int8"), i32), std::pair(expanded, f16)}) {
+    const Linear layer(weight_in(scheme), GetParam());
     const Tensor x = on_device(random_input());
-    const QuantizedTensor codes = quantized(x, layer.input_form().value().format);
-    const Tensor y = context().allocate(bf16, {kM, kN});
+    QuantizedFormat format = layer.input_form().value().format;
+    if (format.quantization.scale_type == f32) {
+      format.quantization.scale_type = f16;
+    }
+    const QuantizedTensor codes = quantized(x, format);
+    const Tensor y = context().allocate(output, {kM, kN});
     context().synchronize();
     int allocations = 0;
     Context counting(GetParam(), {.allocator = [&](std::size_t bytes) {
                        ++allocations;
                        return runtime_of(GetParam()).allocate(static_cast<std::int64_t>(bytes));
                      }});
-    layer.prepare(counting, kM, bf16);
+    layer.prepare(counting, kM, bf16, output);
     allocations = 0;
     layer.forward(counting, x, y);
     layer.forward(counting, codes, y);
     counting.synchronize();
-    EXPECT_EQ(allocations, 0) << name;
+    EXPECT_EQ(allocations, 0) << scheme.name();
   }
 }
 

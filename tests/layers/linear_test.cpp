@@ -156,8 +156,7 @@ class LinearArguments : public testing::Test {
 TEST_F(LinearArguments, MustHaveTheRightTypesAndShapes) {
   EXPECT_REFUSED(call(convert(x, i8), y), "x must be float32, float16 or bfloat16, got int8");
   EXPECT_REFUSED(call(x, Tensor::allocate(i8, {4, kN})), "y must be float32");
-  EXPECT_REFUSED(call(x, Tensor::allocate(i32, {4, kN})),
-                 "needs int8 activations, got scheme w8a16");
+  EXPECT_REFUSED(call(x, Tensor::allocate(i32, {4, kN})), "give integer sums, got scheme w8a16");
   EXPECT_REFUSED(call(x.slice(1, 0, 5), y), "x must have the shape [..., 136], got [4, 5]");
   EXPECT_REFUSED(call(Tensor::allocate(f32, {}), y), "got []");
   EXPECT_REFUSED(call(x, y.slice(1, 0, 5)), "y must have the shape [..., 70]");

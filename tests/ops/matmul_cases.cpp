@@ -299,6 +299,8 @@ void add_four_bit_groups(Table& table) {
   for (const std::int64_t group : std::array<std::int64_t, 3>{32, 64, Block::kWhole}) {
     add_variant(table, "groups", Scheme::named("w4a8-fp8").with_group_size(group), {});
   }
+  add_variant(table, "groups",
+              {.weights = in_blocks(i4, Block::kWhole, f32), .activations = kInt8Tokens}, {});
   Scheme asymmetric = Scheme::named("w4a8-fp8");
   asymmetric.weights = with_zeros(asymmetric.weights.value());
   add_variant(table, "zeros", asymmetric, {.type = f16});
@@ -331,6 +333,39 @@ void add_token_terms(Table& table) {
   }
   add_variant(table, "by_group", Scheme::named("w8a8-fp8-block"),
               {.prequantized = true, .token_order = TokenOrder::by_group});
+}
+
+/// QServe per channel, whose offsets multiply the tokens' sums.
+void add_channel_offsets(Table& table) {
+  const Quantization weights = with_zeros(in_blocks(i4, Block::kWhole, f32), ZeroPoints::offset);
+  const Scheme scheme = {.weights = weights, .activations = kInt8Tokens};
+  add_sizes(table, scheme);
+  add_variant(table, "prequantized", scheme, {.prequantized = true, .bias = true});
+  add_variant(table, "shared_scale", scheme,
+              {.prequantized = true, .token_order = TokenOrder::shared});
+  add_variant(table, "static", scheme, {.type = f32, .static_scale = true});
+  add_variant(table, "int32", scheme, {.output_type = i32, .prequantized = true});
+  add_variant(table, "gated_silu", scheme,
+              {.type = f16,
+               .norm = Norm::Kind::rms,
+               .epilogue = {.activation = Activation::silu, .gated = true}});
+  add_variant(table, "token_zeros", {.weights = weights, .activations = with_zeros(kInt8Tokens)},
+              {});
+}
+
+/// 8-bit activations against weights that 8-bit arithmetic cannot take.
+void add_expanded_tokens(Table& table) {
+  const Quantization offsets = with_zeros(in_blocks(i4, 64, f16), ZeroPoints::offset);
+  const Scheme awq = {.weights = under(kPerTensor, offsets), .activations = kFp8Tokens};
+  add_variant(table, "expanded", awq, {.type = f16, .bias = true});
+  add_variant(table, "expanded_static", awq,
+              {.column_map = {.multiplied = true}, .static_scale = true});
+  add_variant(table, "expanded_prequantized", awq, {.prequantized = true});
+  add_variant(table, "expanded", {.weights = in_blocks(i8, 128, f16), .activations = kFp8Tokens},
+              {});
+  add_variant(table, "expanded", with_activations("w8a16", kFp8Tensor), {.type = f32});
+  add_variant(table, "expanded", with_activations("nvfp4", kFp8Tokens), {});
+  add_variant(table, "expanded", with_activations("w4a16", kInt8Tokens), {.norm = Norm::Kind::rms});
 }
 
 void add_column_maps(Table& table) {
@@ -378,6 +413,8 @@ std::vector<MatmulCase> make_cases() {
   add_weight_only(table);
   add_four_bit_groups(table);
   add_token_terms(table);
+  add_channel_offsets(table);
+  add_expanded_tokens(table);
   add_column_maps(table);
   add_fast_math(table);
   add_activations(table);

@@ -101,6 +101,9 @@ void MatmulInput::make_terms() {
       zeros_.push_back(random.below(400) - 200);
     }
   }
+  if (problem.weight.has_channel_offsets) {
+    sums_ = random.bells(tokens, 30);
+  }
 }
 
 void MatmulInput::place(Rig& rig, Matmul::Operands& operands) const {
@@ -112,6 +115,7 @@ void MatmulInput::place(Rig& rig, Matmul::Operands& operands) const {
   operands.input_scales = strides_;
   operands.input_scales.scales = rig.input(scales_);
   operands.input_scales.zeros = rig.input(zeros_);
+  operands.input_scales.sums = rig.input(sums_);
 }
 
 std::vector<RowSize> MatmulInput::sizes() const {

@@ -31,6 +31,7 @@ class MatmulInput {
   std::optional<Tensor> codes_;
   std::vector<float> scales_;
   std::vector<std::int32_t> zeros_;
+  std::vector<float> sums_;
   TokenScales strides_;
 };
 

@@ -65,6 +65,13 @@ double sum_tolerance(const Matmul::Problem& problem, const RowSize& x, const Row
   return tolerance + (problem.math == Math::fast ? shortcut_tolerance(problem, x, w, device) : 0);
 }
 
+/// How far a token's sum may be from the exact one: a few roundings of the most that it can be, and
+/// after a norm, the rare value that is carried to its neighbour.
+double token_sum_tolerance(const Matmul::Problem& problem, const RowSize& x) {
+  const double carried = problem.norm ? 4 * rounding_error(problem.input, x.largest) : 0;
+  return 4 * kF32Roundoff * x.euclidean * std::sqrt(problem.weight.k) + carried;
+}
+
 class MatmulTrial : public Trial {
  public:
   explicit MatmulTrial(const MatmulCase& entry)
@@ -77,6 +84,13 @@ class MatmulTrial : public Trial {
         row_sizes_(input_.sizes()) {
     if (entry.bias) {
       bias_ = Random(4).bells(entry.problem.weight.n);
+    }
+    if (entry.problem.weight.has_channel_offsets) {
+      // About the size of the channel's weights.
+      offsets_ = Random(5).bells(entry.problem.weight.n);
+      for (std::size_t channel = 0; channel < offsets_.size(); ++channel) {
+        offsets_[channel] *= static_cast<float>(channel_sizes_[channel].largest / 2);
+      }
     }
     if (entry.problem.has_token_zeros()) {
       const Tensor sums = canonical(weight_).remainder.weight_sums.value();
@@ -124,6 +138,7 @@ class MatmulTrial : public Trial {
                          entry.output);
     Matmul::Operands operands = {.input = {},
                                  .weight_sums = rig.input(weight_sums_),
+                                 .channel_offsets = rig.input(offsets_),
                                  .weight = rig.input(weight_),
                                  .bias = rig.input(bias_),
                                  .output = output.matrix};
@@ -142,8 +157,10 @@ class MatmulTrial : public Trial {
     const Matmul::Problem& problem = case_.problem;
     const auto of_channel = [&](std::int64_t channel) {
       const double bias = bias_.empty() ? 0 : std::abs(bias_[channel]);
-      return sum_tolerance(problem, row_sizes_[element.row], channel_sizes_[channel], device) +
-             16 * kF32Roundoff * bias;
+      const double offset = offsets_.empty() ? 0 : std::abs(offsets_[channel]);
+      const RowSize& x = row_sizes_[element.row];
+      return sum_tolerance(problem, x, channel_sizes_[channel], device) +
+             offset * token_sum_tolerance(problem, x) + 16 * kF32Roundoff * bias;
     };
     const double residual = case_.residual == Residual::none ? 0 : Random::kBellLimit;
     const double arithmetic = 16 * kF32Roundoff * (std::abs(element.value) + residual);
@@ -161,6 +178,7 @@ class MatmulTrial : public Trial {
   QuantizedWeight weight_;
   Tensor residual_;
   std::vector<float> bias_;
+  std::vector<float> offsets_;
   std::vector<std::int32_t> weight_sums_;
   std::vector<RowSize> channel_sizes_;
   std::vector<RowSize> row_sizes_;

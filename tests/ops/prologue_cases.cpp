@@ -113,6 +113,9 @@ void add_row_scalings(Table& table) {
   table.add("fp8_divisor", to(kFp8Tensor, bf16, Scaling::divisor));
   table.add("fp8_multiplier_clamp",
             with(to(kFp8Tensor, f16, Scaling::multiplier), &Problem::clamp, kClamp));
+  table.add("fp8_expanded", with(to(kFp8Tokens, bf16), &Problem::expands, true));
+  table.add("int8_divisor_expanded",
+            with(to(kInt8Tensor, f32, Scaling::divisor), &Problem::expands, true));
   table.add("measure", {.rows = {}, .input = bf16, .measures = true});
 }
 

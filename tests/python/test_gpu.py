@@ -127,15 +127,16 @@ def test_linear_keeps_its_place_in_torchs_stream(layer):
         assert torch.equal(layer(late), expected)
 
 
-def test_a_prepared_linear_can_be_captured(layer):
+@pytest.mark.parametrize("output", [None, torch.float32, "int32"])
+def test_a_prepared_linear_can_be_captured(layer, output):
     x, stream, graph = on_gpu(70, K), torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(stream):
-        layer.prepare(100, x.dtype)
+        layer.prepare(100, x.dtype, output)
     with torch.cuda.graph(graph, stream=stream):
-        y = layer(x)
+        y = layer(x, output)
     x.copy_(on_gpu(70, K, seed=1))
     graph.replay()
-    assert torch.equal(y, layer(x))
+    assert torch.equal(y, layer(x, output))
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

@@ -1,6 +1,7 @@
 """Layers on the caller's own codes, scales and quantized activations."""
 
 import dataclasses
+import itertools
 
 import ml_dtypes
 import numpy as np
@@ -166,6 +167,73 @@ def test_int32_sums_are_exact(device, zero_points):
     x = ops.quantize(on(device, X + 1), layer.input_quantizer)
     inputs = as_float64(x.codes) - (0 if x.zeros is None else as_float64(x.zeros))
     np.testing.assert_array_equal(as_float64(layer(x, "int32")), inputs @ codes.T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("options", list(itertools.product([False, True], repeat=4)), ids=str)
+def test_groupwise_options_are_independent(device, bits, options):
+    has_bias, has_zeros, has_multipliers, has_alpha = options
+    reach, sx, s2 = 2 ** (bits - 1), np.float32(0.02), np.float32(0.3)
+    codes, scales = integers(-reach, reach, N, K), positive(N, 5).astype(np.float16)
+    zeros = (normal(N, 5) * reach / 2).astype(np.float16) if has_zeros else None
+    multipliers = positive(K) if has_multipliers else None
+    bias = normal(N) * 100 if has_bias else None
+    weights = Quantization(
+        f"int{bits}",
+        block=(1, 64),
+        scale_type="float16",
+        zero_points="offset" if has_zeros else "none",
+        outer_block=(0, 0) if has_alpha else None,
+    )
+    scheme = Scheme(weights, Quantization(E4M3) if has_alpha else None)
+    alpha = {"outer_scales": s2, "input_scale": sx} if has_alpha else {}
+    weight = QuantizedWeight(
+        scheme, codes, scales, zeros=zeros, input_multipliers=multipliers, **alpha
+    )
+
+    x = X * multipliers if has_multipliers else X
+    x = as_float64(rounding.cast(x / sx, E4M3)) * sx * s2 if has_alpha else x
+    values = codes * as_float64(scales).repeat(64, 1)
+    values += zeros.repeat(64, 1) if has_zeros else 0
+    expected = x @ values.T + (bias if has_bias else 0)
+    # Where FP8 codes are expanded, a GPU rounds each weight to bfloat16.
+    allowed = 2**-8 if device == "cuda" and has_alpha else 1e-5
+    assert relative_error(Linear(weight, bias, device=device)(X), expected) < allowed
+
+
+def qserve_per_channel(device):
+    """A layer of a checkpoint's unsigned codes, s1 and sz, and those."""
+    u, s1 = integers(0, 16, N, K), (positive(N) / 50).astype(np.float16)
+    sz = integers(0, 16, N).astype(np.float16) * s1
+    scheme = Scheme(Quantization("int4", zero_points="offset"), Quantization("int8"))
+    scales = s1.astype(np.float32)
+    weight = QuantizedWeight(scheme, u - 8, scales, zeros=8 * scales - sz)
+    return Linear(weight, device=device), as_float64(u), as_float64(s1), as_float64(sz)
+
+
+@pytest.mark.parametrize("rows", [1, 17])
+def test_qserve_per_channel_from_floats(device, rows):
+    (layer, u, s1, sz), x = qserve_per_channel(device), X[:rows] + 0.5
+    sums = as_float64(x).sum(axis=1, keepdims=True)
+    expected = s1 * (rounding.per_token(x, np.int8) @ u.T) - sz * sums
+    assert relative_error(layer(x), expected) < 1e-5
+
+
+@pytest.mark.parametrize("scale_type", ["float32", "float16"])
+@pytest.mark.parametrize("sums", ["float32", "float16"])
+def test_qserve_per_channel_from_codes(device, scale_type, sums):
+    layer, u, s1, sz = qserve_per_channel(device)
+    to = narrowgauge.Quantizer(Quantization("int8", scale_type=scale_type), sums=sums)
+    x = ops.quantize(on(device, X + 0.5), to)
+    expected = as_float64(x.scales) * s1 * (as_float64(x.codes) @ u.T) - sz * as_float64(x.sums)
+    assert relative_error(layer(x), expected) < 1e-5
+
+
+def test_qserve_per_channel_asks_for_row_sums():
+    layer = qserve_per_channel("cpu")[0]
+    np.testing.assert_array_equal(layer(ops.quantize(X, layer.input_quantizer)), layer(X))
+    with pytest.raises(narrowgauge.InvalidArgument, match="needs its row sums"):
+        layer(ops.quantize(X, Quantization("int8")))
 
 
 def test_fast_math_gives_mx_layers_fp8_tokens():

@@ -93,7 +93,6 @@ Program program_of(const Prologue::Problem& problem, const RowsPlan& plan) {
        flag("kRegular", plan.regular),
        flag("kInShared", plan.place == RowsPlan::Place::shared_memory),
        flag("kMeasures", problem.measures),
-       type_or_absent("RowSum", problem.sums),
        layout_constant(problem.expands ? ScaleLayout::row_major : problem.scale_layout)});
   return program;
 }
@@ -174,12 +173,13 @@ std::vector<Program::Constant> prologue_constants(const Prologue::Problem& probl
                        flag("kClamps", problem.clamp.has_value()),
                        {"kScaleColumns", problem.block_columns()},
                        flag("kExpands", problem.expands),
+                       type_or_absent("RowSum", problem.sums),
                    });
   return constants;
 }
 
 bool can_fuse(const Prologue::Problem& problem) {
-  if (problem.residual || problem.sums || problem.measures) {
+  if (problem.residual || problem.measures) {
     return false;
   }
   if (!problem.quantization || problem.expands) {

@@ -72,9 +72,14 @@ Values channel_sums(const Matmul::Problem& problem, const Matmul::Operands& oper
                     const std::vector<Values>& tokens, std::int64_t channel) {
   const Values weights = decode_channel(problem, operands.weight, channel);
   const double bias = operands.bias != nullptr ? operands.bias[channel] : 0;
+  const bool adds_offset = problem.weight.has_channel_offsets && !wants_raw_sums(problem);
   Values sums(tokens.size());
-  std::ranges::transform(tokens, sums.begin(),
-                         [&](const Values& token) { return dot(token, weights) + bias; });
+  for (std::size_t row = 0; row < tokens.size(); ++row) {
+    sums[row] = dot(tokens[row], weights) + bias;
+    if (adds_offset) {
+      sums[row] += double{operands.channel_offsets[channel]} * operands.input_scales.sums[row];
+    }
+  }
   return sums;
 }
 

@@ -119,13 +119,18 @@ void quantize_row(Row& values, const Problem& problem, const Operands& operands,
     store_number(bytes(operands.sums), *problem.sums, row, static_cast<float>(sum));
   }
   const Encoding encoding = row_encoding(problem, operands.input.given, range_of(values));
-  if (owns_scale(quantization.block, row)) {
+  std::ranges::transform(values, values.begin(), encoding);
+  if (problem.expands) {
+    operands.outer_scales[row] = encoding.scale;
+    for (float& value : values) {
+      value = round_to(quantization.element, value);
+    }
+  } else if (owns_scale(quantization.block, row)) {
     store_number(bytes(operands.scales), quantization.scale_type, row, encoding.scale);
     if (encoding.zero) {
       operands.zeros[row] = *encoding.zero;
     }
   }
-  std::ranges::transform(values, values.begin(), encoding);
 }
 
 ScaleMatrix block_scales_of(const Problem& problem) {

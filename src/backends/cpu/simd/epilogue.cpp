@@ -43,6 +43,14 @@ HWY_INLINE Finisher::PanelFloats Finisher::channel_scales(std::int64_t panel) co
   return scales;
 }
 
+HWY_INLINE Finisher::PanelFloats Finisher::part_of(const float* array, std::int64_t panel) const {
+  PanelFloats part = {};
+  if (array != nullptr) {
+    widen(floats(array + panel * kPanelChannels, channels(panel)), part.data(), kPanelChannels);
+  }
+  return part;
+}
+
 template <class Result>
 PanelSums<Result> Finisher::centred(const PanelSums<std::int32_t>& sums, std::int64_t row,
                                     std::int64_t panel) const {
@@ -90,10 +98,8 @@ void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_
   }
 
   const PanelFloats scales = channel_scales(panel);
-  PanelFloats bias = {};
-  if (operands_.bias != nullptr) {
-    widen(floats(operands_.bias + first_channel, count), bias.data(), kPanelChannels);
-  }
+  const PanelFloats offsets = part_of(operands_.channel_offsets, panel);
+  const PanelFloats bias = part_of(operands_.bias, panel);
   const TokenScales& tokens = operands_.input_scales;
   const bool has_row_scales = problem_.has_token_scales() && problem_.token_group_columns() == 0;
 
@@ -101,8 +107,10 @@ void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_
     const PanelSums<float> values = as_floats(row_sums, row, panel);
     const Floats row_scale =
         splat(has_row_scales ? tokens.scales[row * tokens.token_stride] : 1.0F);
+    const Floats row_sum = splat(problem_.weight.has_channel_offsets ? tokens.sums[row] : 0.0F);
     const auto scaled = [&](std::int64_t lane) {
-      return load(&values.channels[lane]) * row_scale * load(&scales[lane]) + load(&bias[lane]);
+      const Floats addend = load(&offsets[lane]) * row_sum + load(&bias[lane]);
+      return load(&values.channels[lane]) * row_scale * load(&scales[lane]) + addend;
     };
     for (std::int64_t lane = 0; lane < count; lane += kStripLanes) {
       write({scaled(lane), scaled(lane + kLanes)}, row, first_channel + lane);

@@ -30,6 +30,9 @@ class Finisher {
   /// The scales of a weight without groups, or the outer ones of a weight with them.
   [[nodiscard]] PanelFloats channel_scales(std::int64_t panel) const;
 
+  /// A panel's part of an array `[n]`, or zeros if that is null.
+  [[nodiscard]] PanelFloats part_of(const float* array, std::int64_t panel) const;
+
   /// Integer sums less what the token's zero point has added, which may take them beyond int32.
   template <class Result>
   [[nodiscard]] PanelSums<Result> centred(const PanelSums<std::int32_t>& sums, std::int64_t row,

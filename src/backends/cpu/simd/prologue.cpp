@@ -38,7 +38,7 @@ class RowWriter {
     if (!problem_.quantization) {
       write_floats(steps.values(), problem_.input, operands_.output.row(row));
     } else if (problem_.block_columns() == 0) {
-      quantize_row(steps.values(), row);
+      quantize_row(steps, row);
     } else if (problem_.expands) {
       expand_blocks(steps, row);
     } else {
@@ -65,7 +65,8 @@ class RowWriter {
     return range;
   }
 
-  void quantize_row(std::span<float> values, std::int64_t row) const {
+  void quantize_row(const RowSteps& steps, std::int64_t row) const {
+    const std::span<float> values = steps.values();
     const Quantization& format = *problem_.quantization;
     if (problem_.sums) {
       store_number(static_cast<std::byte*>(operands_.sums), *problem_.sums, row,
@@ -73,7 +74,9 @@ class RowWriter {
     }
 
     const Encoding encoding = row_encoding(problem_, operands_.input.given, range_of(values));
-    if (has_own_scale(row)) {
+    if (problem_.expands) {
+      operands_.outer_scales[row] = encoding.scale;
+    } else if (has_own_scale(row)) {
       store_number(static_cast<std::byte*>(operands_.scales), format.scale_type, row,
                    encoding.scale);
       if (encoding.zero) {
@@ -81,7 +84,11 @@ class RowWriter {
       }
     }
     encode_row(values, encoding);
-    write_floats(values, format.element, operands_.output.row(row));
+    if (problem_.expands) {
+      write_floats(values, format.element, steps.spare());
+      read_floats(steps.spare(), format.element, values);
+    }
+    write_floats(values, problem_.output(), operands_.output.row(row));
   }
 
   [[nodiscard]] BlockView blocks() const {

@@ -37,17 +37,23 @@ struct GeluTanh {
 struct TokenTerms {
   float scale = 1.0F;
   i32 zero = 0;
+  /// Of the values before they were quantized.
+  float sum = 0.0F;
 };
 
 template <class Config>
 __device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int token) {
-  const i64 index = min(token, params.tokens - 1) * params.token_stride;
+  const int row = min(token, params.tokens - 1);
+  const i64 index = row * params.token_stride;
   TokenTerms terms;
   if constexpr (Config::kTokenScales) {
     terms.scale = params.token_scales[index];
   }
   if constexpr (Config::kTokenZeros) {
     terms.zero = params.token_zeros[index];
+  }
+  if constexpr (Config::kTokenScales && Config::kChannelOffsets) {
+    terms.sum = params.token_sums[row];
   }
   return terms;
 }
@@ -72,6 +78,7 @@ class Epilogue {
       const bool exists = channel + i < params.channels;
       scales_[i] = exists ? params.channel_scales[channel + i] * params.sum_factor : 0.0F;
       weight_sums_[i] = Config::kTokenZeros && exists ? params.weight_sums[channel + i] : 0;
+      offsets_[i] = Config::kChannelOffsets && exists ? params.channel_offsets[channel + i] : 0.0F;
       biases_[i] = exists && params.bias != nullptr ? params.bias[channel + i] : 0.0F;
       tokens_[i] = exists && !(Config::kGated && i == 1) ? params.tokens : 0;
     }
@@ -146,7 +153,9 @@ class Epilogue {
     if constexpr (kRaw) {
       return __int_as_float(static_cast<i32>(centred));
     } else {
-      return static_cast<f32>(centred) * scales_[i] * token.scale + biases_[i];
+      const float addend =
+          Config::kChannelOffsets ? fmaf(offsets_[i], token.sum, biases_[i]) : biases_[i];
+      return static_cast<f32>(centred) * scales_[i] * token.scale + addend;
     }
   }
 
@@ -166,6 +175,7 @@ class Epilogue {
   const EpilogueParams& params_;
   int column_;
   float scales_[2];
+  float offsets_[2];
   float biases_[2];
   i32 weight_sums_[2];
   /// How many tokens each of the two outputs has: all or none.

@@ -161,7 +161,7 @@ class FewRowsMatmul {
   }
 
   static __device__ TokenTerms* token_terms() {
-    __shared__ Vector<u32, 2> terms[kTokens];
+    alignas(TokenTerms) __shared__ u8 terms[kTokens * sizeof(TokenTerms)];
     return reinterpret_cast<TokenTerms*>(terms);
   }
 

@@ -19,7 +19,9 @@ struct EpilogueParams {
   const i32* token_zeros;
   i64 token_stride;
   i64 group_stride;
+  const float* token_sums;
   const i32* weight_sums;
+  const float* channel_offsets;
   const float* bias;
   const u8* residual;
   i64 residual_row_bytes;

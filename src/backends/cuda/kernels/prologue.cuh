@@ -47,7 +47,6 @@ class Prologue {
       if (segment == 0 && threadIdx.x == 0) {
         keep_terms(params, row, terms);
       }
-      keep_sum(params, row, steps.row());
       Layout::clear_padding(params.scales);
     }
   }
@@ -64,6 +63,11 @@ class Prologue {
   }
 
   static __device__ void keep_terms(const Params& params, int row, TokenTerms terms) {
+    using RowSum = typename Config::RowSum;
+    if constexpr (kPresent<RowSum>) {
+      static_cast<RowSum*>(params.sums)[row] = from_float<RowSum>(terms.sum);
+    }
+
     using Scaling = typename Config::Scaling;
     constexpr bool kForEachRow =
         kSame<Scaling, Computed> || kSame<Scaling, Bounded> || Config::kExpands;
@@ -77,16 +81,6 @@ class Prologue {
       static_cast<Scale*>(params.scales.data)[row] = from_float<Scale>(scale);
       if constexpr (Config::kZeroPoint) {
         params.zeros[row] = terms.zero;
-      }
-    }
-  }
-
-  static __device__ void keep_sum(const Params& params, int row, const Row& values) {
-    using RowSum = typename Config::RowSum;
-    if constexpr (kPresent<RowSum>) {
-      const float sum = sum_over(values, [](float x, int) { return x; });
-      if (threadIdx.x == 0) {
-        static_cast<RowSum*>(params.sums)[row] = from_float<RowSum>(sum);
       }
     }
   }

@@ -279,9 +279,18 @@ class RowPrologue {
       if constexpr (Config::kZeroPoint) {
         codes = codes.clipped(first, size());
       }
-      codes.store(output, first, Size{columns});
+      if constexpr (Config::kExpands) {
+        const auto expanded = Packed<bf16, kChunk>::of([&](int i) { return codes[i]; });
+        expanded.store(output, first, Size{columns});
+      } else {
+        codes.store(output, first, Size{columns});
+      }
     });
-    return {.scale = scale.scale, .zero = scale.zero};
+    TokenTerms terms = {.scale = scale.scale, .zero = scale.zero};
+    if constexpr (kPresent<typename Config::RowSum>) {
+      terms.sum = sum_over(row_, [](float x, int) { return x; });
+    }
+    return terms;
   }
 
   template <class KeepScale>

@@ -82,6 +82,9 @@ class TileEpilogue {
     if constexpr (Config::kTokenZeros) {
       terms.zero = __shfl_sync(kWholeWarp, terms_[own / 8].zero, own_token(own));
     }
+    if constexpr (Config::kChannelOffsets) {
+      terms.sum = __shfl_sync(kWholeWarp, terms_[own / 8].sum, own_token(own));
+    }
     return terms;
   }
 
