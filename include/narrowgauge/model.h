@@ -45,6 +45,10 @@ struct Batch {
     /// Its number in the cache. A batch names a sequence at most once.
     std::int64_t index = 0;
     std::span<const std::int32_t> tokens;
+    /// Dynamic RoPE and LongRoPE depend on the sequence's length, which is the larger of this and
+    /// the length after the step. Give it if the sequence comes in parts: LongRoPE refuses a step
+    /// that is on the other side of its original context than the steps before.
+    std::int64_t planned_length = 0;
   };
 
   std::vector<Sequence> sequences;
@@ -77,6 +81,10 @@ class Model {
 
   /// The logits of every token of one text, as fp32 `[tokens, vocabulary]` on the host.
   [[nodiscard]] Tensor logits(Context& context, std::span<const std::int32_t> tokens) const;
+
+  /// The hidden states of one text, as fp32 `[layers + 1, tokens, hidden size]` on the host: the
+  /// embedding, and then the output of each block. The final norm is not applied.
+  [[nodiscard]] Tensor hidden_states(Context& context, std::span<const std::int32_t> tokens) const;
 
   struct Impl;
   /// For the library's own use.

@@ -42,6 +42,12 @@ void bind_loading(nb::module_& module) {
           [](const Model& model, Context& context, const Tokens& tokens) {
             return model.logits(context, tokens);
           },
+          WithoutGil())
+      .def(
+          "hidden_states",
+          [](const Model& model, Context& context, const Tokens& tokens) {
+            return model.hidden_states(context, tokens);
+          },
           WithoutGil());
 
   module.def("check_config", check_config);

@@ -59,9 +59,14 @@ class Model:
 
     def logits(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
         """The logits after each token, as `[tokens, vocabulary]`. Text gets no chat template."""
-        if isinstance(tokens, str):
-            tokens = self._tokenizer.encode(tokens)
-        return _arrays.to_numpy(self._model.logits(self._context(), _values.token_ids(tokens)))
+        return _arrays.to_numpy(self._model.logits(self._context(), self._token_ids(tokens)))
+
+    def hidden_states(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
+        """The embedding and then each block's output, as `[layers + 1, tokens, hidden size]`.
+
+        Unlike in transformers, the last has not passed the final norm. Text gets no chat template.
+        """
+        return _arrays.to_numpy(self._model.hidden_states(self._context(), self._token_ids(tokens)))
 
     @overload
     def generate(
@@ -127,6 +132,9 @@ class Model:
         from narrowgauge._tokenizer import Tokenizer
 
         return Tokenizer(self._folder)
+
+    def _token_ids(self, text: str | TokenIds) -> list[int]:
+        return _values.token_ids(self._tokenizer.encode(text) if isinstance(text, str) else text)
 
     def _context(self) -> _core.Context:
         """Each run has its own, so that runs can overlap."""

@@ -76,14 +76,20 @@ void KvCache::Impl::shrink(std::int64_t sequence, std::int64_t length) noexcept 
 
 CacheTransaction::~CacheTransaction() {
   while (!undo_.empty()) {
-    cache_.shrink(undo_.back().sequence, undo_.back().length);
+    const Undo& undo = undo_.back();
+    cache_.shrink(undo.sequence, undo.length);
+    cache_.set_rope_length(undo.sequence, undo.rope_length);
     undo_.pop_back();
   }
 }
 
-void CacheTransaction::extend(std::int64_t sequence, std::int64_t tokens) {
-  undo_.push_back({.sequence = sequence, .length = cache_.length(sequence)});
+void CacheTransaction::extend(std::int64_t sequence, std::int64_t tokens,
+                              std::int64_t rope_length) {
+  undo_.push_back({.sequence = sequence,
+                   .length = cache_.length(sequence),
+                   .rope_length = cache_.rope_length(sequence)});
   cache_.extend(sequence, tokens);
+  cache_.set_rope_length(sequence, rope_length);
 }
 
 KvCache::KvCache(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}

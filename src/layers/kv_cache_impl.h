@@ -45,6 +45,14 @@ class KvCache::Impl {
   [[nodiscard]] std::int64_t length(std::int64_t sequence) const;
   [[nodiscard]] std::span<const std::int32_t> pages_of(std::int64_t sequence) const;
 
+  /// The length for which the sequence's latest keys were rotated.
+  [[nodiscard]] std::int64_t rope_length(std::int64_t sequence) const {
+    return sequences_[sequence].rope_length;
+  }
+  void set_rope_length(std::int64_t sequence, std::int64_t length) noexcept {
+    sequences_[sequence].rope_length = length;
+  }
+
   /// Makes room for more tokens, or throws and changes nothing.
   void extend(std::int64_t sequence, std::int64_t tokens);
 
@@ -54,6 +62,7 @@ class KvCache::Impl {
  private:
   struct Sequence {
     std::int64_t length = 0;
+    std::int64_t rope_length = 0;
     std::vector<std::int32_t> pages;
   };
 
@@ -76,13 +85,14 @@ class CacheTransaction {
   CacheTransaction& operator=(const CacheTransaction&) = delete;
   ~CacheTransaction();
 
-  void extend(std::int64_t sequence, std::int64_t tokens);
+  void extend(std::int64_t sequence, std::int64_t tokens, std::int64_t rope_length);
   void commit() { undo_.clear(); }
 
  private:
   struct Undo {
     std::int64_t sequence;
     std::int64_t length;
+    std::int64_t rope_length;
   };
 
   KvCache::Impl& cache_;

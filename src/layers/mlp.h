@@ -4,6 +4,7 @@
 
 #include "layers/activations.h"
 #include "layers/fused_projection.h"
+#include "layers/residual_projection.h"
 
 namespace narrowgauge {
 
@@ -11,7 +12,7 @@ namespace narrowgauge {
 /// gating.
 class Mlp {
  public:
-  Mlp(FusedProjection up, Projection down);
+  Mlp(FusedProjection up, ResidualProjection down);
 
   /// An equal layer in memory of its own.
   [[nodiscard]] Mlp clone() const { return {up_.clone(), down_.clone()}; }
@@ -23,7 +24,7 @@ class Mlp {
 
  private:
   FusedProjection up_;
-  Projection down_;
+  ResidualProjection down_;
 };
 
 }  // namespace narrowgauge

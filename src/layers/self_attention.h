@@ -5,6 +5,7 @@
 
 #include "layers/activations.h"
 #include "layers/fused_projection.h"
+#include "layers/residual_projection.h"
 #include "layers/rope.h"
 #include "ops/attention.h"
 
@@ -12,9 +13,18 @@ namespace narrowgauge {
 
 struct AttentionOptions {
   Heads heads;
-  /// Multiplies each dot product.
-  float scale = 1;
   std::optional<Rope> rope = {};
+  Score score = {};
+  Mask mask = {};
+
+  bool operator==(const AttentionOptions&) const = default;
+};
+
+/// The norm of each query head and each key head. The weights are `[head size]`, in any float type.
+struct HeadNormWeights {
+  HeadNorm norm;
+  Tensor query;
+  Tensor key;
 };
 
 /// The sequences that the rows of a call belong to, and this layer's part of their cache.
@@ -24,13 +34,14 @@ struct AttentionBatch {
   CachePages cache;
 };
 
-/// hidden += output(attention(qkv(hidden))), causal, over a paged cache. `qkv` carries the norm.
+/// hidden += output(attention(qkv(hidden))), over a paged cache. `qkv` carries the norm.
 class SelfAttention {
  public:
-  SelfAttention(FusedProjection qkv, Projection output, const AttentionOptions& options);
+  SelfAttention(FusedProjection qkv, ResidualProjection output, AttentionOptions options,
+                const std::optional<HeadNormWeights>& head_norm = {});
 
   /// An equal layer whose weights are in memory of its own.
-  [[nodiscard]] SelfAttention clone() const { return {qkv_.clone(), output_.clone(), options_}; }
+  [[nodiscard]] SelfAttention clone() const;
 
   /// Appends the rows' keys and values to the cache, which must have room for them.
   void forward(Context& context, const Activations& hidden, const AttentionBatch& batch) const;
@@ -43,9 +54,12 @@ class SelfAttention {
   [[nodiscard]] Attention::Problem attention_problem(const BatchShape& batch, DType dtype) const;
 
   FusedProjection qkv_;
-  Projection output_;
+  ResidualProjection output_;
   AttentionOptions options_;
+
+  // On the device, as fp32.
   std::optional<Tensor> frequencies_;
+  std::optional<HeadNormWeights> head_norm_;
 };
 
 }  // namespace narrowgauge

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 #include <utility>
 
@@ -26,25 +27,59 @@ class ScopedThreads {
 std::vector<std::size_t> distinct_blocks(const std::vector<BlockPlan>& blocks) {
   std::vector<std::size_t> distinct;
   for (std::size_t index = 0; index < blocks.size(); ++index) {
-    const auto has_same_formats = [&](std::size_t other) {
-      return std::ranges::equal(blocks[index].projections(), blocks[other].projections(),
+    const auto is_alike = [&](std::size_t other) {
+      return blocks[index].attention == blocks[other].attention &&
+             std::ranges::equal(blocks[index].projections(), blocks[other].projections(),
                                 [](const auto* a, const auto* b) { return same_format(*a, *b); });
     };
-    if (std::ranges::none_of(distinct, has_same_formats)) {
+    if (std::ranges::none_of(distinct, is_alike)) {
       distinct.push_back(index);
     }
   }
   return distinct;
 }
 
+std::vector<std::int64_t> rope_switches(const std::vector<BlockPlan>& blocks) {
+  std::set<std::int64_t> lengths;
+  for (const BlockPlan& block : blocks) {
+    const std::optional<Rope>& rope = block.attention.rope;
+    if (const auto* rule = rope ? std::get_if<Rope::LongRope>(&rope->scaling) : nullptr) {
+      lengths.insert(rule->original_context);
+    }
+  }
+  return {lengths.begin(), lengths.end()};
+}
+
+std::optional<HeadNormWeights> read_head_norm(const BlockPlan& plan, const WeightSource& source) {
+  if (!plan.query_norm || !plan.key_norm) {
+    return std::nullopt;
+  }
+  return HeadNormWeights{.norm = {.epsilon = plan.query_norm->norm.epsilon},
+                         .query = read_norm(*plan.query_norm, source).weight,
+                         .key = read_norm(*plan.key_norm, source).weight};
+}
+
 }  // namespace
 
+EmbeddingTables build_embedding(const DecoderPlan& plan, const WeightSource& source,
+                                Device device) {
+  EmbeddingTables tables = build_embedding(plan.embedding, source, device);
+  tables.scale = plan.config.embedding_scale;
+  return tables;
+}
+
 DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source, Device device) {
+  const auto build_last = [&](const ProjectionPlan& projection,
+                              const std::optional<NormPlan>& norm) {
+    return ResidualProjection(build_projection(projection, source, device),
+                              norm ? std::optional(read_norm(*norm, source)) : std::nullopt);
+  };
   return {
       .attention = {build_fused_projection(plan.qkv, source, device),
-                    build_projection(plan.output, source, device), plan.attention},
+                    build_last(plan.output, plan.output_norm), plan.attention,
+                    read_head_norm(plan, source)},
       .mlp = {build_fused_projection(plan.up, source, device),
-              build_projection(plan.down, source, device)},
+              build_last(plan.down, plan.down_norm)},
   };
 }
 
@@ -63,12 +98,12 @@ Model build_model(const DecoderPlan& plan, const WeightSource& source, const Loa
   // The largest tensors go first, so that their temporary copies do not add to the peak.
   Projection head = build_projection(plan.head, source, plan.device);
   report_part();
-  EmbeddingTables embedding = build_embedding(plan.embedding, source, plan.device);
+  EmbeddingTables embedding = build_embedding(plan, source, plan.device);
   report_part();
 
   std::vector<DecoderBlock> blocks;
   for (const BlockPlan& block : plan.blocks) {
-    if (source.repeats_blocks() && !blocks.empty()) {
+    if (source.repeats_blocks() && !blocks.empty() && block.attention == plan.blocks[0].attention) {
       blocks.push_back({blocks[0].attention.clone(), blocks[0].mlp.clone()});
     } else {
       blocks.push_back(build_block(block, source, plan.device));
@@ -83,6 +118,7 @@ Model build_model(const DecoderPlan& plan, const WeightSource& source, const Loa
       .blocks = std::move(blocks),
       .distinct_blocks = distinct_blocks(plan.blocks),
       .head = std::move(head),
+      .rope_switches = rope_switches(plan.blocks),
   }));
 }
 

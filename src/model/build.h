@@ -5,6 +5,9 @@
 
 namespace narrowgauge {
 
+[[nodiscard]] EmbeddingTables build_embedding(const DecoderPlan& plan, const WeightSource& source,
+                                              Device device);
+
 /// Reads, quantizes and packs one block. Only the packed weights outlive the call.
 [[nodiscard]] DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source,
                                        Device device);

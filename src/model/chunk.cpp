@@ -14,7 +14,8 @@ struct Offsets {
         sequence_of(positions + shape.tokens),
         first_token(sequence_of + shape.tokens),
         cached(first_token + shape.sequences + 1),
-        last_rows(cached + shape.sequences),
+        lengths(cached + shape.sequences),
+        last_rows(lengths + shape.sequences),
         page_table(last_rows + shape.sequences),
         end(page_table + shape.sequences * table_stride) {}
 
@@ -24,6 +25,7 @@ struct Offsets {
   std::int64_t sequence_of;
   std::int64_t first_token;
   std::int64_t cached;
+  std::int64_t lengths;
   std::int64_t last_rows;
   std::int64_t page_table;
   std::int64_t end;
@@ -42,7 +44,13 @@ BatchShape shape_of(const Chunk& chunk) {
 
 }  // namespace
 
-std::vector<Chunk> split_batch(const Batch& batch, const KvCache& cache, std::int64_t max_tokens) {
+std::int64_t rope_length(const Batch::Sequence& sequence, const KvCache::Impl& cache) {
+  return std::max(sequence.planned_length,
+                  cache.length(sequence.index) + std::ssize(sequence.tokens));
+}
+
+std::vector<Chunk> split_batch(const Batch& batch, const KvCache::Impl& cache,
+                               std::int64_t max_tokens) {
   std::vector<Chunk> chunks;
   std::int64_t room = 0;
   for (const Batch::Sequence& sequence : batch.sequences) {
@@ -84,6 +92,7 @@ PackedChunk::PackedChunk(const Chunk& chunk, const KvCache::Impl& cache) : shape
 
     words[offsets.first_token + index + 1] = row;
     words[offsets.cached + index] = cached;
+    words[offsets.lengths + index] = static_cast<std::int32_t>(cache.rope_length(run.sequence));
     if (run.is_last) {
       words[offsets.last_rows + last_row_count_++] = row - 1;
     }
@@ -107,6 +116,7 @@ ChunkTables PackedChunk::tables_at(const std::byte* copy) const {
               .cached = words + offsets.cached,
               .sequence_of = words + offsets.sequence_of,
               .positions = words + offsets.positions,
+              .lengths = words + offsets.lengths,
               .page_table = words + offsets.page_table,
               .table_stride = offsets.table_stride,
           },

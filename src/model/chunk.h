@@ -23,8 +23,11 @@ struct Run {
 /// The part of a batch that goes through the layers together.
 using Chunk = std::vector<Run>;
 
+/// The length for which a sequence's new tokens are rotated. The cache does not hold them yet.
+[[nodiscard]] std::int64_t rope_length(const Batch::Sequence& sequence, const KvCache::Impl& cache);
+
 /// Splits a batch, in order, before the cache is extended for it. No run is empty.
-[[nodiscard]] std::vector<Chunk> split_batch(const Batch& batch, const KvCache& cache,
+[[nodiscard]] std::vector<Chunk> split_batch(const Batch& batch, const KvCache::Impl& cache,
                                              std::int64_t max_tokens);
 
 /// A chunk as kernels see it: tables in device memory.

@@ -6,18 +6,22 @@
 #include <vector>
 
 #include "checkpoint/json.h"
-#include "layers/rope.h"
-#include "ops/attention.h"
-#include "ops/matmul.h"
+#include "layers/self_attention.h"
 
 namespace narrowgauge {
 
-/// Where a family keeps its modules. A module's tensors are its ".weight" and ".bias".
+/// Where a family keeps its modules. A module's tensors are its ".weight" and ".bias". An
+/// empty name means that the family has no such module.
 struct ModuleNames {
-  /// Precedes every name but the head's, unless the checkpoint was saved without its head.
-  std::string_view prefix;
+  /// What precedes the head's name, and all the others. It depends on the class that saved them.
+  struct Root {
+    std::string_view body;
+    std::string_view head = {};
+  };
+
+  /// The usual one first.
+  std::vector<Root> roots;
   std::string_view token_embedding;
-  /// Empty unless positions are learned.
   std::string_view position_embedding = {};
   std::string_view final_norm;
   std::string_view head = "lm_head";
@@ -27,19 +31,30 @@ struct ModuleNames {
   std::string_view attention_norm;
   /// Three modules, or one that holds them all.
   std::vector<std::string_view> qkv;
+  std::string_view query_norm = {};
+  std::string_view key_norm = {};
   std::string_view attention_output;
+  std::string_view attention_output_norm = {};
   std::string_view mlp_norm;
-  /// The gate, if there is one, and then up.
+  /// The gate, if there is one, and then up; or one module that holds both.
   std::vector<std::string_view> up;
   std::string_view down;
+  std::string_view mlp_output_norm = {};
   /// Whether the blocks' weights are stored as `[K, N]`.
   bool transposed = false;
 
-  /// How the names of tensors that are not weights end. Old checkpoints carry them.
-  std::vector<std::string_view> buffers = {};
+  /// Parts of the names of tensors that are of no use: old buffers, and models of other media.
+  std::vector<std::string_view> unused = {};
 };
 
-/// The one decoder: embedding, pre-norm blocks of attention and MLP, final norm and head. A family
+/// Which projections have a bias.
+struct Biases {
+  bool qkv = false;
+  bool output = false;
+  bool mlp = false;
+};
+
+/// The one decoder: embedding, blocks of attention and MLP, final norm and head. A family
 /// is a way to fill this in from config.json.
 struct DecoderConfig {
   std::string_view family = {};
@@ -50,16 +65,18 @@ struct DecoderConfig {
   std::int64_t max_positions = 0;
 
   Heads heads = {};
-  std::optional<Rope> rope = {};
-  float attention_scale = 1;
-  /// Whether block i divides the scale by i + 1.
-  bool scale_by_depth = false;
+  /// One for each layer.
+  std::vector<AttentionOptions> attention = {};
 
   /// A layer norm has a bias; an RMS norm has none.
   Norm norm = {};
+  /// Added to every norm's stored weight.
+  float norm_weight_offset = 0;
   Activation activation = Activation::silu;
-  bool attention_bias = false;
-  bool mlp_bias = false;
+  bool gated = false;
+  Biases biases = {};
+  float embedding_scale = 1;
+  std::optional<float> logit_softcap = {};
   /// Whether the head and the token embedding may be stored as one tensor.
   bool tied_embeddings = false;
 

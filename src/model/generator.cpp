@@ -34,7 +34,7 @@ class Generator::Impl {
         options_(std::move(options)),
         budget_(
             std::min(options_.max_tokens, model_.description().max_context - std::ssize(prompt))),
-        pending_(prompt.begin(), prompt.end()),
+        text_(prompt.begin(), prompt.end()),
         cache_(model_.make_cache({.tokens = std::ssize(prompt) + budget_})),
         logits_(context.allocate(DType::f32, {1, model_.description().vocabulary})),
         picked_(context.allocate(DType::i32, {1})) {
@@ -55,7 +55,7 @@ class Generator::Impl {
       return std::nullopt;
     }
 
-    model_.step(context_, {.sequences = {{.tokens = pending_}}}, cache_, logits_);
+    catch_up();
     const std::int32_t token = sample();
     overflowed_ = token < 0;
     check_overflow();
@@ -63,7 +63,7 @@ class Generator::Impl {
       finish_reason_ = FinishReason::stop_token;
       return std::nullopt;
     }
-    pending_ = {token};
+    text_.push_back(token);
     ++generated_;
     return token;
   }
@@ -79,6 +79,16 @@ class Generator::Impl {
         .top_k = options_.top_k,
         .top_p = options_.top_p,
     };
+  }
+
+  /// Shows the model the tokens that are not in its cache: the prompt at first, then the latest
+  /// one, and all of them again if the text has outgrown the rotation of the cached keys.
+  void catch_up() {
+    if (model_.impl().rope_switch_between(cache_.length(0), std::ssize(text_))) {
+      cache_.release(0);
+    }
+    const Batch batch = {.sequences = {{.tokens = std::span(text_).subspan(cache_.length(0))}}};
+    model_.step(context_, batch, cache_, logits_);
   }
 
   /// Only the token's id leaves the device.
@@ -114,8 +124,8 @@ class Generator::Impl {
   GenerationOptions options_;
   /// The most tokens that the options and the context allow.
   std::int64_t budget_;
-  /// Tokens that the model has yet to see: the prompt at first, and then the latest one.
-  std::vector<std::int32_t> pending_;
+  /// The prompt, and what has been generated.
+  std::vector<std::int32_t> text_;
   KvCache cache_;
   Tensor logits_;
   Tensor picked_;

@@ -2,39 +2,10 @@
 #include <utility>
 
 #include "core/check.h"
-#include "model/chunk.h"
-#include "model/model_impl.h"
+#include "model/pass.h"
 
 namespace narrowgauge {
 namespace {
-
-/// The most tokens that go through the layers together: enough to keep the device's products busy,
-/// and few enough to bound scratch.
-std::int64_t chunk_tokens(Device device) {
-  return device.is_host() ? 512 : 4096;
-}
-
-std::int64_t hidden_row_bytes(const Model::Impl& model) {
-  return aligned_row_bytes(model.description.dtype, model.description.hidden_size);
-}
-
-/// The model's scratch holds a chunk's hidden states, and then its tables.
-std::int64_t scratch_bytes(const Model::Impl& model, const BatchShape& shape) {
-  return shape.tokens * hidden_row_bytes(model) + PackedChunk::max_bytes(shape);
-}
-
-Embedding::Problem embedding_problem(const Model::Impl& model, std::int64_t tokens) {
-  return {
-      .tokens = tokens,
-      .columns = model.description.hidden_size,
-      .table = model.embedding.tokens.dtype(),
-      .output = model.description.dtype,
-  };
-}
-
-CallShape head_call(const Model::Impl& model, Rows rows) {
-  return {.rows = rows, .input = model.description.dtype, .output = DType::f32};
-}
 
 void check_companions(std::string_view operation, const Model::Impl& model, const Context& context,
                       const KvCache& cache) {
@@ -43,14 +14,32 @@ void check_companions(std::string_view operation, const Model::Impl& model, cons
           ": the cache was made by a model of another shape, type or device");
 }
 
+void check_rope_length(const Model::Impl& model, const Batch::Sequence& sequence,
+                       const KvCache::Impl& cache) {
+  const std::int64_t max_context = model.description.max_context;
+  require(sequence.planned_length >= 0 && sequence.planned_length <= max_context,
+          "step: planned_length must be from 0 to the model's context of ", max_context,
+          ", but is ", sequence.planned_length);
+  if (cache.length(sequence.index) == 0 || sequence.tokens.empty()) {
+    return;
+  }
+  const std::int64_t before = cache.rope_length(sequence.index);
+  const std::int64_t after = rope_length(sequence, cache);
+  const std::optional<std::int64_t> crossed = model.rope_switch_between(before, after);
+  require(!crossed, "step: the keys of sequence ", sequence.index, " were rotated for a length of ",
+          before, ", and do not suit ", after, ", as LongRoPE changes beyond ", crossed.value_or(0),
+          "; release the sequence and step all its tokens again, or give a planned_length");
+}
+
 /// Returns the rows of logits that the batch yields.
-std::int64_t check_batch(const ModelDescription& model, const Batch& batch, const KvCache& cache) {
+std::int64_t check_batch(const Model::Impl& model, const Batch& batch, const KvCache& cache) {
   std::vector<bool> seen(cache.sequences());
   std::int64_t rows = 0;
   for (const Batch::Sequence& sequence : batch.sequences) {
-    check_tokens("step", model, sequence.tokens, cache.length(sequence.index));
+    check_tokens("step", model.description, sequence.tokens, cache.length(sequence.index));
     require(!seen[sequence.index], "step: the batch names sequence ", sequence.index, " twice");
     seen[sequence.index] = true;
+    check_rope_length(model, sequence, cache.impl());
 
     const std::int64_t count = std::ssize(sequence.tokens);
     rows += batch.logits == LogitRows::all ? count : std::min<std::int64_t>(count, 1);
@@ -67,71 +56,16 @@ void check_logits(const ModelDescription& model, const Tensor& logits, std::int6
           ", but the logits are on ", logits.device());
 }
 
-void embed(const Model::Impl& model, Context& context, const ChunkTables& tables,
-           const Activations& hidden) {
-  const std::optional<Tensor>& positions = model.embedding.positions;
-  run<Embedding>(
-      context, embedding_problem(model, hidden.rows),
-      {
-          .tokens = tables.tokens,
-          .token_table = as_matrix(model.embedding.tokens, "the token table"),
-          .positions = tables.batch.positions,
-          .position_table = positions ? as_matrix(*positions, "the position table") : Matrix{},
-          .output = hidden.values,
-      });
-}
-
-/// Where a step's logits go. Each chunk fills the next rows.
-struct LogitWriter {
-  LogitRows wanted;
-  Matrix unwritten;
-};
-
-void run_chunk(const Model::Impl& model, Context& context, const Chunk& chunk,
-               const KvCache::Impl& cache, LogitWriter& logits) {
-  const PackedChunk packed(chunk, cache);
-  const BatchShape& shape = packed.shape();
-  Context::Impl& device = context.impl();
-  const Activations hidden = {
-      .values = {device.scratch(Scratch::model, scratch_bytes(model, shape)),
-                 hidden_row_bytes(model)},
-      .rows = shape.tokens,
-      .dtype = model.description.dtype,
-  };
-  std::byte* table_memory = hidden.values.row(hidden.rows);
-  device.runtime().copy(packed.bytes(), table_memory, device.stream());
-  const ChunkTables tables = packed.tables_at(table_memory);
-
-  embed(model, context, tables, hidden);
+/// Calls `observe()` after the embedding, and after each block.
+template <class Observe>
+void run_blocks(const Model::Impl& model, const Pass& pass, Observe observe) {
+  pass.embed(model.embedding);
+  observe();
   for (std::int64_t layer = 0; layer < std::ssize(model.blocks); ++layer) {
-    const DecoderBlock& block = model.blocks[layer];
-    block.attention.forward(context, hidden,
-                            {.shape = shape, .tables = tables.batch, .cache = cache.layer(layer)});
-    block.mlp.forward(context, hidden);
+    pass.run(model.blocks[layer].attention, layer);
+    pass.run(model.blocks[layer].mlp);
+    observe();
   }
-
-  const std::int64_t count =
-      logits.wanted == LogitRows::all ? hidden.rows : packed.last_row_count();
-  const Rows rows = {.count = count, .gathered = count != hidden.rows};
-  model.head.forward(context, head_call(model, rows),
-                     {.input = hidden.values,
-                      .gather = rows.gathered ? tables.last_rows : nullptr,
-                      .output = logits.unwritten});
-  logits.unwritten.data = logits.unwritten.row(count);
-}
-
-/// Adds all that `run_chunk` does before the head.
-void prepare_blocks(const Model::Impl& model, Preparation& preparation, const BatchShape& shape) {
-  preparation.reserve(Scratch::model, scratch_bytes(model, shape));
-  preparation.add<Embedding>(embedding_problem(model, shape.tokens));
-  for (const std::size_t index : model.distinct_blocks) {
-    model.blocks[index].attention.prepare(preparation, shape, model.description.dtype);
-    model.blocks[index].mlp.prepare(preparation, shape.tokens, model.description.dtype);
-  }
-}
-
-void prepare_head(const Model::Impl& model, Preparation& preparation, Rows rows) {
-  preparation.add<Matmul>(model.head.problem(head_call(model, rows)));
 }
 
 /// A shape that no chunk of a step within `limits` exceeds in any respect.
@@ -151,15 +85,22 @@ BatchShape largest_chunk(const ModelDescription& model, const KvCache::Impl& cac
 
 }  // namespace
 
+std::optional<std::int64_t> Model::Impl::rope_switch_between(std::int64_t first,
+                                                             std::int64_t second) const {
+  const auto found = std::ranges::find_if(
+      rope_switches, [&](std::int64_t length) { return (first > length) != (second > length); });
+  return found != rope_switches.end() ? std::optional(*found) : std::nullopt;
+}
+
 void prepare_sequence(const Model::Impl& model, Preparation& preparation,
                       std::int64_t prompt_tokens, std::int64_t max_length) {
   const std::int64_t first_chunk = std::min(prompt_tokens, chunk_tokens(model.description.device));
   const std::int64_t last_chunk = (prompt_tokens - 1) % first_chunk + 1;
   for (const std::int64_t tokens : {first_chunk, last_chunk, std::int64_t{1}}) {
-    prepare_blocks(
+    Pass::prepare_blocks(
         model, preparation,
         {.sequences = 1, .tokens = tokens, .max_new_tokens = tokens, .max_keys = max_length});
-    prepare_head(model, preparation, {.count = 1, .gathered = tokens > 1});
+    Pass::prepare_head(model, preparation, {.count = 1, .gathered = tokens > 1});
   }
 }
 
@@ -193,18 +134,12 @@ KvCache Model::make_cache(const CacheOptions& options) const {
 
 void Model::step(Context& context, const Batch& batch, KvCache& cache, const Tensor& logits) const {
   check_companions("step", *impl_, context, cache);
-  check_logits(description(), logits, check_batch(description(), batch, cache));
-  LogitWriter writer = {.wanted = batch.logits, .unwritten = as_matrix(logits, "step: logits")};
-  const std::vector<Chunk> chunks = split_batch(batch, cache, chunk_tokens(device()));
-
-  CacheTransaction transaction(cache.impl());
-  for (const Batch::Sequence& sequence : batch.sequences) {
-    transaction.extend(sequence.index, std::ssize(sequence.tokens));
-  }
-  for (const Chunk& chunk : chunks) {
-    run_chunk(*impl_, context, chunk, cache.impl(), writer);
-  }
-  transaction.commit();
+  check_logits(description(), logits, check_batch(*impl_, batch, cache));
+  Matrix unwritten = as_matrix(logits, "step: logits");
+  Pass::for_each(description(), context, batch, cache.impl(), [&](const Pass& pass) {
+    run_blocks(*impl_, pass, [] {});
+    unwritten.data = unwritten.row(pass.run_head(impl_->head, batch.logits, unwritten));
+  });
 }
 
 void Model::prepare(Context& context, const KvCache& cache, const StepLimits& limits) const {
@@ -214,27 +149,27 @@ void Model::prepare(Context& context, const KvCache& cache, const StepLimits& li
   const BatchShape largest = largest_chunk(description(), cache.impl(), limits);
 
   Preparation preparation(context.impl().hardware());
-  prepare_blocks(model, preparation, largest);
+  Pass::prepare_blocks(model, preparation, largest);
   for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
     // Attention depends on how the tokens are shared out, so both extremes are added.
     BatchShape concentrated = largest;
     concentrated.tokens = tokens;
     concentrated.max_new_tokens = std::min(tokens, largest.max_new_tokens);
     concentrated.sequences = ceil_div(tokens, concentrated.max_new_tokens);
-    prepare_blocks(model, preparation, concentrated);
+    Pass::prepare_blocks(model, preparation, concentrated);
 
     BatchShape spread = concentrated;
     spread.sequences = std::min(tokens, largest.sequences);
     spread.max_new_tokens = ceil_div(tokens, spread.sequences);
     if (spread != concentrated) {
-      prepare_blocks(model, preparation, spread);
+      Pass::prepare_blocks(model, preparation, spread);
     }
 
     if (tokens <= largest.sequences) {
-      prepare_head(model, preparation, {.count = tokens, .gathered = true});
+      Pass::prepare_head(model, preparation, {.count = tokens, .gathered = true});
     }
     if (tokens <= largest.sequences || limits.logits == LogitRows::all) {
-      prepare_head(model, preparation, {.count = tokens});
+      Pass::prepare_head(model, preparation, {.count = tokens});
     }
   }
   preparation.finish(context);
@@ -256,12 +191,37 @@ Tensor Model::logits(Context& context, std::span<const std::int32_t> tokens) con
   KvCache cache = make_cache({.tokens = count});
   for (std::int64_t begin = 0; begin < count; begin += stride) {
     const std::int64_t rows = std::min(stride, count - begin);
-    const Batch batch = {.sequences = {{.tokens = tokens.subspan(begin, rows)}},
-                         .logits = LogitRows::all};
+    const Batch batch = {
+        .sequences = {{.tokens = tokens.subspan(begin, rows), .planned_length = count}},
+        .logits = LogitRows::all};
     const Tensor part = staging.slice(0, 0, rows);
     step(context, batch, cache, part);
     context.copy(part, result.slice(0, begin, begin + rows));
   }
+  return result;
+}
+
+Tensor Model::hidden_states(Context& context, std::span<const std::int32_t> tokens) const {
+  const ModelDescription& model = description();
+  check_context("hidden_states", model, context);
+  check_tokens("hidden_states", model, tokens);
+  const std::int64_t count = std::ssize(tokens);
+  Tensor result = Tensor::allocate(DType::f32, {model.layers + 1, count, model.hidden_size});
+  if (count == 0) {
+    return result;
+  }
+
+  KvCache cache = make_cache({.tokens = count});
+  std::int64_t done = 0;
+  const auto record = [&](const Pass& pass) {
+    std::int64_t layer = 0;
+    run_blocks(*impl_, pass, [&] {
+      pass.read_hidden(result.slice(0, layer, layer + 1).slice(1, done, done + pass.tokens()));
+      ++layer;
+    });
+    done += pass.tokens();
+  };
+  Pass::for_each(model, context, {.sequences = {{.tokens = tokens}}}, cache.impl(), record);
   return result;
 }
 

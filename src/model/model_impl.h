@@ -22,6 +22,8 @@ struct DecoderBlock {
 struct EmbeddingTables {
   Tensor tokens;
   std::optional<Tensor> positions = {};
+  /// Multiplies the tokens' rows.
+  float scale = 1;
 };
 
 struct Model::Impl {
@@ -29,10 +31,17 @@ struct Model::Impl {
   CacheLayout cache_layout;
   EmbeddingTables embedding;
   std::vector<DecoderBlock> blocks;
-  /// The first block of each format. The others run the same kernels.
+  /// The first block of each format and kind of attention. The others run the same kernels.
   std::vector<std::size_t> distinct_blocks;
   /// Carries the final norm.
   Projection head;
+  /// The lengths beyond which a layer rotates by another table, so that keys from before are of no
+  /// use after.
+  std::vector<std::int64_t> rope_switches;
+
+  /// Such a length that lies between these two, if there is one.
+  [[nodiscard]] std::optional<std::int64_t> rope_switch_between(std::int64_t first,
+                                                                std::int64_t second) const;
 };
 
 /// Adds the steps of one sequence: its prompt, and then single tokens up to `max_length`. That is

@@ -11,6 +11,8 @@ struct NormPlan {
   Norm norm;
   TensorRequest weight;
   std::optional<TensorRequest> bias = {};
+  /// Added to the weight.
+  float weight_offset = 0;
 };
 
 [[nodiscard]] NormWeights read_norm(const NormPlan& plan, const WeightSource& source);

@@ -1,5 +1,7 @@
 #include "model/plan.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "core/parallel.h"
 
@@ -19,6 +21,13 @@ void validate(const LoadOptions& options, const DecoderConfig& config) {
           kMaxThreads, ", but is ", options.threads);
 }
 
+ModuleNames::Root find_root(const ModuleNames& names, const WeightSource& source) {
+  const auto found = std::ranges::find_if(names.roots, [&](const ModuleNames::Root& root) {
+    return source.contains(concat(root.body, names.final_norm, ".weight"));
+  });
+  return found != names.roots.end() ? *found : names.roots.front();
+}
+
 class Planner {
  public:
   Planner(const DecoderConfig& config, const WeightSource& source, const LoadOptions& options,
@@ -27,7 +36,7 @@ class Planner {
         names_(config.names),
         options_(options),
         device_(device),
-        prefix_(source.contains(concat(names_.final_norm, ".weight")) ? "" : names_.prefix),
+        root_(find_root(names_, source)),
         modules_(source, options, device, vocabulary()) {}
 
   DecoderPlan plan() {
@@ -43,17 +52,18 @@ class Planner {
       plan.blocks.push_back(block(index));
     }
     plan.head = modules_.head();
-    plan.head.norm = norm(concat(prefix_, names_.final_norm));
+    plan.head.norm = norm(root_.body, names_.final_norm, config_.hidden_size);
+    plan.head.epilogue = {.softcap = config_.logit_softcap};
 
     plan.parameters = modules_.parameters();
-    plan.warnings = modules_.warnings(names_.buffers);
+    plan.warnings = modules_.warnings(names_.unused);
     return plan;
   }
 
  private:
   [[nodiscard]] Vocabulary vocabulary() const {
-    return {.embedding = concat(prefix_, names_.token_embedding),
-            .head = std::string(names_.head),
+    return {.embedding = concat(root_.body, names_.token_embedding),
+            .head = concat(root_.head, names_.head),
             .shape = {config_.vocabulary, config_.hidden_size},
             .tied = config_.tied_embeddings};
   }
@@ -62,60 +72,67 @@ class Planner {
     if (names_.position_embedding.empty()) {
       return std::nullopt;
     }
-    return TensorRequest{.name = concat(prefix_, names_.position_embedding, ".weight"),
+    return TensorRequest{.name = concat(root_.body, names_.position_embedding, ".weight"),
                          .shape = {config_.max_positions, config_.hidden_size}};
   }
 
-  NormPlan norm(const std::string& module) {
-    NormPlan plan = {.norm = config_.norm, .weight = {module + ".weight", {config_.hidden_size}}};
+  /// None if the name is empty.
+  std::optional<NormPlan> norm(std::string_view parent, std::string_view name, std::int64_t size) {
+    if (name.empty()) {
+      return std::nullopt;
+    }
+    NormPlan plan = {.norm = config_.norm,
+                     .weight = {concat(parent, name, ".weight"), {size}},
+                     .weight_offset = config_.norm_weight_offset};
     modules_.claim(plan.weight);
     if (config_.norm.kind == Norm::Kind::layer) {
-      plan.bias = {module + ".bias", {config_.hidden_size}};
+      plan.bias = {concat(parent, name, ".bias"), {size}};
       modules_.claim(*plan.bias);
     }
     return plan;
   }
 
   BlockPlan block(std::int64_t index) {
-    const std::string path = concat(prefix_, names_.blocks, '.', index, '.');
+    const std::string path = concat(root_.body, names_.blocks, '.', index, '.');
     const std::int64_t hidden = config_.hidden_size;
     const std::int64_t queries = config_.heads.query * config_.heads.size;
     const std::int64_t keys = config_.heads.key_value * config_.heads.size;
-    const float depth = config_.scale_by_depth ? static_cast<float>(index + 1) : 1;
-    const bool gated = names_.up.size() == 2;
+    const bool gated = config_.gated;
 
     BlockPlan plan = {
-        .attention = {.heads = config_.heads,
-                      .scale = config_.attention_scale / depth,
-                      .rope = config_.rope},
+        .attention = config_.attention[index],
         .qkv = modules_.projection("qkv", {.parent = path,
                                            .names = names_.qkv,
                                            .outputs = {queries, keys, keys},
                                            .inputs = hidden,
-                                           .biased = config_.attention_bias,
+                                           .biased = config_.biases.qkv,
                                            .transposed = names_.transposed}),
         .output = modules_.projection("output", {.parent = path,
                                                  .names = {names_.attention_output},
                                                  .outputs = {hidden},
                                                  .inputs = queries,
-                                                 .biased = config_.attention_bias,
+                                                 .biased = config_.biases.output,
                                                  .transposed = names_.transposed}),
         .up = modules_.projection(gated ? "gate_up" : "up",
                                   {.parent = path,
                                    .names = names_.up,
-                                   .outputs = std::vector(names_.up.size(), config_.mlp_size),
+                                   .outputs = std::vector(gated ? 2 : 1, config_.mlp_size),
                                    .inputs = hidden,
-                                   .biased = config_.mlp_bias,
+                                   .biased = config_.biases.mlp,
                                    .transposed = names_.transposed}),
         .down = modules_.projection("down", {.parent = path,
                                              .names = {names_.down},
                                              .outputs = {hidden},
                                              .inputs = config_.mlp_size,
-                                             .biased = config_.mlp_bias,
+                                             .biased = config_.biases.mlp,
                                              .transposed = names_.transposed}),
+        .query_norm = norm(path, names_.query_norm, config_.heads.size),
+        .key_norm = norm(path, names_.key_norm, config_.heads.size),
+        .output_norm = norm(path, names_.attention_output_norm, hidden),
+        .down_norm = norm(path, names_.mlp_output_norm, hidden),
     };
-    plan.qkv.norm = norm(concat(path, names_.attention_norm));
-    plan.up.norm = norm(concat(path, names_.mlp_norm));
+    plan.qkv.norm = norm(path, names_.attention_norm, hidden);
+    plan.up.norm = norm(path, names_.mlp_norm, hidden);
     plan.up.epilogue = {.activation = config_.activation, .gated = gated};
     return plan;
   }
@@ -124,7 +141,7 @@ class Planner {
   const ModuleNames& names_;
   const LoadOptions& options_;
   Device device_;
-  std::string_view prefix_;
+  ModuleNames::Root root_;
   ModulePlanner modules_;
 };
 

@@ -22,6 +22,12 @@ struct BlockPlan {
   ProjectionPlan output;
   ProjectionPlan up;
   ProjectionPlan down;
+  /// Of each head. Both or neither.
+  std::optional<NormPlan> query_norm = {};
+  std::optional<NormPlan> key_norm = {};
+  /// Of what is added to the hidden states.
+  std::optional<NormPlan> output_norm = {};
+  std::optional<NormPlan> down_norm = {};
 
   [[nodiscard]] std::vector<const ProjectionPlan*> projections() const {
     return {&qkv, &output, &up, &down};

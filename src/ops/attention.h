@@ -1,10 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 #include "core/matrix.h"
+#include "ops/rotation.h"
 
 namespace narrowgauge {
 
@@ -48,19 +51,20 @@ struct BatchTables {
   const std::int32_t* cached = nullptr;       ///< `[sequences]`
   const std::int32_t* sequence_of = nullptr;  ///< `[tokens]`
   const std::int32_t* positions = nullptr;    ///< `[tokens]`, for the rotation only
+  const std::int32_t* lengths = nullptr;      ///< `[sequences]`, for its extension only
   const std::int32_t* page_table = nullptr;
   std::int64_t table_stride = 0;
 };
 
-/// Rotary position embedding. Pair m, of channels m and m + width / 2, turns by the fp32 product of
-/// the position and `frequencies[m]`. Channels from `width` on pass unchanged; 0 means no rotation.
-struct Rotation {
-  std::int64_t width = 0;
+/// An RMSNorm of each query head and each key head on its own.
+struct HeadNorm {
+  float epsilon = 1e-6F;
 
-  bool operator==(const Rotation&) const = default;
+  bool operator==(const HeadNorm&) const = default;
 };
 
-/// The pass before attention: rotates queries in place, and stores rotated keys and the values.
+/// The pass before attention. It normalises and then rotates queries and keys, in fp32 with one
+/// rounding at the end. Queries stay in place; keys and values go to the cache.
 struct CacheAppend {
   static constexpr std::string_view kName = "cache_append";
 
@@ -71,6 +75,7 @@ struct CacheAppend {
     /// A power of two, 16 or more.
     std::int64_t page_tokens = 64;
     Rotation rotation = {};
+    std::optional<HeadNorm> norm = {};
 
     [[nodiscard]] bool empty() const { return tokens == 0; }
     bool operator==(const Problem&) const = default;
@@ -79,14 +84,46 @@ struct CacheAppend {
   struct Operands {
     /// `[tokens, (query + 2 key/value heads) x size]`: all queries, then keys, then values.
     Matrix qkv;
-    /// `[rotation.width / 2]`
+    /// The table of `Rotation::frequency`.
     const float* frequencies = nullptr;
+    /// Both `[size]`, if there is a norm.
+    const float* query_norm_weight = nullptr;
+    const float* key_norm_weight = nullptr;
     BatchTables batch;
     CachePages cache;
   };
 };
 
-/// Causal softmax attention of the new tokens over a cache that already holds them.
+/// What becomes of the dot product of a query and a key, on its way to the softmax.
+struct Score {
+  /// Multiplies it; positive.
+  float scale = 1;
+  /// Then x becomes softcap x tanh(x / softcap).
+  std::optional<float> softcap = {};
+
+  bool operator==(const Score&) const = default;
+};
+
+/// The keys that a token sees: those from `first_key` to its own.
+struct Mask {
+  /// The most keys, its own included; 1 to 2^30.
+  std::optional<std::int64_t> window = {};
+
+  /// For the token with this index in its sequence.
+  [[nodiscard]] std::int64_t first_key(std::int64_t index) const {
+    return window ? std::max<std::int64_t>(0, index + 1 - *window) : 0;
+  }
+
+  /// The most keys that the new tokens of one sequence see between them.
+  [[nodiscard]] std::int64_t max_keys(const BatchShape& batch) const {
+    return window ? std::min(batch.max_keys, *window + batch.max_new_tokens - 1) : batch.max_keys;
+  }
+
+  bool operator==(const Mask&) const = default;
+};
+
+/// Softmax attention of the new tokens over a cache that already holds them. Keys that no new token
+/// sees count as unused slots, and the page table is not read for a page of nothing else.
 struct Attention {
   static constexpr std::string_view kName = "attention";
 
@@ -95,8 +132,8 @@ struct Attention {
     Heads heads;
     DType dtype = DType::f32;
     std::int64_t page_tokens = 64;
-    /// Multiplies each dot product; positive.
-    float scale = 1;
+    Score score = {};
+    Mask mask = {};
 
     [[nodiscard]] bool empty() const { return batch.tokens == 0; }
     bool operator==(const Problem&) const = default;

@@ -7,7 +7,7 @@
 
 namespace narrowgauge {
 
-/// output[i] = token_table[tokens[i]] + position_table[positions[i]], summed in fp32.
+/// output[i] = scale x token_table[tokens[i]] + position_table[positions[i]], each step in fp32.
 struct Embedding {
   static constexpr std::string_view kName = "embedding";
 
@@ -17,6 +17,7 @@ struct Embedding {
     /// Float types.
     DType table = DType::f32;
     DType output = DType::f32;
+    float scale = 1;
 
     [[nodiscard]] bool empty() const { return tokens == 0; }
     bool operator==(const Problem&) const = default;

@@ -12,11 +12,13 @@
 namespace narrowgauge {
 
 /// What happens to the sums, in fp32 and in this order, before the one rounding to the output type:
-/// scales, channel offset x token sum, bias, activation or gating, residual.
+/// scales, channel offset x token sum, bias, activation or gating, softcap, residual.
 struct Epilogue {
   Activation activation = Activation::identity;
   /// Output j is activation(channel 2j) * channel 2j + 1.
   bool gated = false;
+  /// x becomes softcap x tanh(x / softcap).
+  std::optional<float> softcap = {};
 
   bool operator==(const Epilogue&) const = default;
 };

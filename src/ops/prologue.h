@@ -67,7 +67,7 @@ struct Input {
 ///   1. gather rows
 ///   2. gate:      v[k] = activation(x[k]) * x[input_columns() + k]
 ///   3. residual:  v[k] += residual[k], which is also written out
-///   4. norm
+///   4. norm, and then perhaps v[k] += residual[k] in place of step 3
 ///   5. columns:   v[j] = v[order[j]] * multipliers[j], and 0 where order[j] is -1
 ///   6. clamp, to bounds that are values of T; NaN stays
 ///   7. quantize, as ops/scaling.h defines, or measure
@@ -109,6 +109,8 @@ struct Prologue {
     bool expands = false;
     /// Without a quantization: writes nothing but `*largest`, not even the residual sum.
     bool measures = false;
+    /// With a norm and no other step. The output may then be the residual.
+    bool adds_after_norm = false;
 
     /// The width of steps 2 to 4. A gated row is twice as wide in memory.
     [[nodiscard]] std::int64_t input_columns() const {

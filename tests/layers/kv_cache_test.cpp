@@ -51,9 +51,10 @@ TEST(KvCache, UndoesATransactionThatIsNotCommitted) {
   cache.impl().extend(0, 10);
   {
     CacheTransaction transaction(cache.impl());
-    transaction.extend(0, 50);
-    transaction.extend(0, 50);
+    transaction.extend(0, 50, 500);
+    transaction.extend(0, 50, 600);
   }
+  EXPECT_EQ(cache.impl().rope_length(0), 0);
   EXPECT_EQ(cache.length(0), 10);
   EXPECT_EQ(cache.impl().pages_of(0).size(), 1U);
 }

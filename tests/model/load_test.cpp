@@ -87,9 +87,9 @@ TEST(Load, NamesAnyTensorThatIsNotFinite) {
 TEST(Load, RejectsSettingsThatItCannotHonour) {
   const TinyCheckpoint llama = TinyCheckpoint::llama();
   EXPECT_REJECTED(load_with(llama, "model_type", "\"mamba\""), "config.json", "mamba",
-                  "llama, gpt2");
+                  "llama, mistral");
   EXPECT_REJECTED(load_with(llama, "hidden_act", "\"mish\""), "hidden_act", "mish");
-  EXPECT_REJECTED(load_with(llama, "rope_scaling", R"({"type": "yarn"})"), "yarn", "llama3");
+  EXPECT_REJECTED(load_with(llama, "rope_scaling", R"({"type": "mrope"})"), "mrope", "llama3");
   EXPECT_REJECTED(load_with(llama, "rope_parameters", R"({"rope_type": "linear"})"),
                   "rope_parameters.factor");
   EXPECT_REJECTED(load_with(llama, "partial_rotary_factor", "0.5"), "partial_rotary_factor");

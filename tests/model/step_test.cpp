@@ -1,3 +1,4 @@
+#include "formats/numbers.h"
 #include "model/tiny_checkpoint.h"
 #include "support/data.h"
 #include "support/devices.h"
@@ -116,6 +117,58 @@ TEST_P(Step, CachedTokensEqualOnePass) {
       EXPECT_EQ(cache.length(0), done);
     }
   }
+}
+
+/// Rotates by the long factors beyond 40 tokens.
+TinyCheckpoint long_rope() {
+  TinyCheckpoint checkpoint = TinyCheckpoint::llama();
+  checkpoint.config["rope_scaling"] =
+      R"({"type": "longrope", "original_max_position_embeddings": 40,
+      "short_factor": [1, 1, 1, 1, 2, 2, 2, 2], "long_factor": [2, 3, 4, 5, 6, 7, 8, 9]})";
+  return checkpoint;
+}
+
+TEST_P(Step, APlannedLengthKeepsOneRotation) {
+  const Model model = load(long_rope());
+  const Tokens tokens = random_tokens(50);
+  const std::span text(tokens);
+  Context context(GetParam());
+  KvCache cache = model.make_cache({.tokens = 200, .sequences = 2});
+
+  const Tensor starts =
+      step(model, context,
+           {.sequences = {{.index = 0, .tokens = text.first(30), .planned_length = 50},
+                          {1, text.first(30)}}},
+           cache);
+  const Tensor whole = logits_of(model, tokens);
+  EXPECT_LT(relative_error(row_of(starts, 0), row_of(whole, 29)), kReordering);
+  EXPECT_LT(relative_error(row_of(starts, 1), row_of(logits_of(model, random_tokens(30)), 29)),
+            kReordering);
+  EXPECT_GT(relative_error(row_of(starts, 1), row_of(starts, 0)), 0.01);
+
+  const auto run = [&](const Batch::Sequence& sequence) {
+    return step(model, context, {.sequences = {sequence}}, cache);
+  };
+  EXPECT_REFUSED(run({1, text.subspan(30)}), "LongRoPE changes beyond 40");
+  EXPECT_REFUSED(run({0, text.subspan(30, 1)}), "rotated for a length of 50");
+  EXPECT_REFUSED(run({.tokens = text.subspan(30), .planned_length = 4401}), "planned_length");
+  EXPECT_LT(relative_error(run({0, text.subspan(30)}), row_of(whole, 49)), kReordering);
+}
+
+TEST_P(Step, HiddenStatesDoNotShowChunks) {
+  const Model model = load();
+  const std::int64_t count = GetParam().is_host() ? 520 : 4100;
+  Context context(GetParam());
+  const Tensor whole = model.hidden_states(context, random_tokens(count));
+  ASSERT_EQ(whole.shape(), (Shape{3, count, TinyCheckpoint::kHidden}));
+  EXPECT_LT(relative_error(whole.slice(1, 0, 9), model.hidden_states(context, random_tokens(9))),
+            kReordering);
+
+  // The embedding of the last token, which is in the second chunk.
+  const Tensor last = model.hidden_states(context, Tokens{random_tokens(count).back()});
+  EXPECT_TRUE(all_equal(convert(whole.slice(0, 0, 1).slice(1, count - 1, count), DType::f32),
+                        last.slice(0, 0, 1)));
+  EXPECT_EQ(model.hidden_states(context, {}).shape(), (Shape{3, 0, TinyCheckpoint::kHidden}));
 }
 
 TEST_P(Step, ChunksDoNotShow) {

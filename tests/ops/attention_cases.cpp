@@ -17,6 +17,8 @@ struct Variation {
   std::int64_t spare_keys = 0;
   /// Times the usual 1 / sqrt(size).
   float sharpness = 1;
+  std::optional<float> softcap = {};
+  std::optional<std::int64_t> window = {};
 };
 
 AttentionCase make_case(const std::string& label, const Sequences& sequences,
@@ -30,7 +32,10 @@ AttentionCase make_case(const std::string& label, const Sequences& sequences,
                       .heads = heads,
                       .dtype = variation.dtype,
                       .page_tokens = variation.page_tokens,
-                      .scale = variation.sharpness / std::sqrt(static_cast<float>(heads.size))},
+                      .score = {.scale =
+                                    variation.sharpness / std::sqrt(static_cast<float>(heads.size)),
+                                .softcap = variation.softcap},
+                      .mask = {.window = variation.window}},
           .sequences = sequences,
           .spacing = variation.spacing};
 }
@@ -68,6 +73,22 @@ std::vector<AttentionCase> make_cases() {
   add_both("large_pages", {.page_tokens = 256});
   add_both("loose_bound", {.spare_keys = 8000});
   add_both("sharp", {.sharpness = 40});
+  for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
+    add_both("capped", {.dtype = dtype, .softcap = 4});
+    add_both("window", {.dtype = dtype, .page_tokens = 16, .window = 37});
+    add_both("capped_window", {.dtype = dtype, .heads = {4, 2, 256}, .softcap = 50, .window = 50});
+  }
+  for (const std::int64_t window : {1, 2, 16, 64, 65, 256, 1 << 30}) {
+    add_both(concat("window ", window), {.window = window});
+  }
+  for (const Heads heads : {Heads{3, 3, 96}, {4, 2, 128}, {2, 1, 21}}) {
+    add_both("capped_window", {.heads = heads, .softcap = 6, .window = 20});
+  }
+  add_both("saturated_cap", {.sharpness = 40, .softcap = 50});
+  add_both("far_cap", {.dtype = DType::f32, .softcap = 1e6F});
+  add("window_prompt", {{0, 700}}, {.heads = {2, 1, 64}, .window = 200});
+  add("window_splits", {{9000, 1}, {2047, 1}}, {.heads = {8, 2, 128}, .window = 2000});
+  add("window_chunk", {{3000, 70}}, {.heads = {2, 1, 96}, .page_tokens = 256, .window = 1500});
   add("no_tokens", {{7, 0}}, {});
   add("first_token", {{0, 1}}, {});
   add("few_new_tokens", {{2000, 3}, {511, 2}, {0, 4}}, {});

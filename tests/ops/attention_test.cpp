@@ -19,14 +19,15 @@ struct Query {
   std::int64_t head = 0;
 };
 
-/// A key where kernels go wrong: beside the edge of a tile, page or split, or beside the diagonal.
-/// The one just past the diagonal must be masked.
-std::int64_t edge_key(Random& random, std::int64_t token, std::int64_t length) {
+/// A key where kernels go wrong: beside the edge of a tile, page or split, or beside the first or
+/// the last that the token sees. Those just beyond these two must be masked.
+std::int64_t edge_key(Random& random, const Mask& mask, std::int64_t token) {
+  const std::int64_t first = mask.first_key(token);
+  if (random.below(2) == 0) {
+    return (random.below(2) == 0 ? first : token) - 1 + random.below(3);
+  }
   const std::int64_t tile = std::int64_t{16} << random.below(6);
-  const std::int64_t key = random.below(3) == 0
-                               ? token - 1 + random.below(3)
-                               : random.below(token / tile + 1) * tile - random.below(2);
-  return std::clamp<std::int64_t>(key, 0, length - 1);
+  return (first + random.below(token + 1 - first)) / tile * tile - random.below(2);
 }
 
 class AttentionTrial : public Trial {
@@ -34,7 +35,7 @@ class AttentionTrial : public Trial {
   explicit AttentionTrial(const AttentionCase& entry)
       : case_(entry),
         heads_(entry.problem.heads),
-        batch_(entry.sequences, heads_, entry.problem.page_tokens),
+        batch_(entry.sequences, heads_, entry.problem.page_tokens, entry.problem.mask),
         keys_(make_pool(1)),
         values_(make_pool(2)),
         queries_(make_queries()) {
@@ -54,7 +55,7 @@ class AttentionTrial : public Trial {
     const DType dtype = case_.problem.dtype;
     // The fp32 error of a score is a relative error of its probability.
     const double scores =
-        0x1p-16 * case_.problem.scale * std::sqrt(static_cast<double>(heads_.size));
+        0x1p-16 * case_.problem.score.scale * std::sqrt(static_cast<double>(heads_.size));
     const auto tolerance = [&](const Element& element) {
       const double magnitude =
           magnitudes_[element.row * heads_.query * heads_.size + element.column];
@@ -66,14 +67,15 @@ class AttentionTrial : public Trial {
   }
 
  private:
-  /// Values of the case's type in the slots in use, and NaN in all others.
+  /// Values of the case's type in the slots that a new token sees, and NaN in all others.
   [[nodiscard]] std::vector<float> make_pool(std::uint64_t seed) const {
     Random random(seed);
     std::vector<float> pool(batch_.pool_shape()[0] * heads_.size,
                             std::numeric_limits<float>::quiet_NaN());
     for (std::int64_t sequence = 0; sequence < std::ssize(case_.sequences); ++sequence) {
       const auto [cached, added] = case_.sequences[sequence];
-      for (std::int64_t token = 0; token < cached + added; ++token) {
+      for (std::int64_t token = case_.problem.mask.first_key(cached); token < cached + added;
+           ++token) {
         for (std::int64_t head = 0; head < heads_.key_value; ++head) {
           std::generate_n(&pool[batch_.slot(sequence, head, token) * heads_.size], heads_.size,
                           [&] { return random.bell(); });
@@ -87,11 +89,15 @@ class AttentionTrial : public Trial {
   /// keys, until each of them weighs about as much as all the ordinary ones.
   [[nodiscard]] std::vector<float> make_query(Random& random, const Query& query) const {
     const Sequence& sequence = case_.sequences[query.sequence];
-    const float score = std::log(static_cast<float>(query.token + 2)) + 1;
+    const Mask& mask = case_.problem.mask;
+    const float score =
+        std::log(static_cast<float>(query.token + 2 - mask.first_key(query.token))) + 1;
     std::vector<float> channels = random.bells(heads_.size);
     for (std::int64_t planted = 0; planted < std::min<std::int64_t>(1 + heads_.size / 32, 4);
          ++planted) {
-      const std::int64_t token = edge_key(random, query.token, sequence.cached + sequence.added);
+      const std::int64_t token = std::clamp<std::int64_t>(edge_key(random, mask, query.token),
+                                                          mask.first_key(sequence.cached),
+                                                          sequence.cached + sequence.added - 1);
       const float* key =
           &keys_[batch_.slot(query.sequence, query.head / heads_.group(), token) * heads_.size];
       const float gain = score * std::sqrt(static_cast<float>(heads_.size)) /

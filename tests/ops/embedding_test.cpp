@@ -27,6 +27,8 @@ std::vector<EmbeddingCase> make_cases() {
   const auto of_size = [](std::int64_t tokens, std::int64_t columns) {
     return Embedding::Problem{.tokens = tokens, .columns = columns, .table = bf16, .output = bf16};
   };
+  add("scaled", of_size(5, 203)).problem.scale = 14.25F;
+  add("scaled", {.tokens = 5, .columns = 77, .scale = 8.775F}).positions = true;
   add("edges", of_size(0, 64));
   add("edges", of_size(1, 1));
   add("edges", of_size(70000, 3));

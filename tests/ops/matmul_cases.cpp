@@ -174,6 +174,8 @@ void add_activations(Table& table) {
                   .bias = true,
                   .epilogue = {.activation = Activation::gelu, .gated = true},
                   .residual = Residual::in_place});
+  table.add_both("capped_head", Scheme{}, {.output_type = f32, .epilogue = {.softcap = 1.5F}});
+  table.add_both("gated_capped", scheme, {.type = f32, .epilogue = {.gated = true, .softcap = 30}});
   // Sums far into both tails, where a careless exponential overflows.
   for (const Activation activation : {Activation::silu, Activation::gelu, Activation::gelu_tanh}) {
     table.add(concat("saturated", static_cast<int>(activation)), scheme, {3, 202, 576},

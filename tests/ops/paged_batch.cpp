@@ -17,7 +17,7 @@ BatchShape shape_of(const std::vector<Sequence>& sequences) {
 }
 
 PagedBatch::PagedBatch(const std::vector<Sequence>& sequences, const Heads& heads,
-                       std::int64_t page_tokens)
+                       std::int64_t page_tokens, const Mask& mask)
     : heads_(heads),
       page_tokens_(page_tokens),
       pages_(3),
@@ -33,11 +33,13 @@ PagedBatch::PagedBatch(const std::vector<Sequence>& sequences, const Heads& head
     const auto [cached, added] = sequences[index];
     first_token_.push_back(first_token_.back() + added);
     cached_.push_back(cached);
+    lengths_.push_back(cached + added);
     for (std::int32_t token = cached; token < cached + added; ++token) {
       sequence_of_.push_back(index);
       indices_.push_back(token);
     }
-    for (std::int64_t page = 0; page < ceil_div(cached + added, page_tokens); ++page) {
+    for (std::int64_t page = mask.first_key(cached) / page_tokens;
+         page < ceil_div(cached + added, page_tokens); ++page) {
       page_table_[index * table_stride_ + page] = free_pages.back();
       free_pages.pop_back();
     }
@@ -62,6 +64,7 @@ BatchTables PagedBatch::place(Rig& rig, std::int32_t position_offset) const {
           .cached = rig.input(cached_),
           .sequence_of = rig.input(sequence_of_),
           .positions = rig.input(positions),
+          .lengths = rig.input(lengths_),
           .page_table = rig.input(page_table_),
           .table_stride = table_stride_};
 }

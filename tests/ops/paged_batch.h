@@ -12,7 +12,9 @@ namespace narrowgauge::test {
 /// The tables of a batch whose pages lie shuffled in a pool with some to spare.
 class PagedBatch {
  public:
-  PagedBatch(const std::vector<Sequence>& sequences, const Heads& heads, std::int64_t page_tokens);
+  /// The tables leave out the pages that `mask` hides from every new token.
+  PagedBatch(const std::vector<Sequence>& sequences, const Heads& heads, std::int64_t page_tokens,
+             const Mask& mask = {});
 
   /// Of the keys or the values, with one slot of one head to a row.
   [[nodiscard]] Shape pool_shape() const;
@@ -30,6 +32,7 @@ class PagedBatch {
   std::int64_t table_stride_ = 0;
   std::vector<std::int32_t> first_token_ = {0};
   std::vector<std::int32_t> cached_;
+  std::vector<std::int32_t> lengths_;
   std::vector<std::int32_t> sequence_of_;
   std::vector<std::int32_t> indices_;
   std::vector<std::int32_t> page_table_;

@@ -93,6 +93,8 @@ void add_per_token(Table& table, DType type) {
   table.add("copy", {.rows = {}, .input = type});
   table.add("rms", {.rows = {}, .input = type, .norm = kRms});
   table.add("layer", {.rows = {}, .input = type, .norm = kLayer});
+  table.add("rms_then_residual",
+            {.rows = {}, .input = type, .norm = kRms, .adds_after_norm = true});
   table.add("int8", to(kInt8Tokens, type));
   table.add("fp8", to(kFp8Tokens, type));
   table.add("rms_int8", with(to(kInt8Tokens, type), &Problem::norm, kRms));

@@ -76,7 +76,7 @@ PrologueData::PrologueData(const Problem& problem, const std::vector<float>& val
   if (problem.norm && variation.norm_bias) {
     norm_bias_ = random.tensor(problem.norm->parameters, {1, width}, 0.3F);
   }
-  if (problem.residual) {
+  if (problem.residual || problem.adds_after_norm) {
     residual_ = random.tensor(problem.input, {problem.rows.count, width});
   }
   if (problem.column_map.reordered_from) {
@@ -116,11 +116,14 @@ Input PrologueData::place(Rig& rig, Spacing spacing) const {
 Outputs PrologueData::run(Rig& rig, Spacing input, Spacing output) const {
   using enum PrologueVariation::Sum;
   const std::int64_t count = problem_.rows.count;
-  const Placed rows =
-      rig.output(problem_.output(), {problem_.measures ? 0 : count, problem_.columns}, output);
+  const Placed rows = problem_.adds_after_norm
+                          ? rig.output(residual_.value(), output)
+                          : rig.output(problem_.output(),
+                                       {problem_.measures ? 0 : count, problem_.columns}, output);
   const Terms terms = Terms::of(rig, problem_);
   const Placed largest = array(rig, DType::f32, 1, problem_.measures && count > 0);
-  const PrologueVariation::Sum place_of_sum = residual_ ? variation_.residual_sum : unwanted;
+  const PrologueVariation::Sum place_of_sum =
+      problem_.residual ? variation_.residual_sum : unwanted;
   const Placed sum =
       place_of_sum == over_residual || place_of_sum == over_input
           ? rig.output(place_of_sum == over_input ? values_ : residual_.value(), input)
@@ -135,7 +138,9 @@ Outputs PrologueData::run(Rig& rig, Spacing input, Spacing output) const {
                                  .sums = first_of<void>(terms.sums),
                                  .residual_sum = place_of_sum == unwanted ? Matrix{} : sum.matrix,
                                  .largest = first_of<float>(largest)};
-  if (place_of_sum == over_residual) {
+  if (problem_.adds_after_norm) {
+    operands.input.residual = rows.matrix;
+  } else if (place_of_sum == over_residual) {
     operands.input.residual = sum.matrix;
   } else if (place_of_sum == over_input) {
     operands.input.values = sum.matrix;

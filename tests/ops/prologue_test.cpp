@@ -129,7 +129,11 @@ class PrologueTrial : public Trial {
     EXPECT_TRUE(all_near(outputs[kRows], expected_[kRows], [&](const Element& element) {
       const double step =
           problem_.output() == i8 ? 1 : 2 * rounding_error(problem_.output(), element.value);
-      return step + kArithmetic * (sizes[element.row].largest + mean);
+      // The norm's result is rounded too, and may be larger than the sum.
+      const double normed = std::abs(element.value) + Random::kBellLimit;
+      const double carried =
+          problem_.adds_after_norm ? 2 * rounding_error(problem_.input, normed) : 0;
+      return step + carried + kArithmetic * (sizes[element.row].largest + mean);
     })) << "rows";
     if (problem_.output() != f32) {
       EXPECT_LE(fraction_that_differs(outputs[kRows], expected_[kRows]), kRare);

@@ -67,14 +67,15 @@ SMOLLM2_SHAPE = {
 def write_random(folder, settings, dtype=torch.float32, **save_options):
     """Biases and norms are random too: at their usual 0 and 1, dropping them would not show."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**settings)
+    is_config = isinstance(settings, transformers.PretrainedConfig)
+    config = settings if is_config else transformers.AutoConfig.for_model(**settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
             else:
-                parameter.normal_(std=config.hidden_size**-0.5)
+                parameter.normal_(std=config.get_text_config().hidden_size**-0.5)
     model.to(dtype).save_pretrained(folder, **save_options)
     return folder
 

@@ -5,6 +5,7 @@
 #include "backends/cuda/device_views.h"
 #include "backends/cuda/kernel_lists.h"
 #include "backends/cuda/launch.h"
+#include "backends/cuda/scaling.h"
 #include "backends/cuda/splitting.h"
 
 namespace narrowgauge::cuda {
@@ -24,6 +25,21 @@ struct BlockPlan {
   int min_split_keys = 0;
 };
 
+/// Adds the constants of `attention_variant.cuh`.
+Program as_variant(Program program, const Attention::Problem& problem) {
+  program.constants.push_back(flag("kCapsScores", problem.score.softcap.has_value()));
+  program.constants.push_back(flag("kWindowed", problem.mask.window.has_value()));
+  return program;
+}
+
+device::ScoreParams score_params(const Score& score) {
+  return {
+      .exponent_scale =
+          static_cast<float>(score.softcap.value_or(score.scale) * std::numbers::log2e),
+      .cap_scale = score.scale / score.softcap.value_or(1),
+  };
+}
+
 /// The kernels of `attention_tile.cuh`, which differ only within a block.
 class TiledKernel : public Kernel<Attention> {
  public:
@@ -36,7 +52,7 @@ class TiledKernel : public Kernel<Attention> {
 
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& hardware) const final {
-    return {plan(problem, hardware).program};
+    return {as_variant(plan(problem, hardware).program, problem)};
   }
 
   void run(const Problem& problem, const Operands& operands,
@@ -56,15 +72,17 @@ class TiledKernel : public Kernel<Attention> {
         .group = static_cast<int>(group),
         .row_tiles = static_cast<int>(row_tiles),
         .min_split_keys = block.min_split_keys,
-        .exponent_scale = static_cast<float>(problem.scale * std::numbers::log2e),
+        .score = score_params(problem.score),
+        .mask = {.window = static_cast<int>(problem.mask.window.value_or(0))},
         .partials = reinterpret_cast<float*>(execution.scratch),
         .counters = execution.counters,
     };
     const std::int64_t tiles = row_tiles * problem.heads.key_value;
-    const std::int64_t splits =
-        splits_to_fill(execution.hardware, tiles, batch.max_keys / block.min_split_keys);
-    launch(block.program, {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes},
-           &params, execution);
+    const std::int64_t splits = splits_to_fill(execution.hardware, tiles,
+                                               problem.mask.max_keys(batch) / block.min_split_keys);
+    launch(as_variant(block.program, problem),
+           {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes}, &params,
+           execution);
   }
 
  private:

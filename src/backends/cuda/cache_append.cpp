@@ -1,11 +1,34 @@
+#include <algorithm>
 #include <array>
+#include <bit>
 
 #include "backends/cuda/device_views.h"
 #include "backends/cuda/kernel_lists.h"
 #include "backends/cuda/launch.h"
+#include "backends/cuda/scaling.h"
 
 namespace narrowgauge::cuda {
 namespace {
+
+std::int64_t team_threads(const CacheAppend::Problem& problem) {
+  constexpr std::uint64_t kWarpLanes = 32;
+  const std::int64_t pairs = ceil_div(problem.heads.size, 2);
+  if (!problem.norm) {
+    return pairs;
+  }
+  return static_cast<std::int64_t>(std::bit_ceil(std::max<std::uint64_t>(pairs, kWarpLanes)));
+}
+
+device::RotationParams rotation_params(const Rotation& rotation, const float* frequencies) {
+  const Rotation::Extension extension = rotation.extension.value_or(Rotation::Extension{});
+  return {
+      .frequencies = frequencies,
+      .pairs = static_cast<int>(rotation.pairs()),
+      .amplitude = rotation.amplitude,
+      .original_length = static_cast<int>(extension.original_length),
+      .growth = extension.growth,
+  };
+}
 
 class RotateAndStoreKernel final : public Kernel<CacheAppend> {
  public:
@@ -25,13 +48,17 @@ class RotateAndStoreKernel final : public Kernel<CacheAppend> {
         .batch = paged_batch(problem, operands),
         .sequence_of = operands.batch.sequence_of,
         .positions = operands.batch.positions,
-        .frequencies = operands.frequencies,
+        .lengths = operands.batch.lengths,
+        .rotation = rotation_params(problem.rotation, operands.frequencies),
+        .norm = {.query_weights = operands.query_norm_weight,
+                 .key_weights = operands.key_norm_weight,
+                 .epsilon = problem.norm.value_or(HeadNorm{}).epsilon},
         .query_heads = static_cast<int>(heads.query),
-        .rotated_pairs = static_cast<int>(problem.rotation.width / 2),
+        .team_threads = static_cast<int>(team_threads(problem)),
     };
     const std::int64_t threads_per_token =
         ceil_div(heads.query + 2 * heads.key_value, CacheAppendParams::kThreadHeads) *
-        ceil_div(heads.size, 2);
+        params.team_threads;
     const Grid grid = {.x = problem.tokens,
                        .y = ceil_div(threads_per_token, CacheAppendParams::kThreads)};
     launch(program(problem), {.grid = grid}, &params, execution);
@@ -41,7 +68,9 @@ class RotateAndStoreKernel final : public Kernel<CacheAppend> {
   static Program program(const Problem& problem) {
     return {.header = "cache_append.cuh",
             .kernel = "AppendToCache",
-            .constants = {{"Element", problem.dtype}}};
+            .constants = {{"Element", problem.dtype},
+                          flag("kNormalizes", problem.norm.has_value()),
+                          flag("kExtendsRotation", problem.rotation.extension.has_value())}};
   }
 };
 

@@ -27,6 +27,7 @@ class GatherKernel final : public Kernel<Embedding> {
         .position_table = strided_rows(operands.position_table),
         .output = strided_rows(operands.output),
         .columns = problem.columns,
+        .scale = problem.scale,
     };
     const Grid grid = {.x = problem.tokens,
                        .y = ceil_div(problem.columns, EmbeddingParams::kBlockColumns)};

@@ -165,6 +165,7 @@ std::vector<Program::Constant> prologue_constants(const Prologue::Problem& probl
                        {"Operand", problem.output()},
                        {"Gate", problem.gate ? activation_tag(*problem.gate) : "Absent"},
                        flag("kResidual", problem.residual),
+                       flag("kAddsAfterNorm", problem.adds_after_norm),
                        {"Norm", norm_tag(problem.norm)},
                        {"NormParameter", problem.norm ? problem.norm->parameters : DType::f32},
                        flag("kStrided", problem.column_map.strided),
@@ -179,7 +180,7 @@ std::vector<Program::Constant> prologue_constants(const Prologue::Problem& probl
 }
 
 bool can_fuse(const Prologue::Problem& problem) {
-  if (problem.residual || problem.measures) {
+  if (problem.residual || problem.adds_after_norm || problem.measures) {
     return false;
   }
   if (!problem.quantization || problem.expands) {

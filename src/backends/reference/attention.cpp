@@ -39,14 +39,28 @@ std::int64_t index_in_sequence(const BatchTables& batch, std::int64_t row) {
   return batch.cached[sequence] + row - batch.first_token[sequence];
 }
 
-void rotate(std::span<float> channels, std::span<const float> frequencies, std::int32_t position) {
-  const std::size_t half = frequencies.size();
-  for (std::size_t pair = 0; pair < half; ++pair) {
-    const double angle = static_cast<float>(position) * frequencies[pair];
+void normalise(std::span<float> channels, const HeadNorm& norm, const float* weights) {
+  const double mean_square = dot(channels, channels) / static_cast<double>(channels.size());
+  const double deviation = std::sqrt(mean_square + norm.epsilon);
+  for (std::size_t i = 0; i < channels.size(); ++i) {
+    channels[i] = static_cast<float>(channels[i] / deviation * weights[i]);
+  }
+}
+
+void rotate(std::span<float> channels, const Rotation& rotation,
+            const CacheAppend::Operands& operands, std::int64_t row) {
+  const BatchTables& batch = operands.batch;
+  const std::int64_t half = rotation.pairs();
+  for (std::int64_t pair = 0; pair < half; ++pair) {
+    const float frequency =
+        rotation.frequency(operands.frequencies, pair, batch.lengths[batch.sequence_of[row]]);
+    const double angle = static_cast<float>(batch.positions[row]) * frequency;
+    const double cosine = rotation.amplitude * std::cos(angle);
+    const double sine = rotation.amplitude * std::sin(angle);
     const double first = channels[pair];
     const double second = channels[pair + half];
-    channels[pair] = static_cast<float>(first * std::cos(angle) - second * std::sin(angle));
-    channels[pair + half] = static_cast<float>(second * std::cos(angle) + first * std::sin(angle));
+    channels[pair] = static_cast<float>(first * cosine - second * sine);
+    channels[pair + half] = static_cast<float>(second * cosine + first * sine);
   }
 }
 
@@ -58,23 +72,29 @@ void append_row(const CacheAppend::Problem& problem, const CacheAppend::Operands
   const std::byte* keys = queries + heads.query * head_bytes;
   const std::byte* values = keys + heads.key_value * head_bytes;
 
-  const auto store_rotated = [&](const std::byte* source, std::byte* target) {
+  const auto store_rotated = [&](const std::byte* source, const float* weights, std::byte* target) {
     std::vector<float> channels = read(source, problem.dtype, heads.size);
-    if (problem.rotation.width > 0) {
-      rotate(channels, std::span(operands.frequencies, problem.rotation.width / 2),
-             operands.batch.positions[row]);
+    if (problem.norm) {
+      normalise(channels, *problem.norm, weights);
     }
+    rotate(channels, problem.rotation, operands, row);
     store_numbers(target, problem.dtype, channels);
   };
   for (std::int64_t head = 0; head < heads.query; ++head) {
-    store_rotated(queries + head * head_bytes, queries + head * head_bytes);
+    std::byte* query = queries + head * head_bytes;
+    store_rotated(query, operands.query_norm_weight, query);
   }
   const std::int64_t token = index_in_sequence(operands.batch, row);
   for (std::int64_t head = 0; head < heads.key_value; ++head) {
     const std::int64_t offset = cached_head(problem, operands.batch, row, head).offset(token);
-    store_rotated(keys + head * head_bytes, operands.cache.keys + offset);
+    store_rotated(keys + head * head_bytes, operands.key_norm_weight, operands.cache.keys + offset);
     std::copy_n(values + head * head_bytes, head_bytes, operands.cache.values + offset);
   }
+}
+
+double score_of(double dot_product, const Score& score) {
+  const double scaled = score.scale * dot_product;
+  return score.softcap ? soft_capped(scaled, *score.softcap) : scaled;
 }
 
 void attend(const Attention::Problem& problem, const Attention::Operands& operands,
@@ -86,17 +106,19 @@ void attend(const Attention::Problem& problem, const Attention::Operands& operan
       read(operands.queries.row(row) + head_offset, problem.dtype, size);
   std::vector<float> channels(size);
 
-  std::vector<double> scores(index_in_sequence(operands.batch, row) + 1);
-  for (std::int64_t token = 0; token < std::ssize(scores); ++token) {
+  const std::int64_t last = index_in_sequence(operands.batch, row);
+  const std::int64_t first = problem.mask.first_key(last);
+  std::vector<double> scores;
+  for (std::int64_t token = first; token <= last; ++token) {
     load_numbers(operands.cache.keys + cached.offset(token), problem.dtype, channels);
-    scores[token] = problem.scale * dot(query, channels);
+    scores.push_back(score_of(dot(query, channels), problem.score));
   }
 
   const double best = std::ranges::max(scores);
   double total = 0;
   std::vector<double> sums(size);
-  for (std::int64_t token = 0; token < std::ssize(scores); ++token) {
-    const double weight = std::exp(scores[token] - best);
+  for (std::int64_t token = first; token <= last; ++token) {
+    const double weight = std::exp(scores[token - first] - best);
     total += weight;
     load_numbers(operands.cache.values + cached.offset(token), problem.dtype, channels);
     for (std::int64_t i = 0; i < size; ++i) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,10 @@ void compute(const BlockQuantize::Problem& problem, const BlockQuantize::Operand
 void compute(const BlockView& view, const BlockDequantize::Operands& operands, int threads);
 
 [[nodiscard]] double activate(Activation activation, double x);
+
+[[nodiscard]] inline double soft_capped(double x, double cap) {
+  return cap * std::tanh(x / cap);
+}
 
 [[nodiscard]] inline std::byte* bytes(void* array) {
   return static_cast<std::byte*>(array);

@@ -124,6 +124,9 @@ void compute(const Matmul::Problem& problem, const Matmul::Operands& operands, i
         continue;
       }
       double value = activate(problem.epilogue.activation, sums[row]) * factors[row];
+      if (problem.epilogue.softcap) {
+        value = soft_capped(value, *problem.epilogue.softcap);
+      }
       if (operands.residual.data != nullptr) {
         value += load_number(operands.residual.row(row), problem.output, column);
       }

@@ -42,9 +42,6 @@ void add_residual(Row& values, const Problem& problem, const Operands& operands,
   for (std::size_t i = 0; i < values.size(); ++i) {
     values[i] = round_to(problem.input, values[i] + residual[i]);
   }
-  if (operands.residual_sum.data != nullptr && !problem.measures) {
-    store_numbers(operands.residual_sum.row(row), problem.input, values);
-  }
 }
 
 /// In double, one pass and two give the same variance.
@@ -92,9 +89,15 @@ Row prepare_row(const Problem& problem, const Operands& operands, std::int64_t r
   }
   if (problem.residual) {
     add_residual(values, problem, operands, row);
+    if (operands.residual_sum.data != nullptr && !problem.measures) {
+      store_numbers(operands.residual_sum.row(row), problem.input, values);
+    }
   }
   if (problem.norm) {
     normalise(values, *problem.norm, operands.input, problem.input);
+  }
+  if (problem.adds_after_norm) {
+    add_residual(values, problem, operands, row);
   }
   if (problem.column_map != ColumnMap{}) {
     values = map_columns(values, problem, operands.input);

@@ -142,6 +142,31 @@ TEST_F(KernelsCompileCleanly, ForALargeModelOnHopper) {
   expect_clean({programs.begin(), programs.end()}, hardware);
 }
 
+/// The head sizes and variants of Mistral, Phi-3, Qwen3 and Gemma.
+TEST_F(KernelsCompileCleanly, ForTheAttentionOfEachFamilyOnHopper) {
+  const Hardware hardware = Hardware::named("h100");
+  Preparation preparation(hardware);
+  const auto add = [&](std::int64_t size, std::optional<float> softcap, const Mask& mask) {
+    for (const std::int64_t rows : {1, 4096}) {
+      preparation.add<Attention>({
+          .batch = {.sequences = 1, .tokens = rows, .max_new_tokens = rows, .max_keys = 8192},
+          .heads = {.query = 16, .key_value = 8, .size = size},
+          .dtype = DType::bf16,
+          .score = {.softcap = softcap},
+          .mask = mask,
+      });
+    }
+  };
+  for (const std::int64_t size : {96, 128, 256}) {
+    add(size, std::nullopt, {.window = 4096});
+  }
+  for (const std::int64_t size : {128, 256}) {
+    add(size, 50, {});
+    add(size, 50, {.window = 4096});
+  }
+  expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
+}
+
 TEST_F(KernelsCompileCleanly, ForALargeModelOnOtherCards) {
   for (const std::string_view card : {"a100", "l40s", "rtx5090"}) {
     SCOPED_TRACE(card);

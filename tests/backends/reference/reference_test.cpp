@@ -156,7 +156,7 @@ TEST_F(Reference, AttendsCausallyWithGroupedHeads) {
   const Placed output = rig.output(f32, {2, 4});
   // With this scale, a key's weight is 3 to the power of its dot product.
   rig.run<Attention>(
-      {.batch = shape_of(sequences), .heads = heads, .page_tokens = 16, .scale = std::log(3.0F)},
+      {.batch = shape_of(sequences), .heads = heads, .page_tokens = 16, .score = {std::log(3.0F)}},
       {.queries = matrix({2, 4}, {5, 5, 5, 5, 1, 0, 1, 2}),
        .batch = batch.place(rig),
        .cache = {.keys = pool({0, 1, 1, 0}), .values = pool({4, 8, 20, 40})},

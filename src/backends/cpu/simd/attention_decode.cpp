@@ -14,9 +14,38 @@ namespace {
 constexpr std::int64_t kMinRangeKeys = 256;
 constexpr std::int64_t kMaxRanges = 32;
 
-[[nodiscard]] std::int64_t range_keys(std::int64_t keys) {
-  return std::max(kMinRangeKeys, round_up(ceil_div(keys, kMaxRanges), kMaxBlockKeys));
-}
+/// The keys that a token sees, cut at multiples of `kMaxBlockKeys`.
+class KeyRanges {
+ public:
+  KeyRanges(const Mask& mask, std::int64_t index)
+      : first_(mask.first_key(index)),
+        end_(index + 1),
+        origin_(first_ - first_ % kMaxBlockKeys),
+        keys_(std::max(kMinRangeKeys,
+                       round_up(ceil_div(end_ - origin_, kMaxRanges), kMaxBlockKeys))) {}
+
+  /// For any token of the problem.
+  [[nodiscard]] static std::int64_t max_count(const Attention::Problem& problem) {
+    const std::int64_t keys =
+        std::min(problem.batch.max_keys, problem.mask.max_keys(problem.batch) + kMaxBlockKeys - 1);
+    return std::min(kMaxRanges, ceil_div(keys, kMinRangeKeys));
+  }
+
+  [[nodiscard]] std::int64_t count() const { return ceil_div(end_ - origin_, keys_); }
+  [[nodiscard]] std::int64_t begin(std::int64_t range) const {
+    return std::max(first_, origin_ + range * keys_);
+  }
+  [[nodiscard]] std::int64_t end(std::int64_t range) const {
+    return std::min(end_, begin(range + 1));
+  }
+
+ private:
+  std::int64_t first_;
+  std::int64_t end_;
+  std::int64_t origin_;
+  /// Of a whole range.
+  std::int64_t keys_;
+};
 
 /// A query head's running softmax over one range.
 struct alignas(kCacheLine) Partial {
@@ -92,7 +121,7 @@ void soften_scores(HeadState& head, std::int64_t count, Partial& partial) {
 class Decoding {
  public:
   [[nodiscard]] static std::int64_t scratch_bytes(const Attention::Problem& problem, int threads) {
-    return threads * thread_bytes(problem) + problem.batch.tokens * max_ranges(problem) *
+    return threads * thread_bytes(problem) + problem.batch.tokens * KeyRanges::max_count(problem) *
                                                  problem.heads.query *
                                                  std::int64_t{sizeof(Partial)};
   }
@@ -108,7 +137,7 @@ class Decoding {
 
   void run() const {
     const std::int64_t heads = problem_.heads.key_value;
-    const std::int64_t ranges = max_ranges(problem_);
+    const std::int64_t ranges = KeyRanges::max_count(problem_);
     const std::int64_t tokens = problem_.batch.tokens;
     parallel_for(threads_, tokens * ranges * heads, [&](std::int64_t task, int thread) {
       attend({.token = task / heads / ranges, .range = task / heads % ranges, .head = task % heads},
@@ -129,28 +158,24 @@ class Decoding {
     std::int64_t head = 0;
   };
 
-  [[nodiscard]] static std::int64_t max_ranges(const Attention::Problem& problem) {
-    return std::min(kMaxRanges, ceil_div(problem.batch.max_keys, kMinRangeKeys));
-  }
-
   [[nodiscard]] static std::int64_t thread_bytes(const Attention::Problem& problem) {
     return std::int64_t{sizeof(DecodeBuffers)} +
            problem.heads.group() * std::int64_t{sizeof(HeadState)};
   }
 
-  [[nodiscard]] std::int64_t keys_of(std::int64_t token) const {
-    return index_in_sequence(operands_.batch, token) + 1;
+  [[nodiscard]] KeyRanges ranges_of(std::int64_t token) const {
+    return {problem_.mask, index_in_sequence(operands_.batch, token)};
   }
 
   /// One for each query head.
   [[nodiscard]] Partial* partials(std::int64_t token, std::int64_t range) const {
-    return partials_ + (token * max_ranges(problem_) + range) * problem_.heads.query;
+    return partials_ + (token * KeyRanges::max_count(problem_) + range) * problem_.heads.query;
   }
 
   void attend(const Task& task, std::byte* scratch) const {
-    const std::int64_t keys = keys_of(task.token);
-    const std::int64_t begin = task.range * range_keys(keys);
-    const std::int64_t end = std::min(keys, begin + range_keys(keys));
+    const KeyRanges ranges = ranges_of(task.token);
+    const std::int64_t begin = ranges.begin(task.range);
+    const std::int64_t end = ranges.end(task.range);
     if (begin >= end) {
       return;
     }
@@ -165,51 +190,59 @@ class Decoding {
 
     const BatchTables& batch = operands_.batch;
     const PagedHead paged(problem_, batch, batch.sequence_of[task.token], task.head);
-    for (std::int64_t first = begin; first < end; first += block_keys(problem_)) {
-      const std::int64_t count = std::min(block_keys(problem_), end - first);
+    // Keys are read in whole vectors, which stay within the page if they begin at such a multiple.
+    for (std::int64_t first = begin - begin % kLanes; first < end;
+         first = block_end(problem_, first)) {
+      const std::int64_t count = std::min(block_end(problem_, first), end) - first;
+      const std::int64_t unseen = std::max<std::int64_t>(0, begin - first);
       const std::byte* key_rows = operands_.cache.keys + paged.offset(first);
       const std::byte* value_rows = operands_.cache.values + paged.offset(first);
       const std::byte* next_keys =
           operands_.cache.keys + paged.offset(std::min(first + count, end - 1));
 
-      // The last vector of keys may run past `count`, though not past the page or the buffer.
       const float* block = as_float_rows(problem_, key_rows, count, buffers->keys);
       for (std::int64_t key = 0; key < count; key += kLanes) {
         prefetch(value_rows, key * paged.row_bytes(), kLanes * paged.row_bytes());
         prefetch(next_keys, key * paged.row_bytes(), kLanes * paged.row_bytes());
         for (HeadState& head : heads) {
-          const Floats scores = dot_keys(head.query.data(), block + key * size_, size_);
+          const Floats scores = capped(dot_keys(head.query.data(), block + key * size_, size_));
           store(first_lanes(count - key, scores, -kInfinity), &head.scores[key]);
         }
       }
       for (std::int64_t head = 0; head < group; ++head) {
+        std::fill_n(heads[head].scores.begin(), unseen, -kInfinity);
         soften_scores(heads[head], count, results[head]);
       }
       add_values(heads,
                  {as_float_rows(problem_, value_rows, count, buffers->values),
                   static_cast<std::size_t>(count * size_)},
-                 results);
+                 unseen, results);
     }
+  }
+
+  [[nodiscard]] HWY_INLINE Floats capped(Floats scores) const {
+    return problem_.score.softcap ? soft_capped(scores, *problem_.score.softcap) : scores;
   }
 
   void start(const Numbers<std::byte>& query, HeadState& head, Partial& partial) const {
     widen(query, head.query.data(), size_);
     for (std::int64_t channel = 0; channel < size_; channel += kLanes) {
-      store(load(&head.query[channel]) * splat(problem_.scale), &head.query[channel]);
+      store(load(&head.query[channel]) * splat(problem_.score.scale), &head.query[channel]);
       store(splat(0.0F), &partial.output[channel]);
     }
     partial.maximum = std::numeric_limits<float>::lowest();
     partial.sum = 0;
   }
 
+  /// Leaves out the first `unseen` values, as a weight of zero would not cancel a NaN.
   HWY_NOINLINE void add_values(std::span<const HeadState> heads, std::span<const float> values,
-                               Partial* results) const {
+                               std::int64_t unseen, Partial* results) const {
     for (std::int64_t channel = 0; channel < size_; channel += kStripLanes) {
       const StripProduct<float> product = {.rows = std::ssize(heads),
-                                           .steps = std::ssize(values) / size_,
-                                           .left = heads[0].scores.data(),
+                                           .steps = std::ssize(values) / size_ - unseen,
+                                           .left = &heads[0].scores[unseen],
                                            .left_row_stride = sizeof(HeadState) / sizeof(float),
-                                           .right = &values[channel],
+                                           .right = &values[unseen * size_ + channel],
                                            .right_step_stride = size_};
       multiply(product, [&](std::int64_t head, const Strip<float>& sums) {
         scale_and_add(&results[head].output[channel], splat_strip(heads[head].factor), sums);
@@ -218,8 +251,7 @@ class Decoding {
   }
 
   void merge(std::int64_t token, std::int64_t head) const {
-    const std::int64_t keys = keys_of(token);
-    const std::int64_t ranges = ceil_div(keys, range_keys(keys));
+    const std::int64_t ranges = ranges_of(token).count();
     float maximum = -kInfinity;
     for (std::int64_t range = 0; range < ranges; ++range) {
       maximum = std::max(maximum, partials(token, range)[head].maximum);

@@ -2,6 +2,7 @@
 #include "backends/cpu/simd/functions.h"
 #include "backends/cpu/simd/kernels.h"
 #include "backends/cpu/simd/paged_cache.h"
+#include "backends/cpu/simd/spans.h"
 #include "backends/cpu/simd/tile.h"
 
 // Attention with a running softmax, one block of keys at a time. Queries lie across the lanes, so
@@ -24,7 +25,8 @@ struct QueryStrip {
   std::array<Lanes<float>, Heads::kMaxSize> outputs;
   Lanes<float> maxima;
   Lanes<float> sums;
-  /// The last key that each query sees, in ascending order.
+  /// The first and the last key that each query sees, in ascending order.
+  Lanes<std::int32_t> first_keys;
   Lanes<std::int32_t> last_keys;
 };
 
@@ -73,8 +75,9 @@ class PrefillTask {
     }
     const PagedHead paged(problem_, operands_.batch, block_.sequence, block_.key_value_head);
     const std::int64_t keys = strips.back().last_keys.back() + 1;
-    for (std::int64_t first = 0; first < keys; first += block_keys(problem_)) {
-      const std::int64_t count = std::min(block_keys(problem_), keys - first);
+    for (std::int64_t first = strips.front().first_keys.front(); first < keys;
+         first = block_end(problem_, first)) {
+      const std::int64_t count = std::min(block_end(problem_, first), keys) - first;
       const std::int64_t slot = paged.offset(first);
       KeyBlock block = {
           .first = first,
@@ -83,8 +86,9 @@ class PrefillTask {
               as_float_rows(problem_, operands_.cache.values + slot, count, workspace_.values)};
       for (QueryStrip& strip : strips) {
         block.count = std::min(count, strip.last_keys.back() + 1 - first);
-        if (block.count > 0) {
+        if (block.count > 0 && first + block.count > strip.first_keys.front()) {
           score(strip, block);
+          shape_scores(strip, block);
           add_values(strip, block, soften(strip, block));
         }
       }
@@ -114,9 +118,10 @@ class PrefillTask {
       HeadBuffer values;
       widen(row_of(operands_.queries, query), values.data(), padded_size(problem_));
       for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
-        strip.queries[channel][lane] = values[channel] * problem_.scale;
+        strip.queries[channel][lane] = values[channel] * problem_.score.scale;
       }
       const std::int64_t last_key = index_in_sequence(operands_.batch, token_of(query));
+      strip.first_keys[lane] = static_cast<std::int32_t>(problem_.mask.first_key(last_key));
       strip.last_keys[lane] = static_cast<std::int32_t>(last_key);
     }
     std::fill_n(strip.outputs.begin(), problem_.heads.size, Lanes<float>{});
@@ -136,20 +141,35 @@ class PrefillTask {
     });
   }
 
+  /// Caps the scores, and hides those of keys that a query does not see.
+  void shape_scores(const QueryStrip& strip, const KeyBlock& block) const {
+    const auto scores = std::span(workspace_.scores).first(block.count);
+    if (const std::optional<float> cap = problem_.score.softcap) {
+      for (Lanes<float>& key : scores) {
+        update_each(key, [&](Floats x, std::int64_t) { return soft_capped(x, *cap); });
+      }
+    }
+    for (auto index = static_cast<std::int32_t>(block.first); Lanes<float> & key : scores) {
+      if (index < strip.first_keys.back() || index > strip.last_keys.front()) {
+        update_each(key, [&](Floats x, std::int64_t lane) {
+          const auto hidden = hn::Or(splat(index) < load(&strip.first_keys[lane]),
+                                     splat(index) > load(&strip.last_keys[lane]));
+          return hn::IfThenElse(hn::RebindMask(kF32, hidden), splat(-kInfinity), x);
+        });
+      }
+      ++index;
+    }
+  }
+
   /// Turns scores into weights. Returns the factors by which all earlier weights have shrunk.
   Lanes<float> soften(QueryStrip& strip, const KeyBlock& block) const {
     const auto scores = std::span(workspace_.scores).first(block.count);
     Lanes<float> factors;
     for (std::int64_t lane = 0; lane < kStripLanes; lane += kLanes) {
-      Ints keys_left = load(&strip.last_keys[lane]) - splat(static_cast<std::int32_t>(block.first));
       const Floats old_maxima = load(&strip.maxima[lane]);
       Floats maxima = old_maxima;
       for (Lanes<float>& key : scores) {
-        const auto hidden = hn::RebindMask(kF32, keys_left < splat(0));
-        const Floats masked = hn::IfThenElse(hidden, splat(-kInfinity), load(&key[lane]));
-        store(masked, &key[lane]);
-        maxima = hn::Max(maxima, masked);
-        keys_left -= splat(1);
+        maxima = hn::Max(maxima, load(&key[lane]));
       }
       Floats sums = splat(0.0F);
       for (Lanes<float>& key : scores) {

@@ -3,26 +3,55 @@
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/simd/kernels.h"
 #include "backends/cpu/simd/paged_cache.h"
+#include "backends/cpu/simd/spans.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
-/// The turn of one position, which all heads share.
-class Turn {
+/// What happens to each query head and key head of one token, which all share its turn.
+class HeadSteps {
  public:
-  Turn(const CacheAppend::Problem& problem, const CacheAppend::Operands& operands,
-       std::int64_t token)
-      : pairs_(problem.rotation.width / 2) {
+  HeadSteps(const CacheAppend::Problem& problem, const CacheAppend::Operands& operands,
+            std::int64_t token)
+      : problem_(problem), pairs_(problem.rotation.pairs()) {
+    const Rotation& rotation = problem.rotation;
+    const BatchTables& batch = operands.batch;
     for (std::int64_t pair = 0; pair < pairs_; ++pair) {
-      const auto position = static_cast<float>(operands.batch.positions[token]);
-      const float angle = position * operands.frequencies[pair];
-      cosines_[pair] = std::cos(angle);
-      sines_[pair] = std::sin(angle);
+      const float frequency =
+          rotation.frequency(operands.frequencies, pair, batch.lengths[batch.sequence_of[token]]);
+      const float angle = static_cast<float>(batch.positions[token]) * frequency;
+      cosines_[pair] = rotation.amplitude * std::cos(angle);
+      sines_[pair] = rotation.amplitude * std::sin(angle);
     }
   }
 
-  void apply(const Numbers<std::byte>& head) const {
+  void apply(std::byte* head, const float* norm_weight) const {
+    const std::int64_t size = problem_.heads.size;
+    if (!problem_.norm) {
+      rotate(Numbers(head, problem_.dtype, size));
+      return;
+    }
+    std::array<float, Heads::kMaxSize + kSpanSlack> buffer;
+    const std::span channels = std::span(buffer).first(size);
+    read_floats(head, problem_.dtype, channels);
+    normalise(channels, *problem_.norm, floats(norm_weight, size));
+    rotate(Numbers(std::as_writable_bytes(channels).data(), DType::f32, size));
+    write_floats(channels, problem_.dtype, head);
+  }
+
+ private:
+  static void normalise(std::span<float> channels, const HeadNorm& norm,
+                        const Numbers<const std::byte>& weights) {
+    const float squares = sum_over(channels, [&](Floats x) { return x * x; });
+    const float factor =
+        1 / std::sqrt(squares / static_cast<float>(channels.size()) + norm.epsilon);
+    update_each(channels, [=](Floats x, std::int64_t channel) {
+      return x * splat(factor) * weights.load(channel);
+    });
+  }
+
+  void rotate(const Numbers<std::byte>& head) const {
     const Numbers first = head.slice(0, pairs_);
     const Numbers second = head.slice(pairs_, pairs_);
     for (std::int64_t pair = 0; pair < pairs_; pair += kLanes) {
@@ -35,7 +64,7 @@ class Turn {
     }
   }
 
- private:
+  const CacheAppend::Problem& problem_;
   std::int64_t pairs_;
   std::array<float, Heads::kMaxSize / 2> cosines_ = {};
   std::array<float, Heads::kMaxSize / 2> sines_ = {};
@@ -59,16 +88,16 @@ class TokenAppend final : public Kernel<CacheAppend> {
     const std::byte* keys = queries + heads.query * head_bytes;
     const std::byte* values = keys + heads.key_value * head_bytes;
 
-    const Turn turn(problem, operands, token);
+    const HeadSteps steps(problem, operands, token);
     for (std::int64_t head = 0; head < heads.query; ++head) {
-      turn.apply(Numbers(queries + head * head_bytes, problem.dtype, heads.size));
+      steps.apply(queries + head * head_bytes, operands.query_norm_weight);
     }
     for (std::int64_t head = 0; head < heads.key_value; ++head) {
       const PagedHead paged(problem, operands.batch, operands.batch.sequence_of[token], head);
       const std::int64_t slot = paged.offset(index_in_sequence(operands.batch, token));
       std::memcpy(operands.cache.keys + slot, keys + head * head_bytes, head_bytes);
       std::memcpy(operands.cache.values + slot, values + head * head_bytes, head_bytes);
-      turn.apply(Numbers(operands.cache.keys + slot, problem.dtype, heads.size));
+      steps.apply(operands.cache.keys + slot, operands.key_norm_weight);
     }
   }
 };

@@ -21,14 +21,19 @@ class RowEmbedding final : public Kernel<Embedding> {
     const std::int64_t columns = problem.columns;
     const Numbers output(operands.output.row(row), problem.output, columns);
     const Numbers token(operands.token_table.row(operands.tokens[row]), problem.table, columns);
+    const auto scaled = [&](std::int64_t column) {
+      return token.load(column) * splat(problem.scale);
+    };
     if (operands.position_table.data == nullptr) {
-      copy_numbers(token, output);
+      for (std::int64_t column = 0; column < columns; column += kLanes) {
+        output.store(column, scaled(column));
+      }
       return;
     }
     const Numbers position(operands.position_table.row(operands.positions[row]), problem.table,
                            columns);
     for (std::int64_t column = 0; column < columns; column += kLanes) {
-      output.store(column, token.load(column) + position.load(column));
+      output.store(column, scaled(column) + position.load(column));
     }
   }
 };

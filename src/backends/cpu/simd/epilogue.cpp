@@ -13,6 +13,9 @@ HWY_INLINE void Finisher::write(const Strip<float>& values, std::int64_t row,
                                 std::int64_t channel) const {
   const std::int64_t columns = problem_.output_columns();
   const auto put = [&](std::int64_t column, Floats result) {
+    if (problem_.epilogue.softcap) {
+      result = soft_capped(result, *problem_.epilogue.softcap);
+    }
     if (operands_.residual.data != nullptr) {
       result += Numbers(operands_.residual.row(row), problem_.output, columns).load(column);
     }

@@ -44,6 +44,20 @@ HWY_INLINE Floats sigmoid(Floats x) {
   return hn::IfThenElse(x < splat(0.0F), small, one) / (one + small);
 }
 
+HWY_INLINE Floats hyperbolic_tangent(Floats x) {
+  // Near 0 the quotient cancels, so the odd Taylor series takes over.
+  constexpr std::array kTaylor = {21844.0F / 6081075, -1382.0F / 155925, 62.0F / 2835, -17.0F / 315,
+                                  2.0F / 15,          -1.0F / 3,         1.0F};
+  const Floats one = splat(1.0F);
+  const Floats small = exp_of_negative(splat(-2.0F) * hn::Abs(x));
+  const Floats quotient = hn::CopySignToAbs((one - small) / (one + small), x);
+  return hn::IfThenElse(hn::Abs(x) < splat(0.4F), x * polynomial(x * x, kTaylor), quotient);
+}
+
+HWY_INLINE Floats soft_capped(Floats x, float cap) {
+  return splat(cap) * hyperbolic_tangent(x * splat(1 / cap));
+}
+
 /// (1 + erf(x / sqrt(2))) / 2, without cancellation for negative x.
 HWY_INLINE Floats normal_distribution(Floats x) {
   // The tail beyond |x| is e^(-x² / 2) t p(t). This p is a minimax fit, with relative error 5e-8.

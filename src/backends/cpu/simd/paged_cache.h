@@ -44,9 +44,9 @@ class PagedHead {
 /// Attention takes keys in blocks of up to this many.
 inline constexpr std::int64_t kMaxBlockKeys = 64;
 
-/// No block then crosses a page.
-[[nodiscard]] inline std::int64_t block_keys(const Attention::Problem& problem) {
-  return std::min(kMaxBlockKeys, problem.page_tokens);
+/// Where the block of keys that begins at `first` must end, so as not to cross a page.
+[[nodiscard]] inline std::int64_t block_end(const Attention::Problem& problem, std::int64_t first) {
+  return round_up(first + 1, std::min(kMaxBlockKeys, problem.page_tokens));
 }
 
 /// The head size in whole strips.

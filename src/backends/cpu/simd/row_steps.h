@@ -41,6 +41,9 @@ class RowSteps {
     if (problem.norm) {
       normalise(*problem.norm);
     }
+    if (problem.adds_after_norm) {
+      add(input_.residual.row(row));
+    }
     if (problem.column_map.reordered_from || problem.column_map.multiplied) {
       map_columns();
     }

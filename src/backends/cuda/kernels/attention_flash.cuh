@@ -43,7 +43,8 @@ class FlashAttention {
   /// A piece is 16 bytes, or 8 elements.
   static constexpr int kRowPieces = kSize / 8;
 
-  using Tile = AttentionTile<kRows, kKeys>;
+  using Tile = AttentionTile<Config, kRows, kKeys>;
+  using Mask = typename Tile::Mask;
   using Scores = float[kBands][kWarpKeys / 8][4];
 
   __device__ explicit FlashAttention(const Tile& tile) : tile_(tile) {}
@@ -58,7 +59,10 @@ class FlashAttention {
       close_copy_group();
     }
 
-    const int warp_last_key = tile_.last_key(min(warp_row_ + kShape.warp_rows, tile_.rows) - 1);
+    const int warp_last_row = min(warp_row_ + kShape.warp_rows, tile_.rows) - 1;
+    const int warp_first_key = tile_.first_key(warp_row_);
+    const int warp_last_key = tile_.last_key(warp_last_row);
+    const int unmasked_begin = tile_.first_key(warp_last_row);
     const int unmasked_end = tile_.last_key(warp_row_) + 1;
     for (int step = tile_.first_step; step < tile_.end_step; ++step) {
       wait_for_copy_groups<kStages - 2>();
@@ -68,13 +72,15 @@ class FlashAttention {
       close_copy_group();
 
       const int first_key = step * kKeys + key_part_ * kWarpKeys;
-      if (warp_row_ >= tile_.rows || first_key > warp_last_key) {
+      if (warp_row_ >= tile_.rows || first_key > warp_last_key ||
+          Mask::precedes(first_key + kWarpKeys - 1, warp_first_key)) {
         continue;
       }
       const u32 keys = stage_address(step) + key_part_ * kWarpKeys * kRowBytes;
       Scores scores = {};
       multiply_keys(keys, scores);
-      if (first_key + kWarpKeys > unmasked_end) {
+      score(scores);
+      if (first_key + kWarpKeys > unmasked_end || Mask::precedes(first_key, unmasked_begin)) {
         mask(first_key, scores);
       }
       exponentiate(scores);
@@ -114,7 +120,7 @@ class FlashAttention {
   }
 
   /// Each warp copies a run of at most 16 keys, which therefore lie together in one page. Those
-  /// past the end become zero: a weight of zero would not cancel a NaN among the values.
+  /// that no row sees become zero: a weight of zero would not cancel a NaN among the values.
   __device__ void fetch_step(int step) const {
     constexpr int kRunKeys = kKeys / FlashShape::kWarps;
     constexpr int kRunPieces = kRunKeys * kRowPieces;
@@ -124,7 +130,9 @@ class FlashAttention {
     }
     const int first_key = step * kKeys + warp_ * kRunKeys;
     const int present = tile_.key_end - first_key;
-    const i64 offset = present > 0 ? tile_.cache_offset(first_key) : 0;
+    const int passed = tile_.key_begin - first_key;
+    const bool reads = present > 0 && !Mask::precedes(kRunKeys - 1, passed);
+    const i64 offset = reads ? tile_.cache_offset(first_key) : 0;
     const T* const keys = static_cast<const T*>(tile_.params.batch.keys) + offset;
     const T* const values = static_cast<const T*>(tile_.params.batch.values) + offset;
     const u32 run = stage_address(step) + warp_ * kRunKeys * kRowBytes;
@@ -136,8 +144,9 @@ class FlashAttention {
       }
       const int key = piece / kRowPieces;
       const u32 destination = run + key * kRowBytes + piece % kRowPieces * 16;
-      copy_or_zero_async(destination, keys + piece * 8, key < present);
-      copy_or_zero_async(destination + kKeys * kRowBytes, values + piece * 8, key < present);
+      const bool wanted = key < present && !Mask::precedes(key, passed);
+      copy_or_zero_async(destination, keys + piece * 8, wanted);
+      copy_or_zero_async(destination + kKeys * kRowBytes, values + piece * 8, wanted);
     }
   }
 
@@ -193,11 +202,21 @@ class FlashAttention {
     }
   }
 
-  __device__ void mask(int first_key, Scores& scores) const {
+  __device__ void score(Scores& products) const {
     for_each_row([&](int band, int half) {
-      const int last_column = tile_.last_key(lane_row(band, half)) - first_key - lane_ % 4 * 2;
+      for_each_in_row(products[band], half,
+                      [&](int, float& product) { product = tile_.score(product); });
+    });
+  }
+
+  __device__ void mask(int first_key, Scores& scores) const {
+    const int lane_key = first_key + lane_ % 4 * 2;
+    for_each_row([&](int band, int half) {
+      const int first_column = tile_.first_key(lane_row(band, half)) - lane_key;
+      const int last_column = tile_.last_key(lane_row(band, half)) - lane_key;
       for_each_in_row(scores[band], half, [&](int column, float& score) {
-        score = column <= last_column ? score : minus_infinity();
+        const bool seen = !Mask::precedes(column, first_column) && column <= last_column;
+        score = seen ? score : minus_infinity();
       });
     });
   }
@@ -205,7 +224,7 @@ class FlashAttention {
   /// Turns scores into weights. The four lanes of a row agree on its largest exponent, but each
   /// keeps its own part of the sum until the end.
   __device__ void exponentiate(Scores& scores) {
-    const float scale = tile_.params.exponent_scale;
+    const float scale = tile_.params.score.exponent_scale;
     for_each_row([&](int band, int half) {
       float largest = minus_infinity();
       for_each_in_row(scores[band], half,

@@ -34,7 +34,8 @@ class FmaAttention {
   static constexpr int kLaneChannels = kChannels / kWarpSize;
   static_assert(kKeys == kWarpSize && kKeys == kRows);
 
-  using Tile = AttentionTile<kRows, kKeys>;
+  using Tile = AttentionTile<Config, kRows, kKeys>;
+  using Mask = typename Tile::Mask;
 
   __device__ explicit FmaAttention(const Tile& tile) : tile_(tile) {}
 
@@ -47,7 +48,7 @@ class FmaAttention {
       const int first_key = step * kKeys;
       const auto cached_in = [&](void* cache, int row) {
         const int key = first_key + row;
-        return key < tile_.key_end ? static_cast<T*>(cache) + tile_.cache_offset(key) : nullptr;
+        return tile_.holds(key) ? static_cast<T*>(cache) + tile_.cache_offset(key) : nullptr;
       };
       stage(keys_, [&](int row) { return cached_in(params.batch.keys, row); });
       stage(values_, [&](int row) { return cached_in(params.batch.values, row); });
@@ -109,10 +110,12 @@ class FmaAttention {
 
   /// Turns the scores of `key` into weights. Each lane keeps its own part of the softmax's sum.
   __device__ void exponentiate(int key, float (&scores)[kWarpRows]) {
-    const float scale = tile_.params.exponent_scale;
+    const float scale = tile_.params.score.exponent_scale;
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
-      const float score = key <= tile_.last_key(warp_row_ + row) ? scores[row] : minus_infinity();
+      const bool seen = !Mask::precedes(key, tile_.first_key(warp_row_ + row)) &&
+                        key <= tile_.last_key(warp_row_ + row);
+      const float score = seen ? tile_.score(scores[row]) : minus_infinity();
       const float factor = softmax_[row].raise(reduce_lanes(score, Larger{}) * scale);
 #pragma unroll
       for (float& sum : sums_[row]) {

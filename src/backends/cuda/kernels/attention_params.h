@@ -29,8 +29,23 @@ struct PagedBatch {
   }
 };
 
+/// See `Rotation`.
+struct RotationParams {
+  const float* frequencies;
+  int pairs;
+  float amplitude;
+  int original_length;
+  float growth;
+};
+
+struct HeadNormParams {
+  const float* query_weights;
+  const float* key_weights;
+  float epsilon;
+};
+
 /// The grid is tokens x runs of `kThreads` threads. A thread has two channels of `kThreadHeads`
-/// heads.
+/// heads, and a team of neighbouring threads has all of their channels.
 struct CacheAppendParams {
   static constexpr int kThreads = 256;
   static constexpr int kThreadHeads = 4;
@@ -39,9 +54,23 @@ struct CacheAppendParams {
   PagedBatch batch;
   const i32* sequence_of;
   const i32* positions;
-  const float* frequencies;
+  const i32* lengths;
+  RotationParams rotation;
+  HeadNormParams norm;
   int query_heads;
-  int rotated_pairs;
+  /// With a norm, a team is whole warps of one block.
+  int team_threads;
+};
+
+struct ScoreParams {
+  /// The scale of the scores, or their cap if they have one, times log2(e).
+  float exponent_scale;
+  /// The scale over the cap.
+  float cap_scale;
+};
+
+struct MaskParams {
+  int window;
 };
 
 /// The grid is (row tiles x key/value heads) x splits; `attention_tile.cuh` explains both.
@@ -55,8 +84,8 @@ struct AttentionParams {
   int row_tiles;
   /// The fewest keys that are worth a block of their own.
   int min_split_keys;
-  /// The scale of the scores, times log2(e).
-  float exponent_scale;
+  ScoreParams score;
+  MaskParams mask;
   float* partials;
   u32* counters;
 };

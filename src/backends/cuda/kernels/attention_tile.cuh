@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attention_params.h"
+#include "attention_variant.cuh"
 #include "blocks.cuh"
 #include "softmax.cuh"
 
@@ -13,8 +13,10 @@
 namespace narrowgauge::device {
 
 /// `kKeys` keys make one step.
-template <int kRows, int kKeys>
+template <class Config, int kRows, int kKeys>
 struct AttentionTile {
+  using Mask = MaskHook<Config>;
+
   const AttentionParams& params;
   int head;
   int sequence;
@@ -24,7 +26,8 @@ struct AttentionTile {
   int first_row;
   /// Zero or less if the block has nothing to do.
   int rows;
-  /// No row sees this key or a later one, and the cache may hold anything there.
+  /// No row sees a key outside these, and the cache may hold anything there.
+  int key_begin;
   int key_end;
   int splits;
   int first_step;
@@ -41,18 +44,28 @@ struct AttentionTile {
     cached = batch.cached[sequence];
     first_row = one_each ? 0 : (index - first_tile(sequence)) * kRows;
     rows = min(kRows, (batch.first_token[sequence + 1] - first_token) * params.group - first_row);
+    key_begin = first_key(0);
     key_end = last_key(rows - 1) + 1;
 
-    const int steps = ceil_div(key_end, kKeys);
-    splits = max(1, min(static_cast<int>(gridDim.y), key_end / params.min_split_keys));
-    first_step = steps * blockIdx.y / splits;
-    end_step = steps * (blockIdx.y + 1) / splits;
+    const int skipped_steps = key_begin / kKeys;
+    const int steps = ceil_div(key_end, kKeys) - skipped_steps;
+    const int useful_splits = (key_end - key_begin) / params.min_split_keys;
+    splits = max(1, min(static_cast<int>(gridDim.y), useful_splits));
+    first_step = skipped_steps + steps * blockIdx.y / splits;
+    end_step = skipped_steps + steps * (blockIdx.y + 1) / splits;
   }
 
   __device__ bool is_idle() const { return rows <= 0 || blockIdx.y >= splits; }
 
-  /// The last key that a row of the tile sees.
+  /// A row of the tile sees the keys from its first to its last. Neither falls as rows rise.
+  __device__ int first_key(int row) const { return Mask::first_key(params.mask, last_key(row)); }
   __device__ int last_key(int row) const { return cached + (first_row + row) / params.group; }
+
+  __device__ bool holds(int key) const { return !Mask::precedes(key, key_begin) && key < key_end; }
+
+  __device__ float score(float dot_product) const {
+    return ScoreHook<Config>::of(params.score, dot_product);
+  }
 
   /// A row's head among the queries or the outputs.
   template <class T>
@@ -62,7 +75,7 @@ struct AttentionTile {
     return matrix.row<T>(token) + query_head * params.batch.head_size;
   }
 
-  /// Where a key before `key_end` starts in the cache, in elements.
+  /// Where a key starts in the cache, in elements. Its page must have a key that the tile `holds`.
   __device__ i64 cache_offset(int key) const {
     return params.batch.offset(params.batch.slot(sequence, key), head);
   }
@@ -171,9 +184,8 @@ __device__ inline void store_output(const Tile& tile, int row, int channel,
 }
 
 /// Takes the `kParts` results that the block's warps have just put in shared memory to the output.
-template <class T, int kThreads, int kParts, int kRows, int kKeys, int kChannels>
-__device__ inline void finish_tile(const AttentionTile<kRows, kKeys>& tile,
-                                   Partials<kRows, kChannels> of_warps) {
+template <class T, int kThreads, int kParts, class Tile, int kRows, int kChannels>
+__device__ inline void finish_tile(const Tile& tile, Partials<kRows, kChannels> of_warps) {
   const auto for_each_quad = [&](auto visit) {
     constexpr int kRowQuads = kChannels / 4;
     for (int quad = threadIdx.x; quad < tile.rows * kRowQuads; quad += kThreads) {

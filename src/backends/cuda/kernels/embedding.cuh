@@ -33,7 +33,7 @@ struct EmbedTokens {
 #pragma unroll
     for (int index = 0; index < kThreadColumns; ++index) {
       const i64 source = min(column(index), params.columns - 1);
-      values[index] = to_float(token[source]);
+      values[index] = __fmul_rn(to_float(token[source]), params.scale);
       if (position != nullptr) {
         values[index] += to_float(position[source]);
       }

@@ -14,6 +14,7 @@ struct EmbeddingParams {
   StridedRows position_table;
   StridedRows output;
   i64 columns;
+  float scale;
 };
 
 }  // namespace narrowgauge::device

@@ -112,9 +112,9 @@ class Epilogue {
     const float even = dequantize(sums[0], token, 0);
     const float odd = dequantize(sums[1], token, 1);
     if constexpr (Config::kGated) {
-      return {Activation::of(even) * odd, 0.0F};
+      return {capped(Activation::of(even) * odd), 0.0F};
     } else {
-      return {Activation::of(even), Activation::of(odd)};
+      return {capped(Activation::of(even)), capped(Activation::of(odd))};
     }
   }
 
@@ -157,6 +157,10 @@ class Epilogue {
           Config::kChannelOffsets ? fmaf(offsets_[i], token.sum, biases_[i]) : biases_[i];
       return static_cast<f32>(centred) * scales_[i] * token.scale + addend;
     }
+  }
+
+  __device__ float capped(float x) const {
+    return Config::kCapped ? params_.softcap * tanhf(x * params_.inverse_softcap) : x;
   }
 
   static __device__ Word join(Pair values) {

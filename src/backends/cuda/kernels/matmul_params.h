@@ -31,6 +31,8 @@ struct EpilogueParams {
   i32 channels;
   /// Whether the output and the residual are aligned to two elements.
   bool aligned_pairs;
+  float softcap;
+  float inverse_softcap;
 };
 
 struct MatmulParams {

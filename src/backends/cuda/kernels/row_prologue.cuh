@@ -66,6 +66,9 @@ class RowPrologue {
     } else {
       load_in_order(row, residual_sum);
     }
+    if constexpr (Config::kAddsAfterNorm) {
+      add(input_.residual + row * input_.residual_row_bytes);
+    }
     if constexpr (Config::kMultiplies) {
       multiply();
     }
@@ -219,6 +222,13 @@ class RowPrologue {
                 };
                 return finish(pick<Input>(source_, column_bytes, column_at), column_at);
               });
+  }
+
+  __device__ void add(const u8* residual) {
+    row_.transform([&](int first, Chunk chunk) {
+      const Chunk addends = Chunk::load(residual, first, size());
+      return Chunk::of([&](int i) { return chunk[i] + addends[i]; });
+    });
   }
 
   __device__ void multiply() {

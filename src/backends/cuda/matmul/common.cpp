@@ -41,6 +41,7 @@ std::vector<Program::Constant> matmul_constants(const Matmul::Problem& problem,
       {"kTokenGroups", has_token_groups ? 1 : 0},
       {"Activation", activation_tag(problem.epilogue.activation)},
       {"kGated", problem.epilogue.gated ? 1 : 0},
+      {"kCapped", problem.epilogue.softcap ? 1 : 0},
       {"Output", problem.output},
   };
   std::vector<Program::Constant> constants = prologue_constants(prologue_of(problem));
@@ -78,6 +79,8 @@ device::MatmulParams matmul_params(const Matmul::Problem& problem,
       .channels = static_cast<int>(problem.weight.n),
       .aligned_pairs = has_aligned_pairs(operands.output, problem.output) &&
                        has_aligned_pairs(operands.residual, problem.output),
+      .softcap = problem.epilogue.softcap.value_or(1),
+      .inverse_softcap = 1 / problem.epilogue.softcap.value_or(1),
   };
   return {input_params(prologue_of(problem), operands.input), weight, epilogue};
 }

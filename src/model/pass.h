@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "model/chunk.h"
+#include "model/model_impl.h"
+
+namespace narrowgauge {
+
+/// The most tokens that go through the layers together: enough to keep the device's products busy,
+/// and few enough to bound scratch.
+[[nodiscard]] inline std::int64_t chunk_tokens(Device device) {
+  return device.is_host() ? 512 : 4096;
+}
+
+/// One chunk on its way through the layers. Its hidden states and its tables are in the context's
+/// scratch, so a context has one pass at a time.
+class Pass {
+ public:
+  /// Extends the cache for a sound batch, and calls `visit` on each of its chunks in turn. If that
+  /// throws, the cache is as it was.
+  static void for_each(const ModelDescription& model, Context& context, const Batch& batch,
+                       KvCache::Impl& cache, const std::function<void(const Pass&)>& visit);
+
+  /// Adds all that a pass of this shape does before the head.
+  static void prepare_blocks(const Model::Impl& model, Preparation& preparation,
+                             const BatchShape& shape);
+  static void prepare_head(const Model::Impl& model, Preparation& preparation, Rows rows);
+
+  [[nodiscard]] std::int64_t tokens() const { return hidden_.rows; }
+
+  void embed(const EmbeddingTables& embedding) const;
+  void run(const SelfAttention& attention, std::int64_t cache_layer) const;
+  void run(const Mlp& mlp) const;
+
+  /// Writes fp32 logits, and returns how many rows of them.
+  [[nodiscard]] std::int64_t run_head(const Projection& head, LogitRows wanted,
+                                      const Matrix& logits) const;
+
+  // The hidden states, as dense fp32 `[tokens, hidden size]` on the host.
+  void read_hidden(const Tensor& destination) const;
+  void write_hidden(const Tensor& source) const;
+
+ private:
+  Pass(const ModelDescription& model, Context& context, const Chunk& chunk,
+       const KvCache::Impl& cache);
+
+  /// With the padding of each row.
+  [[nodiscard]] Tensor padded_hidden() const;
+
+  const ModelDescription& model_;
+  Context& context_;
+  const KvCache::Impl& cache_;
+  PackedChunk packed_;
+  Activations hidden_;
+  ChunkTables tables_;
+};
+
+}  // namespace narrowgauge
