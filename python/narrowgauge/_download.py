@@ -1,6 +1,6 @@
 """Brings a model from the Hugging Face Hub into its cache: only the files that we read."""
 
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub
@@ -9,13 +9,17 @@ from tqdm.auto import tqdm
 
 from narrowgauge import _core
 from narrowgauge._errors import CheckpointError, Error, first_line
-from narrowgauge._files import read_json_object
+from narrowgauge._files import is_listed, read_json_object
 
+_SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SMALL_FILES = [
     _INDEX,
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -28,10 +32,10 @@ class _NoProgress(tqdm):  # type: ignore[type-arg]
         super().__init__(*arguments, **{**options, "disable": True})
 
 
-def download(name: str, revision: str | None) -> Path:
+def download(name: str, revision: str | None, *, weights: bool) -> Path:
     """If the hub cannot be reached, what the cache holds will do."""
     try:
-        return _download(name, revision)
+        return _download(name, revision, weights)
     except Error:
         raise
     except errors.GatedRepoError:
@@ -48,21 +52,54 @@ def download(name: str, revision: str | None) -> Path:
     raise CheckpointError(f"{name} {problem}")
 
 
-def _download(name: str, revision: str | None) -> Path:
+def _download(name: str, revision: str | None, weights: bool) -> Path:
     folder = Path(
         huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress
         )
     )
-    _core.check_config(folder)
-    shards = read_json_object(folder / _INDEX).get("weight_map")
-    files = {*map(str, shards.values())} if isinstance(shards, dict) else {"model.safetensors"}
-    for file in sorted(files):
-        try:
-            # The folder is named after its commit.
-            huggingface_hub.hf_hub_download(name, file, revision=folder.name)
-        except errors.RemoteEntryNotFoundError:
-            raise CheckpointError(
-                f"{name} has no {file} on the hub; weights are read only from safetensors"
-            ) from None
+    if weights:
+        _core.check_config(folder)
+        _download_weights(name, folder)
     return folder
+
+
+def _download_weights(name: str, folder: Path) -> None:
+    commit = folder.name
+    for file in _expected_weights(folder):
+        try:
+            huggingface_hub.hf_hub_download(name, file, revision=commit)
+        except errors.RemoteEntryNotFoundError:
+            # AutoGPTQ names the file itself, and some uploads keep their source's index.
+            files = huggingface_hub.list_repo_files(name, revision=commit)
+            others = [other for other in files if other.endswith(".safetensors")]
+            if len(others) != 1 or "-of-" in others[0]:
+                raise CheckpointError(
+                    f"{name} has no {file} on the hub; weights are read only from safetensors"
+                ) from None
+            huggingface_hub.hf_hub_download(name, others[0], revision=commit)
+            return
+
+
+def _expected_weights(folder: Path) -> list[str]:
+    if is_listed(folder / _SINGLE_FILE):
+        return []
+    if not is_listed(folder / _INDEX):
+        return [] if any(folder.glob("*.safetensors")) else [_SINGLE_FILE]
+    shards = read_json_object(folder / _INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise CheckpointError(f'{folder / _INDEX}: "weight_map" must be an object')
+    for tensor, file in shards.items():
+        if not _is_safetensors_inside(file):
+            raise CheckpointError(
+                f'{folder / _INDEX}: "weight_map.{tensor}" must name a safetensors file inside '
+                f"the model's folder, but is {file!r:.80}"
+            )
+    return sorted(set(shards.values()))
+
+
+def _is_safetensors_inside(file: object) -> bool:
+    if not isinstance(file, str):
+        return False
+    path = PurePosixPath(file)
+    return path.suffix == ".safetensors" and not path.is_absolute() and ".." not in path.parts

@@ -9,8 +9,13 @@ from narrowgauge._errors import CheckpointError, InvalidArgument
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 
-def find_model(model: str | os.PathLike[str], revision: str | None) -> Path:
-    """A folder is used as it is. Any other string is looked up on the Hugging Face Hub."""
+def find_model(
+    model: str | os.PathLike[str], revision: str | None, *, weights: bool = True
+) -> Path:
+    """A folder is used as it is. Any other string is looked up on the Hugging Face Hub.
+
+    Without `weights`, only its configs and tokenizer are fetched, and it need not be able to run.
+    """
     path = Path(os.path.expanduser(model))
     if model == "":
         raise InvalidArgument("a model must be a folder or a name on the hub, but is empty")
@@ -28,4 +33,4 @@ def find_model(model: str | os.PathLike[str], revision: str | None) -> Path:
     # The hub's client takes longer to import than a small model takes to load.
     from narrowgauge._download import download
 
-    return download(model, revision)
+    return download(model, revision, weights=weights)

@@ -9,7 +9,7 @@ import tokenizers
 
 from narrowgauge import _chat
 from narrowgauge._errors import CheckpointError, InvalidArgument
-from narrowgauge._files import read_json_object, read_text
+from narrowgauge._files import is_listed, read_json_object, read_text
 
 _SPECIAL_TOKENS = ("bos", "eos", "unk", "sep", "pad", "cls", "mask")
 _INCOMPLETE_CHARACTER = "\N{REPLACEMENT CHARACTER}"
@@ -34,7 +34,7 @@ class Tokenizer:
     @functools.cached_property
     def chat_template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
-        if path.exists():
+        if is_listed(path):
             return read_text(path)
         template = self._config.get("chat_template")
         if isinstance(template, list):
@@ -87,7 +87,7 @@ class Tokenizer:
 
 
 def _read_tokenizer(path: Path) -> tokenizers.Tokenizer:
-    if not path.exists():
+    if not is_listed(path):
         raise CheckpointError(f"{path}: there is no such file, so the model takes only token ids")
     text = read_text(path)
     try:

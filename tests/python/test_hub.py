@@ -9,6 +9,14 @@ import pytest
 
 import checkpoints
 import narrowgauge
+from narrowgauge._locate import find_model
+
+INDEX = "model.safetensors.index.json"
+
+
+class NotOnTheHub(huggingface_hub.errors.RemoteEntryNotFoundError):
+    def __init__(self):
+        """There is no HTTP response to keep."""
 
 
 @pytest.fixture
@@ -26,8 +34,14 @@ def download(tmp_path, monkeypatch):
             return str(snapshot)
 
         def hf_hub_download(name, file, **_):
+            if not (repository / file).exists():
+                raise NotOnTheHub
             return shutil.copy(repository / file, snapshot)
 
+        def list_repo_files(name, **_):
+            return [path.name for path in repository.iterdir()]
+
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", list_repo_files)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", hf_hub_download)
         monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
         return snapshot
@@ -52,3 +66,41 @@ def test_refuses_an_unknown_architecture_before_the_weights(folder, download):
     with pytest.raises(narrowgauge.CheckpointError, match="mamba"):
         narrowgauge.load("someone/model")
     assert not (snapshot / "model.safetensors").exists()
+
+
+def test_takes_only_the_configs_on_request(folder, download):
+    (folder / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
+        (folder / name).write_text("{}")
+    download(folder)
+    snapshot = find_model("someone/model", None, weights=False)
+    assert {path.name for path in snapshot.iterdir()} == {p.name for p in folder.glob("*.json")}
+
+
+def test_takes_the_only_weights_under_any_name(folder, download):
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    download(folder)
+    assert (find_model("someone/model", None) / "gptq_model-4bit-128g.safetensors").exists()
+
+
+def test_a_single_file_wins_over_a_stale_index(folder, download):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"w": "model-1-of-9.safetensors"}}))
+    download(folder)
+    assert narrowgauge.load("someone/model", device="cpu").logits([1]).shape == (1, 211)
+
+
+def test_names_a_missing_shard(folder, download):
+    shards = {"a": "model-1-of-2.safetensors", "b": "model-2-of-2.safetensors"}
+    (folder / INDEX).write_text(json.dumps({"weight_map": shards}))
+    (folder / "model.safetensors").rename(folder / shards["a"])
+    download(folder)
+    with pytest.raises(narrowgauge.CheckpointError, match="has no model-2-of-2"):
+        narrowgauge.load("someone/model")
+
+
+@pytest.mark.parametrize("file", ["../a.safetensors", "/a.safetensors", "pytorch_model.bin", None])
+def test_fetches_nothing_but_safetensors_of_the_model(folder, download, file):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": file}}))
+    download(folder)
+    with pytest.raises(narrowgauge.CheckpointError, match=r"index\.json.*lm_head\.weight.*inside"):
+        narrowgauge.load("someone/model")
