@@ -24,6 +24,10 @@ foreach(isa portable avx2 avx512 avx512-vnni)
   set_tests_properties(cases_cpu_${isa} PROPERTIES ENVIRONMENT NARROWGAUGE_CPU_ISA=${isa}
                                                    SKIP_REGULAR_EXPRESSION "this CPU lacks")
 endforeach()
+if(CMAKE_CROSSCOMPILING)
+  # An emulator would spend much of its time on the few products that are named "large".
+  add_filtered_test(cases_cpu_emulated "*Cases.cpu_*-MatmulCases.cpu_large_*")
+endif()
 
 # Sees only the public headers, as a user's program does.
 add_executable(example_linear "${PROJECT_SOURCE_DIR}/examples/linear.cpp")
