@@ -73,8 +73,11 @@ std::string_view broken_activation_rule(const Quantization& activations) {
   }
   if (activations.scale_type == DType::e8m0) {
     const bool is_mx =
-        (element == DType::e4m3 || element == DType::e2m1) && block == Block{.columns = 32};
-    return is_mx ? "" : "MX activations must be float8_e4m3fn or float4_e2m1fn in groups of 32";
+        (element == DType::e4m3 || element == DType::e5m2 || element == DType::e2m1) &&
+        block == Block{.columns = 32};
+    return is_mx ? ""
+                 : "MX activations must be float8_e4m3fn, float8_e5m2 or float4_e2m1fn in groups "
+                   "of 32";
   }
   if (activations.scale_type != DType::f32 || (element != DType::i8 && element != DType::e4m3)) {
     return "activations must be MX, NVFP4, or int8 or float8_e4m3fn under float32 scales";

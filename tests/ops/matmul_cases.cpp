@@ -240,9 +240,11 @@ void add_sizes(Table& table, const Scheme& scheme) {
       table.add("sizes", scheme, {m, n, n == 105 ? 203 : 400}, {.input = padded, .bias = n > 1});
     }
   }
-  for (const Sizes sizes : {Sizes{3, 70, 1}, {24, 300, 4100}, {300, 2300, 264}, {2, 2200, 2200}}) {
-    table.add("sizes", scheme, sizes, {.input = padded, .residual = Residual::in_place});
-  }
+  const Variation in_place = {.input = padded, .residual = Residual::in_place};
+  table.add("sizes", scheme, {3, 70, 1}, in_place);
+  table.add("sizes", scheme, {24, 300, 4100}, in_place);
+  table.add("large", scheme, {300, 2300, 264}, in_place);
+  table.add("large", scheme, {2, 2200, 2200}, in_place);
   Random random(std::ssize(scheme.name()));
   for (const std::int64_t most_rows : {8, 32, 140}) {
     const Sizes sizes = {1 + random.below(most_rows), 1 + random.below(300), 1 + random.below(700)};
@@ -326,6 +328,7 @@ void add_token_terms(Table& table) {
 
   add_variant(table, "static", Scheme::named("w8a8-fp8-tensor"), {.static_scale = true});
   add_variant(table, "static", Scheme::named("nvfp4"), {.static_scale = true});
+  add_variant(table, "e5m2", with_activations("mxfp8", mx(e5m2)), {});
   add_variant(table, "measured", with_activations("nvfp4", nvfp4(kPerTensor)), {});
   for (const std::string_view name : {"w8a8-fp8-tensor", "nvfp4"}) {
     add_variant(table, "shared_scale", Scheme::named(name), shared);

@@ -236,6 +236,16 @@ def test_qserve_per_channel_asks_for_row_sums():
         layer(ops.quantize(X, Quantization("int8")))
 
 
+def test_mx_activations_in_e5m2(device):
+    weight = narrowgauge.quantize(normal(N, K), "mxfp8")
+    activations = dataclasses.replace(weight.scheme.activations, element="float8_e5m2")
+    scheme = Scheme(weight.scheme.weights, activations)
+    layer = Linear(QuantizedWeight(scheme, **weight.parts()), device=device)
+    expected = rounding.mx(X, rounding.E5M2) @ as_float64(weight.dequantize()).T
+    for x in (X, ops.quantize(on(device, X), layer.input_quantizer)):
+        assert relative_error(layer(x), expected) < 1e-5
+
+
 def test_fast_math_gives_mx_layers_fp8_tokens():
     weight = narrowgauge.quantize(normal(N, K), "mxfp4")
     expected = rounding.per_token(X, E4M3) @ as_float64(weight.dequantize()).T
