@@ -18,7 +18,8 @@ namespace narrowgauge {
 struct LoadOptions {
   /// By default, a usable GPU that the model fits on, or else the CPU.
   std::optional<Device> device = {};
-  /// What the blocks' weights are quantized to. By default they stay as stored.
+  /// What the blocks' weights are quantized to. By default they stay as stored. Weights that are
+  /// already quantized are requantized, with a warning.
   std::optional<Scheme> scheme = {};
   /// The same for the output head.
   std::optional<Scheme> head_scheme = {};
@@ -31,6 +32,8 @@ struct LoadOptions {
   /// Called as the parts of the model are built. It may throw to abandon the load.
   std::function<void(std::int64_t done, std::int64_t total)> progress = {};
   Math math = Math::exact;
+  /// Leaves activations unquantized, whatever the schemes or the checkpoint say.
+  bool weight_only = false;
 };
 
 /// Which tokens of a batch get a row of logits. Rows are in the batch's order.
@@ -95,12 +98,13 @@ class Model {
   std::shared_ptr<const Impl> impl_;
 };
 
-/// Reads config.json and safetensors from a folder, quantizing one block at a time.
+/// Reads config.json and safetensors from a folder, one block at a time. docs/checkpoints.md lists
+/// the quantized formats that it reads.
 [[nodiscard]] Model load_model(const std::filesystem::path& folder,
                                const LoadOptions& options = {});
 
-/// What `load_model` would make, from the configuration and the tensors' headers alone. A device
-/// that the options name need not be present.
+/// What `load_model` would make, from the configuration, the tensors' headers and a few small
+/// tensors. A device that the options name need not be present.
 [[nodiscard]] ModelDescription describe_model(const std::filesystem::path& folder,
                                               const LoadOptions& options = {});
 

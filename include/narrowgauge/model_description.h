@@ -9,9 +9,11 @@
 
 namespace narrowgauge {
 
-/// One matrix product of a model, as it runs: q, k and v are one, as are gate and up.
+/// One matrix product of a model, as it runs: q, k and v are one, as are gate and up, unless
+/// their formats keep them apart.
 struct ProjectionDescription {
-  /// "qkv", "output", "gate_up" or "up", "down", "head".
+  /// "qkv", "output", "gate_up" or "up", "down", "head". One of several that are kept apart
+  /// has the names of its modules: "q_proj+k_proj".
   std::string name;
   /// How many of them the model has.
   std::int64_t count = 1;

@@ -5,11 +5,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <tuple>
-
 #include "bindings.h"
-#include "checkpoint/checkpoint.h"
-#include "model/decoder_config.h"
 #include "model/random_model.h"
 #include "narrowgauge/generation.h"
 
@@ -17,11 +13,6 @@ namespace narrowgauge::python {
 namespace {
 
 using Tokens = std::vector<std::int32_t>;
-
-/// Throws if config.json alone shows that the model cannot run.
-void check_config(const std::filesystem::path& folder) {
-  std::ignore = read_decoder_config(read_config(folder));
-}
 
 void bind_loading(nb::module_& module) {
   nb::class_<LoadOptions>(module, "LoadOptions")
@@ -31,6 +22,7 @@ void bind_loading(nb::module_& module) {
       .def_rw("head_scheme", &LoadOptions::head_scheme)
       .def_rw("dtype", &LoadOptions::dtype)
       .def_rw("math", &LoadOptions::math)
+      .def_rw("weight_only", &LoadOptions::weight_only)
       .def_rw("max_context", &LoadOptions::max_context)
       .def_rw("threads", &LoadOptions::threads)
       .def_rw("progress", &LoadOptions::progress);
@@ -50,7 +42,6 @@ void bind_loading(nb::module_& module) {
           },
           WithoutGil());
 
-  module.def("check_config", check_config);
   module.def("load_model", &load_model, WithoutGil());
   module.def("describe_model", &describe_model, WithoutGil());
   module.def("describe_random_model", &describe_random_model);

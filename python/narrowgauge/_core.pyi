@@ -302,6 +302,7 @@ class LoadOptions:
     head_scheme: Scheme | None
     dtype: str | None
     math: Math
+    weight_only: bool
     max_context: int | None
     threads: int
     progress: Callable[[int, int], None]
@@ -311,7 +312,32 @@ class Model:
     def logits(self, context: Context, tokens: Sequence[int], /) -> Tensor: ...
     def hidden_states(self, context: Context, tokens: Sequence[int], /) -> Tensor: ...
 
-def check_config(folder: os.PathLike[str], /) -> None: ...
+class DeclaredFormat:
+    scheme: Scheme
+    traits: list[str]
+    modules: list[str]
+
+class QuantizationSummary:
+    method: str
+    formats: list[DeclaredFormat]
+    skipped: list[str]
+    kv_cache: str
+
+class CheckpointDescription:
+    architecture: str
+    quantization: QuantizationSummary | None
+    architecture_obstacle: str
+    quantization_obstacle: str
+    weights_obstacle: str
+
+class PlainOptions:
+    dtype: str
+    progress: Callable[[int, int], None]
+
+def describe_checkpoint(folder: os.PathLike[str], /) -> CheckpointDescription: ...
+def write_plain_tensors(
+    source: os.PathLike[str], destination: os.PathLike[str], options: PlainOptions, /
+) -> list[str]: ...
 def load_model(folder: os.PathLike[str], options: LoadOptions, /) -> Model: ...
 def describe_model(folder: os.PathLike[str], options: LoadOptions, /) -> ModelDescription: ...
 def random_model_names() -> list[str]: ...

@@ -10,6 +10,7 @@ from tqdm.auto import tqdm
 from narrowgauge import _core
 from narrowgauge._errors import CheckpointError, Error, first_line
 from narrowgauge._files import is_listed, read_json_object
+from narrowgauge._locate import Purpose
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
@@ -32,10 +33,10 @@ class _NoProgress(tqdm):  # type: ignore[type-arg]
         super().__init__(*arguments, **{**options, "disable": True})
 
 
-def download(name: str, revision: str | None, *, weights: bool) -> Path:
+def download(name: str, revision: str | None, purpose: Purpose) -> Path:
     """If the hub cannot be reached, what the cache holds will do."""
     try:
-        return _download(name, revision, weights)
+        return _download(name, revision, purpose)
     except Error:
         raise
     except errors.GatedRepoError:
@@ -52,15 +53,20 @@ def download(name: str, revision: str | None, *, weights: bool) -> Path:
     raise CheckpointError(f"{name} {problem}")
 
 
-def _download(name: str, revision: str | None, weights: bool) -> Path:
+def _download(name: str, revision: str | None, purpose: Purpose) -> Path:
     folder = Path(
         huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress
         )
     )
-    if weights:
-        _core.check_config(folder)
+    checkpoint = _core.describe_checkpoint(folder)
+    obstacle = checkpoint.quantization_obstacle
+    if purpose != "convert":
+        obstacle = checkpoint.architecture_obstacle or obstacle
+    if not obstacle:
         _download_weights(name, folder)
+    elif purpose != "inspect":
+        raise CheckpointError(obstacle)
     return folder
 
 

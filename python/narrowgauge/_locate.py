@@ -3,18 +3,21 @@
 import os
 import re
 from pathlib import Path
+from typing import Literal
 
 from narrowgauge._errors import CheckpointError, InvalidArgument
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
+Purpose = Literal["run", "inspect", "convert"]
+
 
 def find_model(
-    model: str | os.PathLike[str], revision: str | None, *, weights: bool = True
+    model: str | os.PathLike[str], revision: str | None, *, purpose: Purpose = "run"
 ) -> Path:
     """A folder is used as it is. Any other string is looked up on the Hugging Face Hub.
 
-    Without `weights`, only its configs and tokenizer are fetched, and it need not be able to run.
+    Its weights are fetched only if its configs show that they would serve the purpose.
     """
     path = Path(os.path.expanduser(model))
     if model == "":
@@ -33,4 +36,4 @@ def find_model(
     # The hub's client takes longer to import than a small model takes to load.
     from narrowgauge._download import download
 
-    return download(model, revision, weights=weights)
+    return download(model, revision, purpose)

@@ -28,6 +28,7 @@ class LoadOptions:
         options = _core.LoadOptions()
         options.progress = progress
         options.math = choice("math", self.math, _core.Math)
+        options.weight_only = bool(self.weight_only)
         options.threads = thread_count(self.threads)
         if self.device != "auto":
             options.device = _core.Device.named(str(self.device))

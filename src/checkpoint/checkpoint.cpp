@@ -1,7 +1,6 @@
 #include "checkpoint/checkpoint.h"
 
 #include <algorithm>
-#include <array>
 #include <limits>
 #include <set>
 #include <system_error>
@@ -15,49 +14,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kSingleFile = "model.safetensors";
-constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 constexpr std::size_t kMaxStopTokens = 1024;
 
-/// True of a broken link too, so that it is reported rather than passed over.
-bool is_listed(const fs::path& path) {
-  std::error_code error;
-  return fs::exists(fs::symlink_status(path, error));
-}
-
-void refuse_quantized(const fs::path& folder, const Json& config) {
-  constexpr std::string_view kAdvice =
-      "; checkpoints that are already quantized cannot be loaded yet, so load the unquantized "
-      "model with a scheme";
-  for (const Json& section : {config, config["text_config"]}) {
-    for (const char* key : {"quantization_config", "compression_config", "quantization"}) {
-      require<CheckpointError>(!section[key].present(), (folder / "config.json").native(),
-                               ": has \"", key, '"', kAdvice);
-    }
-  }
-  for (const char* file : {"hf_quant_config.json", "quantize_config.json", "quant_config.json"}) {
-    require<CheckpointError>(!is_listed(folder / file), folder.native(), ": has ", file, kAdvice);
-  }
-}
-
-[[noreturn]] void report_no_weights(const fs::path& folder) {
-  constexpr auto kPickles = std::to_array<std::string_view>({".bin", ".pt", ".pth", ".ckpt"});
-  const std::string problem =
-      concat(folder.native(), ": has neither ", kSingleFile, " nor ", kIndexFile);
-  std::error_code error;
-  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const fs::path file = entry.path().filename();
-    require<CheckpointError>(std::ranges::count(kPickles, file.extension().native()) == 0, problem,
-                             "; ", file.native(),
-                             " is a pickle, which can run code and is never opened, so convert "
-                             "it to safetensors");
-  }
-  throw CheckpointError(problem);
-}
-
-/// Judged by the name alone, because a hub cache links each file to a place outside the folder.
-bool stays_inside(const fs::path& name) {
-  return !name.empty() && name.is_relative() && std::ranges::count(name, fs::path("..")) == 0;
+bool holds_floats(const StoredTensor& tensor) {
+  return tensor.dtype && is_float(*tensor.dtype);
 }
 
 }  // namespace
@@ -67,9 +27,7 @@ Json read_config(const fs::path& folder) {
   const bool is_folder = fs::is_directory(folder, error);
   require<CheckpointError>(is_folder, folder.native(),
                            ": is not a model's folder: ", error ? error.message() : "it is a file");
-  Json config = Json::read(folder / "config.json");
-  refuse_quantized(folder, config);
-  return config;
+  return Json::read(folder / "config.json");
 }
 
 std::vector<std::int32_t> read_stop_tokens(const fs::path& folder, const Json& config) {
@@ -92,66 +50,31 @@ std::vector<std::int32_t> read_stop_tokens(const fs::path& folder, const Json& c
   return {tokens.begin(), tokens.end()};
 }
 
-FloatCheckpoint::FloatCheckpoint(const fs::path& folder) {
-  if (is_listed(folder / kSingleFile)) {
-    catalogue_ = folder / kSingleFile;
-    add_file(catalogue_);
-  } else if (is_listed(folder / kIndexFile)) {
-    catalogue_ = folder / kIndexFile;
-    add_shards();
-  } else {
-    report_no_weights(folder);
+Checkpoint::Checkpoint(const fs::path& folder) : reader_(declared_reader(folder)), files_(folder) {
+  if (!reader_) {
+    reader_ = undeclared_reader(files_);
   }
 }
 
-void FloatCheckpoint::add_file(const fs::path& path) {
-  for (const StoredTensor& tensor : read_safetensors(path)) {
-    const auto [place, is_new] = tensors_.emplace(tensor.name, tensor);
-    require<CheckpointError>(is_new, path.native(), ": tensor \"", tensor.name, "\" is also in ",
-                             place->second.path.native());
-  }
+bool Checkpoint::contains(const std::string& name) const {
+  return files_.contains(name);
 }
 
-void FloatCheckpoint::add_shards() {
-  const Json weight_map = Json::read(catalogue_)["weight_map"];
-  std::set<fs::path> opened;
-  for (const std::string& name : weight_map.keys()) {
-    const Json shard = weight_map[name];
-    const fs::path file = shard.text();
-    shard.expect(stays_inside(file), "name a file inside the model's folder");
-
-    const fs::path path = catalogue_.parent_path() / file.lexically_normal();
-    if (opened.insert(path).second) {
-      require<CheckpointError>(is_listed(path), path.native(), ": is missing, though ", kIndexFile,
-                               " puts tensor \"", name, "\" there");
-      add_file(path);
-    }
-    require<CheckpointError>(contains(name) && tensors_.at(name).path == path, path.native(),
-                             ": lacks tensor \"", name, "\", though ", kIndexFile,
-                             " puts it there");
-  }
-}
-
-bool FloatCheckpoint::contains(const std::string& name) const {
-  return tensors_.contains(name);
-}
-
-std::vector<std::string> FloatCheckpoint::names() const {
+std::vector<std::string> Checkpoint::names() const {
   std::vector<std::string> names;
-  names.reserve(tensors_.size());
-  for (const auto& [name, tensor] : tensors_) {
+  names.reserve(files_.all().size());
+  for (const auto& [name, tensor] : files_.all()) {
     names.push_back(name);
   }
   return names;
 }
 
-DType FloatCheckpoint::type_of(const TensorRequest& request) const {
+DType Checkpoint::type_of(const TensorRequest& request) const {
+  const StoredTensor& tensor = files_.at(request.name);
   const std::string subject = locate(request.name);
-  require<CheckpointError>(contains(request.name), subject, " is missing");
-  const StoredTensor& tensor = tensors_.at(request.name);
-  if (!tensor.dtype || !is_float(*tensor.dtype)) {
-    throw CheckpointError(concat(subject, " must be F32, F16 or BF16, but is ", tensor.type_name));
-  }
+  require<CheckpointError>(holds_floats(tensor), subject, " must be F32, F16 or BF16, but is ",
+                           tensor.type_name,
+                           reader_ ? "" : ", and no config declares a quantization");
 
   Shape expected = request.shape;
   if (request.transposed) {
@@ -159,18 +82,80 @@ DType FloatCheckpoint::type_of(const TensorRequest& request) const {
   }
   require<CheckpointError>(tensor.shape == expected, subject, " has shape ", tensor.shape,
                            ", but config.json implies ", expected);
-  return *tensor.dtype;
+  return tensor.dtype.value();
 }
 
-Tensor FloatCheckpoint::read(const TensorRequest& request) const {
+Tensor Checkpoint::read(const TensorRequest& request) const {
   std::ignore = type_of(request);
-  const Tensor tensor = tensors_.at(request.name).load();
+  const Tensor tensor = files_.at(request.name).load();
   return request.transposed ? tensor.transposed() : tensor;
 }
 
-std::string FloatCheckpoint::locate(const std::string& name) const {
-  const fs::path& file = contains(name) ? tensors_.at(name).path : catalogue_;
-  return concat(file.native(), ": tensor \"", name, '"');
+std::string Checkpoint::locate(const std::string& name) const {
+  return files_.locate(name);
+}
+
+bool Checkpoint::is_quantized(const std::string& module) const {
+  if (!reader_) {
+    return false;
+  }
+  const auto is_present = [&](std::string_view mark) {
+    return contains(module + std::string(mark));
+  };
+  const std::string weight = module + ".weight";
+  return std::ranges::any_of(reader_->marks(), is_present) ||
+         (contains(weight) && !holds_floats(files_.at(weight)));
+}
+
+bool Checkpoint::is_declared_quantized(const std::string& module) const {
+  return reader_ && reader_->covers(module);
+}
+
+std::set<std::string> Checkpoint::quantized_modules() const {
+  std::set<std::string> modules;
+  if (!reader_) {
+    return modules;
+  }
+  std::vector<std::string_view> endings = reader_->marks();
+  endings.emplace_back(".weight");
+  for (const auto& [name, tensor] : files_.all()) {
+    for (const std::string_view ending : endings) {
+      if (name.ends_with(ending)) {
+        modules.insert(name.substr(0, name.size() - ending.size()));
+      }
+    }
+  }
+  std::erase_if(modules, [this](const std::string& module) { return !is_quantized(module); });
+  return modules;
+}
+
+StoredWeight Checkpoint::weight(const WeightRequest& request) const {
+  if (is_quantized(request.module)) {
+    ModuleReading module(files_, request);
+    reader_->read(module);
+    return module.finish();
+  }
+
+  const std::string name = request.module + ".weight";
+  if (!contains(name) && is_declared_quantized(request.module)) {
+    throw CheckpointError(concat(locate(concat(request.module, reader_->marks().front())),
+                                 " is missing, and so is a float weight of that module"));
+  }
+  for (const std::string& codes : {request.module + ".qweight", name + "_packed"}) {
+    require<CheckpointError>(contains(name) || !contains(codes), locate(codes),
+                             " is quantized, but not in a way that a config declares");
+  }
+  StoredWeight weight = WeightSource::weight(request);
+  weight.file = files_.at(name).file;
+  return weight;
+}
+
+StoredCacheScales Checkpoint::cache_scales(const std::string& attention, std::int64_t heads) const {
+  return read_cache_scales(files_, attention, heads);
+}
+
+bool Checkpoint::is_idle_bias(const std::string& name) const {
+  return name.ends_with(".bias") && is_all_zero(files_.at(name));
 }
 
 }  // namespace narrowgauge

@@ -2,28 +2,30 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <map>
+#include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "checkpoint/json.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/readers/reader.h"
+#include "checkpoint/tensor_files.h"
 #include "checkpoint/weight_source.h"
 
 // A model's folder, as transformers writes it.
 namespace narrowgauge {
 
-/// Reads config.json. Throws if the folder declares its weights to be quantized.
+/// Reads config.json.
 [[nodiscard]] Json read_config(const std::filesystem::path& folder);
 
 /// The distinct `eos_token_id`s of generation_config.json, if there is one, and of `config`.
 [[nodiscard]] std::vector<std::int32_t> read_stop_tokens(const std::filesystem::path& folder,
                                                          const Json& config);
 
-/// The float tensors of model.safetensors, or of the shards that an index lists.
-class FloatCheckpoint final : public WeightSource {
+/// A folder's tensors, and the reader for the producer that quantized them, if one did.
+class Checkpoint final : public WeightSource {
  public:
-  explicit FloatCheckpoint(const std::filesystem::path& folder);
+  explicit Checkpoint(const std::filesystem::path& folder);
 
   [[nodiscard]] bool contains(const std::string& name) const override;
   [[nodiscard]] std::vector<std::string> names() const override;
@@ -31,13 +33,20 @@ class FloatCheckpoint final : public WeightSource {
   [[nodiscard]] Tensor read(const TensorRequest& request) const override;
   [[nodiscard]] std::string locate(const std::string& name) const override;
 
- private:
-  void add_file(const std::filesystem::path& path);
-  void add_shards();
+  [[nodiscard]] bool is_quantized(const std::string& module) const override;
+  [[nodiscard]] bool is_declared_quantized(const std::string& module) const override;
+  [[nodiscard]] StoredWeight weight(const WeightRequest& request) const override;
+  [[nodiscard]] StoredCacheScales cache_scales(const std::string& attention,
+                                               std::int64_t heads) const override;
+  [[nodiscard]] bool is_idle_bias(const std::string& name) const override;
 
-  /// The file that says which tensors there are: the index, or the only file.
-  std::filesystem::path catalogue_;
-  std::map<std::string, StoredTensor> tensors_;
+  [[nodiscard]] const TensorFiles& files() const { return files_; }
+  [[nodiscard]] std::set<std::string> quantized_modules() const;
+
+ private:
+  /// Null for a float checkpoint.
+  std::unique_ptr<const Reader> reader_;
+  TensorFiles files_;
 };
 
 }  // namespace narrowgauge

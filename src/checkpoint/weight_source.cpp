@@ -18,4 +18,19 @@ Tensor WeightSource::read_vector(const TensorRequest& request) const {
   return vector;
 }
 
+StoredWeight WeightSource::weight(const WeightRequest& request) const {
+  const TensorRequest matrix = {.name = request.module + ".weight",
+                                .shape = request.shape.value(),
+                                .transposed = request.transposed};
+  return {
+      .spec = {.scheme = {},
+               .element = type_of(matrix),
+               .n = matrix.shape[0],
+               .k = matrix.shape[1]},
+      .location = locate(matrix.name),
+      .tensors = {matrix.name},
+      .codes = [this, matrix] { return read(matrix); },
+  };
+}
+
 }  // namespace narrowgauge

@@ -3,7 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "narrowgauge/tensor.h"
+#include "checkpoint/cache_scales.h"
+#include "checkpoint/stored_weight.h"
 
 namespace narrowgauge {
 
@@ -37,6 +38,26 @@ class WeightSource {
 
   /// The start of a message about a tensor: `FILE: tensor "NAME"`.
   [[nodiscard]] virtual std::string locate(const std::string& name) const = 0;
+
+  /// The tensors that are present decide this, and not the config.
+  [[nodiscard]] virtual bool is_quantized(const std::string& /*module*/) const { return false; }
+
+  /// Whether the config says that a linear module of a block is quantized.
+  [[nodiscard]] virtual bool is_declared_quantized(const std::string& /*module*/) const {
+    return false;
+  }
+
+  /// Quantized or not. Throws if a tensor is missing or has another shape. The result must not
+  /// outlive the source.
+  [[nodiscard]] virtual StoredWeight weight(const WeightRequest& request) const;
+
+  [[nodiscard]] virtual StoredCacheScales cache_scales(const std::string& /*attention*/,
+                                                       std::int64_t /*heads*/) const {
+    return {};
+  }
+
+  /// Whether a tensor is a bias of zeros, as old GPTQ files give to modules that have none.
+  [[nodiscard]] virtual bool is_idle_bias(const std::string& /*name*/) const { return false; }
 
   /// Whether all blocks have the same values, so that one can be built and then cloned.
   [[nodiscard]] virtual bool repeats_blocks() const { return false; }

@@ -80,6 +80,7 @@ DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source, Devi
                     read_head_norm(plan, source)},
       .mlp = {build_fused_projection(plan.up, source, device),
               build_last(plan.down, plan.down_norm)},
+      .cache_scales = plan.cache_scales,
   };
 }
 

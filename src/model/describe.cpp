@@ -1,28 +1,37 @@
-#include <algorithm>
+#include <utility>
 
 #include "model/plan.h"
 
 namespace narrowgauge {
 namespace {
 
-ProjectionDescription describe(const ProjectionPlan& projection, const DecoderPlan& plan) {
-  const WeightSpec& spec = projection.spec;
-  const Matmul::Problem problem = {
+Matmul::Problem problem_of(const ProductPlan& product, const ProjectionPlan& projection,
+                           const DecoderPlan& plan) {
+  const InputSide& input = product.input();
+  return {
       .rows = {},
-      .weight = packed_spec(spec, projection.math),
+      .weight = packed_spec(product.spec, projection.math),
       .input = plan.dtype,
       .norm = projection.norm ? std::optional(projection.norm->norm) : std::nullopt,
-      .epilogue = projection.epilogue,
+      .epilogue = projection.product_epilogue(),
       .output = &projection == &plan.head ? DType::f32 : plan.dtype,
       .math = projection.math,
+      .column_map = {.reordered_from =
+                         input.groups.empty() ? std::nullopt : std::optional(product.spec.k),
+                     .multiplied = !input.multipliers.empty()},
+      .static_scale = input.scale.has_value(),
   };
+}
+
+ProjectionDescription describe(std::string name, const WeightSpec& spec,
+                               const Matmul::Problem& problem, Device device) {
   return {
-      .name = std::string(projection.name),
+      .name = std::move(name),
       .out_features = spec.n,
       .in_features = spec.k,
       .scheme = spec.scheme,
       .element = spec.element,
-      .bytes = backend_of(plan.device.kind).layout.packed_bytes(problem.weight),
+      .bytes = backend_of(device.kind).layout.packed_bytes(problem.weight),
       .explain =
           [problem](std::int64_t rows, const Hardware& hardware) {
             Matmul::Problem call = problem;
@@ -32,24 +41,33 @@ ProjectionDescription describe(const ProjectionPlan& projection, const DecoderPl
   };
 }
 
-/// Projections that have the same place in their blocks and the same format are counted together.
+/// Products that have the same place in their blocks and the same format are counted together.
 std::vector<ProjectionDescription> describe_projections(const DecoderPlan& plan) {
   std::vector<ProjectionDescription> descriptions;
-  for (const BlockPlan& block : plan.blocks) {
-    for (const ProjectionPlan* projection : block.projections()) {
-      const auto alike = std::ranges::find_if(descriptions, [&](const auto& description) {
-        return description.name == projection->name &&
-               description.scheme == projection->spec.scheme &&
-               description.element == projection->spec.element;
-      });
-      if (alike != descriptions.end()) {
-        ++alike->count;
+  std::vector<const ProductPlan*> examples;
+  const auto add = [&](const ProjectionPlan& projection) {
+    for (const ProductPlan& product : projection.products) {
+      const std::string name(projection.products.size() == 1 ? projection.name : product.name);
+      std::size_t index = 0;
+      while (index < examples.size() &&
+             (descriptions[index].name != name || !same_format(*examples[index], product))) {
+        ++index;
+      }
+      if (index < examples.size()) {
+        ++descriptions[index].count;
       } else {
-        descriptions.push_back(describe(*projection, plan));
+        const Matmul::Problem problem = problem_of(product, projection, plan);
+        descriptions.push_back(describe(name, product.spec, problem, plan.device));
+        examples.push_back(&product);
       }
     }
+  };
+  for (const BlockPlan& block : plan.blocks) {
+    for (const ProjectionPlan* projection : block.projections()) {
+      add(*projection);
+    }
   }
-  descriptions.push_back(describe(plan.head, plan));
+  add(plan.head);
   return descriptions;
 }
 

@@ -15,13 +15,13 @@ DecoderConfig read_folder_config(const std::filesystem::path& folder) {
 
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options) {
   const DecoderConfig config = read_folder_config(folder);
-  const FloatCheckpoint weights(folder);
+  const Checkpoint weights(folder);
   return build_model(plan_decoder(config, weights, options), weights, options);
 }
 
 ModelDescription describe_model(const std::filesystem::path& folder, const LoadOptions& options) {
   const DecoderConfig config = read_folder_config(folder);
-  return describe(plan_decoder(config, FloatCheckpoint(folder), options));
+  return describe(plan_decoder(config, Checkpoint(folder), options));
 }
 
 }  // namespace narrowgauge

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/cache_scales.h"
 #include "layers/kv_cache_impl.h"
 #include "layers/mlp.h"
 #include "layers/self_attention.h"
@@ -16,6 +17,8 @@ namespace narrowgauge {
 struct DecoderBlock {
   SelfAttention attention;
   Mlp mlp;
+  /// For a quantized cache. One of floats has no use for them.
+  CacheScales cache_scales = {};
 };
 
 /// Dense, on the model's device, and of one type.

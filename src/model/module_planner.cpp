@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <functional>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "core/check.h"
+#include "formats/weight_draft.h"
 
 namespace narrowgauge {
 namespace {
@@ -15,10 +17,46 @@ DType common_type(DType first, DType second) {
   return first == second ? first : DType::f32;
 }
 
+/// Which of the steps before a product a weight needs.
+auto input_steps(const InputSide& input) {
+  return std::tuple(input.groups.empty(), input.multipliers.empty(), input.scale.has_value(),
+                    input.limits);
+}
+
+/// The type of the model that a table came from, as far as the table tells.
+DType float_type_of(const WeightSpec& table) {
+  const DType type = table.scheme.weights ? table.scheme.weights->scale_type : table.element;
+  return is_float(type) ? type : DType::bf16;
+}
+
+/// Whether one product can serve both without a change to any value.
+bool can_merge(const ProductPlan& first, const ProductPlan& second) {
+  return with_row_scales(first.spec.scheme) == with_row_scales(second.spec.scheme) &&
+         first.keeps_codes == second.keeps_codes && first.input() == second.input();
+}
+
+void merge(ProductPlan& product, const ProductPlan& more) {
+  product.name += '+' + more.name;
+  product.spec.n += more.spec.n;
+  product.spec.element = common_type(product.spec.element, more.spec.element);
+  product.parts.insert(product.parts.end(), more.parts.begin(), more.parts.end());
+  product.biases.insert(product.biases.end(), more.biases.begin(), more.biases.end());
+}
+
 }  // namespace
 
+const InputSide& ProductPlan::input() const {
+  static const InputSide kUntouched;
+  return keeps_codes ? parts.front().input : kUntouched;
+}
+
+bool same_format(const ProductPlan& first, const ProductPlan& second) {
+  return first.spec == second.spec && input_steps(first.input()) == input_steps(second.input());
+}
+
 bool same_format(const ProjectionPlan& first, const ProjectionPlan& second) {
-  return first.spec == second.spec;
+  return std::ranges::equal(first.products, second.products,
+                            [](const auto& a, const auto& b) { return same_format(a, b); });
 }
 
 ModulePlanner::ModulePlanner(const WeightSource& source, const LoadOptions& options, Device device,
@@ -27,86 +65,148 @@ ModulePlanner::ModulePlanner(const WeightSource& source, const LoadOptions& opti
       options_(options),
       device_(device),
       vocabulary_(std::move(vocabulary)),
-      checkpoint_dtype_(source.type_of(vocabulary_table(vocabulary_.embedding, vocabulary_.head))),
+      checkpoint_dtype_(float_type_of(source.weight(token_table()).spec)),
       dtype_(options.dtype.value_or(device.is_host() ? DType::f32 : checkpoint_dtype_)) {}
 
 DType ModulePlanner::claim(const TensorRequest& request) {
   const DType type = source_.type_of(request);
-  claimed_[request.name] =
+  used_.insert(request.name);
+  parameters_[request.name] =
       std::reduce(request.shape.begin(), request.shape.end(), std::int64_t{1}, std::multiplies());
   return type;
 }
 
+StoredWeight ModulePlanner::claim_weight(const WeightRequest& request) {
+  StoredWeight weight = source_.weight(request);
+  used_.insert(weight.tensors.begin(), weight.tensors.end());
+  warnings_.insert(weight.warnings.begin(), weight.warnings.end());
+  parameters_[request.module] = weight.spec.n * weight.spec.k;
+  finds_quantized_ = finds_quantized_ || weight.spec.scheme.weights;
+  return weight;
+}
+
 /// The type in which unquantized weights are kept. Tensor cores want both operands alike.
-DType ModulePlanner::kept_type(DType stored) const {
-  return !device_.is_host() && dtype_ != DType::f32 ? dtype_ : stored;
+DType ModulePlanner::kept_type(const WeightSpec& stored) const {
+  if (!device_.is_host() && dtype_ != DType::f32) {
+    return dtype_;
+  }
+  return stored.scheme.weights ? DType::f32 : stored.element;
 }
 
-WeightSpec ModulePlanner::spec(const std::optional<Scheme>& wanted, DType stored,
-                               const Shape& shape) const {
-  const Scheme scheme = wanted.value_or(Scheme{});
-  const DType element = scheme.weights ? scheme.weights->element : kept_type(stored);
-  return {.scheme = scheme, .element = element, .n = shape[0], .k = shape[1]};
-}
-
-TensorRequest ModulePlanner::vocabulary_table(const std::string& own,
+/// Tied tables are usually stored once, under either name.
+WeightRequest ModulePlanner::vocabulary_table(const std::string& own,
                                               const std::string& twin) const {
-  const bool borrows =
-      vocabulary_.tied && !source_.contains(own + ".weight") && source_.contains(twin + ".weight");
-  return {.name = (borrows ? twin : own) + ".weight", .shape = vocabulary_.shape};
+  const auto is_stored = [this](const std::string& module) {
+    return source_.contains(module + ".weight") || source_.is_quantized(module);
+  };
+  const bool borrows = vocabulary_.tied && !is_stored(own) && is_stored(twin);
+  return {.module = borrows ? twin : own, .shape = vocabulary_.shape};
+}
+
+WeightRequest ModulePlanner::token_table() const {
+  WeightRequest request = vocabulary_table(vocabulary_.embedding, vocabulary_.head);
+  request.weight_only = true;
+  return request;
+}
+
+ProductPlan ModulePlanner::product(WeightRequest request, const std::optional<Scheme>& wanted) {
+  request.weight_only = options_.weight_only || wanted;
+  const StoredWeight stored = claim_weight(request);
+  const bool is_quantized = stored.spec.scheme.weights.has_value();
+  ProductPlan product = {.name = request.module.substr(request.module.rfind('.') + 1),
+                         .spec = stored.spec,
+                         .parts = {stored},
+                         .keeps_codes = is_quantized && !wanted};
+  if (product.keeps_codes) {
+    return product;
+  }
+
+  Scheme& scheme = product.spec.scheme = wanted.value_or(Scheme{});
+  if (options_.weight_only) {
+    scheme.activations.reset();
+  }
+  product.spec.element = scheme.weights ? scheme.weights->element : kept_type(stored.spec);
+  if (is_quantized && scheme.weights) {
+    warnings_.insert(concat("weights that are already quantized are requantized to ", scheme.name(),
+                            ", so the errors of both add up; without a scheme they are used as "
+                            "stored"));
+  }
+  return product;
 }
 
 ProjectionPlan ModulePlanner::projection(std::string_view name, const Modules& modules) {
   ProjectionPlan plan = {.name = name, .math = options_.math};
   const std::int64_t total = std::reduce(modules.outputs.begin(), modules.outputs.end());
-  std::optional<DType> stored;
-  for (std::size_t part = 0; part < modules.names.size(); ++part) {
-    const std::string module = concat(modules.parent, modules.names[part]);
-    const std::int64_t outputs = modules.names.size() == 1 ? total : modules.outputs[part];
-    plan.weights.push_back({module + ".weight", {outputs, modules.inputs}, modules.transposed});
-    const DType type = claim(plan.weights.back());
-    stored = common_type(stored.value_or(type), type);
+  for (std::size_t index = 0; index < modules.names.size(); ++index) {
+    const std::string module = concat(modules.parent, modules.names[index]);
+    const std::int64_t outputs = modules.names.size() == 1 ? total : modules.outputs[index];
+    ProductPlan part = product({.module = module,
+                                .shape = Shape{outputs, modules.inputs},
+                                .transposed = modules.transposed},
+                               options_.scheme);
     if (modules.biased) {
-      plan.biases.push_back({module + ".bias", {outputs}});
-      claim(plan.biases.back());
+      part.biases = {{module + ".bias", {outputs}}};
+      claim(part.biases.front());
+    }
+    if (!source_.is_quantized(module) && source_.is_declared_quantized(module)) {
+      unexpected_floats_.push_back(part.parts.front().location);
+    }
+
+    if (!plan.products.empty() && can_merge(plan.products.back(), part)) {
+      merge(plan.products.back(), part);
+    } else {
+      plan.products.push_back(std::move(part));
     }
   }
-  plan.spec = spec(options_.scheme, stored.value_or(DType::f32), {total, modules.inputs});
   return plan;
 }
 
 ProjectionPlan ModulePlanner::head() {
-  const TensorRequest weight = vocabulary_table(vocabulary_.head, vocabulary_.embedding);
+  const WeightRequest table = vocabulary_table(vocabulary_.head, vocabulary_.embedding);
   return {
-      .name = "head",
-      .spec = spec(options_.head_scheme, claim(weight), weight.shape),
-      .weights = {weight},
-      .math = options_.math,
-  };
+      .name = "head", .products = {product(table, options_.head_scheme)}, .math = options_.math};
 }
 
 EmbeddingPlan ModulePlanner::embedding(const std::optional<TensorRequest>& positions) {
-  EmbeddingPlan plan = {.tokens = vocabulary_table(vocabulary_.embedding, vocabulary_.head),
-                        .positions = positions};
-  const DType stored = claim(plan.tokens);
-  plan.dtype = kept_type(positions ? common_type(stored, claim(*positions)) : stored);
+  EmbeddingPlan plan = {.tokens = claim_weight(token_table())};
+  plan.dtype = kept_type(plan.tokens.spec);
+  if (positions) {
+    plan.positions = claim_weight({.module = positions->name.substr(0, positions->name.rfind('.')),
+                                   .shape = positions->shape,
+                                   .weight_only = true});
+    plan.dtype = common_type(plan.dtype, kept_type(plan.positions->spec));
+  }
   return plan;
+}
+
+CacheScales ModulePlanner::cache_scales(const std::string& module, std::int64_t heads) {
+  StoredCacheScales stored = source_.cache_scales(module.substr(0, module.rfind('.')), heads);
+  used_.insert(stored.tensors.begin(), stored.tensors.end());
+  return std::move(stored.scales);
 }
 
 std::int64_t ModulePlanner::parameters() const {
   std::int64_t total = 0;
-  for (const auto& [name, elements] : claimed_) {
+  for (const auto& [name, elements] : parameters_) {
     total += elements;
   }
   return total;
 }
 
-std::vector<std::string> ModulePlanner::warnings(
-    std::span<const std::string_view> ignored_endings) const {
-  std::vector<std::string> warnings;
+std::vector<std::string> ModulePlanner::warnings(std::span<const std::string_view> ignored) const {
+  std::vector<std::string> warnings(warnings_.begin(), warnings_.end());
+  for (const std::string& location : unexpected_floats_) {
+    const std::string problem =
+        location + " holds floats, but the config says that it is quantized";
+    require<CheckpointError>(finds_quantized_, problem, ", and no module has codes and scales");
+    warnings.push_back(problem + "; it is used as stored");
+  }
   for (const std::string& name : source_.names()) {
-    const auto ends_name = [&name](std::string_view end) { return name.ends_with(end); };
-    if (!claimed_.contains(name) && std::ranges::none_of(ignored_endings, ends_name)) {
+    const auto is_in_name = [&name](std::string_view part) {
+      return name.find(part) != std::string::npos;
+    };
+    if (!used_.contains(name) && std::ranges::none_of(ignored, is_in_name) &&
+        !source_.is_idle_bias(name)) {
       warnings.push_back(source_.locate(name) + " is not used by this model");
     }
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -37,24 +38,42 @@ struct Vocabulary {
   bool tied = false;
 };
 
-struct ProjectionPlan {
-  std::string_view name;
-  WeightSpec spec = {};
-  /// The parts that are merged: interleaved if the epilogue is gated, else one after another.
-  std::vector<TensorRequest> weights = {};
+/// Modules that are merged into one matrix product.
+struct ProductPlan {
+  /// The last parts of their names: "q_proj+k_proj".
+  std::string name;
+  /// As it will run.
+  WeightSpec spec;
+  std::vector<StoredWeight> parts;
   /// One for each part, or none.
   std::vector<TensorRequest> biases = {};
+  /// Whether the parts are quantized and used as stored, rather than rounded to `spec`.
+  bool keeps_codes = false;
+
+  [[nodiscard]] const InputSide& input() const;
+};
+
+struct ProjectionPlan {
+  std::string_view name;
+  /// One, unless the modules' formats keep them apart.
+  std::vector<ProductPlan> products = {};
   std::optional<NormPlan> norm = {};
   Epilogue epilogue = {};
   Math math = Math::exact;
+
+  /// A gate that is apart from up cannot be applied by either product.
+  [[nodiscard]] Epilogue product_epilogue() const {
+    return epilogue.gated && products.size() > 1 ? Epilogue{} : epilogue;
+  }
 };
 
-/// Whether two projections in the same place of their blocks run the same kernels.
+// Whether two that have the same place in their blocks run the same kernels.
+[[nodiscard]] bool same_format(const ProductPlan& first, const ProductPlan& second);
 [[nodiscard]] bool same_format(const ProjectionPlan& first, const ProjectionPlan& second);
 
 struct EmbeddingPlan {
-  TensorRequest tokens;
-  std::optional<TensorRequest> positions = {};
+  StoredWeight tokens;
+  std::optional<StoredWeight> positions = {};
   DType dtype = DType::f32;
 };
 
@@ -78,18 +97,22 @@ class ModulePlanner {
 
   [[nodiscard]] EmbeddingPlan embedding(const std::optional<TensorRequest>& positions);
 
+  /// Of the attention that a projection belongs to.
+  [[nodiscard]] CacheScales cache_scales(const std::string& module, std::int64_t heads);
+
   // These two cover all that has been planned so far.
   [[nodiscard]] std::int64_t parameters() const;
-  /// A tensor may go unused without a warning if its name ends in one of `ignored_endings`.
-  [[nodiscard]] std::vector<std::string> warnings(
-      std::span<const std::string_view> ignored_endings) const;
+  /// A tensor may go unused without a warning if its name contains one of `ignored`. Throws if the
+  /// config declares a quantization that no module has.
+  [[nodiscard]] std::vector<std::string> warnings(std::span<const std::string_view> ignored) const;
 
  private:
-  [[nodiscard]] DType kept_type(DType stored) const;
-  [[nodiscard]] WeightSpec spec(const std::optional<Scheme>& wanted, DType stored,
-                                const Shape& shape) const;
-  [[nodiscard]] TensorRequest vocabulary_table(const std::string& own,
+  [[nodiscard]] StoredWeight claim_weight(const WeightRequest& request);
+  [[nodiscard]] ProductPlan product(WeightRequest request, const std::optional<Scheme>& wanted);
+  [[nodiscard]] DType kept_type(const WeightSpec& stored) const;
+  [[nodiscard]] WeightRequest vocabulary_table(const std::string& own,
                                                const std::string& twin) const;
+  [[nodiscard]] WeightRequest token_table() const;
 
   const WeightSource& source_;
   const LoadOptions& options_;
@@ -97,8 +120,14 @@ class ModulePlanner {
   Vocabulary vocabulary_;
   DType checkpoint_dtype_;
   DType dtype_;
-  /// The elements of each tensor in use.
-  std::map<std::string, std::int64_t> claimed_;
+
+  std::set<std::string> used_;
+  /// Of each module or tensor in use.
+  std::map<std::string, std::int64_t> parameters_;
+  std::set<std::string> warnings_;
+  /// The locations of float weights that the config says are quantized.
+  std::vector<std::string> unexpected_floats_;
+  bool finds_quantized_ = false;
 };
 
 }  // namespace narrowgauge

@@ -130,6 +130,8 @@ class Planner {
         .key_norm = norm(path, names_.key_norm, config_.heads.size),
         .output_norm = norm(path, names_.attention_output_norm, hidden),
         .down_norm = norm(path, names_.mlp_output_norm, hidden),
+        .cache_scales =
+            modules_.cache_scales(concat(path, names_.qkv.back()), config_.heads.key_value),
     };
     plan.qkv.norm = norm(path, names_.attention_norm, hidden);
     plan.up.norm = norm(path, names_.mlp_norm, hidden);

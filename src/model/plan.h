@@ -13,7 +13,8 @@
 #include "narrowgauge/model.h"
 
 // A plan says which tensors become which layers, in what format and on what device. Making one
-// checks every name and shape and reads no values, so a bad checkpoint fails before any work.
+// checks every name and shape and reads only small tensors, so a bad checkpoint fails before any
+// work.
 namespace narrowgauge {
 
 struct BlockPlan {
@@ -28,6 +29,7 @@ struct BlockPlan {
   /// Of what is added to the hidden states.
   std::optional<NormPlan> output_norm = {};
   std::optional<NormPlan> down_norm = {};
+  CacheScales cache_scales = {};
 
   [[nodiscard]] std::vector<const ProjectionPlan*> projections() const {
     return {&qkv, &output, &up, &down};

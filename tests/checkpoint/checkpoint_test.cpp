@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-class Checkpoint : public testing::Test {
+class Folder : public testing::Test {
  protected:
   /// An index that puts "a" in one.safetensors, which is written too, and "b" in `second`.
   void write_index(std::string_view second) {
@@ -19,13 +19,13 @@ class Checkpoint : public testing::Test {
                   concat(R"({"weight_map": {"a": "one.safetensors", "b": ")", second, "\"}}"));
   }
 
-  [[nodiscard]] FloatCheckpoint open() const { return FloatCheckpoint(folder_.path()); }
+  [[nodiscard]] Checkpoint open() const { return Checkpoint(folder_.path()); }
 
   TemporaryFolder folder_;
   Tensor values_ = Random(1).tensor(DType::bf16, {2, 3});
 };
 
-TEST_F(Checkpoint, FollowsAHubCachesLinks) {
+TEST_F(Folder, FollowsAHubCachesLinks) {
   const TemporaryFolder blobs;
   write_index("two.safetensors");
   fs::create_symlink(blobs.write("0a1b", safetensors({{"b", values_}})),
@@ -36,12 +36,12 @@ TEST_F(Checkpoint, FollowsAHubCachesLinks) {
   EXPECT_REJECTED(open(), "two.safetensors", "No such file");
 }
 
-TEST_F(Checkpoint, NamesAMissingShardAndItsTensor) {
+TEST_F(Folder, NamesAMissingShardAndItsTensor) {
   write_index("two.safetensors");
   EXPECT_REJECTED(open(), "two.safetensors: is missing", "\"b\"");
 }
 
-TEST_F(Checkpoint, RejectsShardsThatContradictTheIndex) {
+TEST_F(Folder, RejectsShardsThatContradictTheIndex) {
   write_index("two.safetensors");
   folder_.write("two.safetensors", safetensors({{"c", values_}}));
   EXPECT_REJECTED(open(), "two.safetensors", "lacks tensor \"b\"");
@@ -49,7 +49,7 @@ TEST_F(Checkpoint, RejectsShardsThatContradictTheIndex) {
   EXPECT_REJECTED(open(), "two.safetensors", "\"a\" is also in", "one.safetensors");
 }
 
-TEST_F(Checkpoint, RejectsAnIndexThatLeavesTheFolder) {
+TEST_F(Folder, RejectsAnIndexThatLeavesTheFolder) {
   const TemporaryFolder other;
   const fs::path outside = other.write("two.safetensors", safetensors({{"b", values_}}));
   for (const fs::path& name : {outside, fs::relative(outside, folder_.path()), fs::path()}) {
@@ -58,13 +58,13 @@ TEST_F(Checkpoint, RejectsAnIndexThatLeavesTheFolder) {
   }
 }
 
-TEST_F(Checkpoint, SaysWhenThereAreNoWeightsOrOnlyPickles) {
+TEST_F(Folder, SaysWhenThereAreNoWeightsOrOnlyPickles) {
   EXPECT_REJECTED(open(), "neither model.safetensors nor");
   folder_.write("pytorch_model.bin", "PK");
   EXPECT_REJECTED(open(), "pytorch_model.bin is a pickle");
 }
 
-TEST_F(Checkpoint, ChecksEachRequest) {
+TEST_F(Folder, ChecksEachRequest) {
   folder_.write("model.safetensors",
                 safetensors({{"a", values_}, {"codes", Random(2).codes(DType::i8, {2, 3})}}));
   EXPECT_TRUE(all_equal(open().read({"a", {3, 2}, true}), values_.transposed()));
@@ -73,26 +73,13 @@ TEST_F(Checkpoint, ChecksEachRequest) {
   EXPECT_REJECTED(open().read({"codes", {2, 3}}), "\"codes\"", "I8");
 }
 
-TEST_F(Checkpoint, NeedsAFolderWithAConfig) {
+TEST_F(Folder, NeedsAFolderWithAConfig) {
   EXPECT_REJECTED(read_config(folder_.path() / "absent"), "absent", "No such file");
   EXPECT_REJECTED(read_config(folder_.path()), "config.json", "No such file");
   EXPECT_REJECTED(read_config(folder_.write("model.gguf", "GGUF")), "it is a file");
 }
 
-TEST_F(Checkpoint, RefusesQuantizedCheckpoints) {
-  for (const char* config : {R"({"quantization_config": {"quant_method": "awq"}})",
-                             R"({"text_config": {"quantization_config": {}}})",
-                             R"({"compression_config": {}})", R"({"quantization": {"bits": 4}})"}) {
-    folder_.write("config.json", config);
-    EXPECT_REJECTED(read_config(folder_.path()), "config.json", "already quantized");
-  }
-  folder_.write("config.json", R"({"quantization_config": null})");
-  EXPECT_TRUE(read_config(folder_.path()).present());
-  folder_.write("hf_quant_config.json", "{}");
-  EXPECT_REJECTED(read_config(folder_.path()), "hf_quant_config.json", "already quantized");
-}
-
-TEST_F(Checkpoint, GathersStopTokensFromBothConfigs) {
+TEST_F(Folder, GathersStopTokensFromBothConfigs) {
   const Json config = Json::parse(R"({"eos_token_id": 2})", "config.json");
   EXPECT_EQ(read_stop_tokens(folder_.path(), config), (std::vector<std::int32_t>{2}));
   folder_.write("generation_config.json", R"({"eos_token_id": [9, 2, 7]})");

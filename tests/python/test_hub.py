@@ -73,7 +73,7 @@ def test_takes_only_the_configs_on_request(folder, download):
     for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
         (folder / name).write_text("{}")
     download(folder)
-    snapshot = find_model("someone/model", None, weights=False)
+    snapshot = find_model("someone/model", None, purpose="inspect")
     assert {path.name for path in snapshot.iterdir()} == {p.name for p in folder.glob("*.json")}
 
 

@@ -9,7 +9,16 @@ import warnings
 from typing import NoReturn
 
 from narrowgauge import _core
-from narrowgauge._cli import bench_linear, bench_model, bench_norm, doctor, inspect, output, run
+from narrowgauge._cli import (
+    bench_linear,
+    bench_model,
+    bench_norm,
+    dequantize,
+    doctor,
+    inspect,
+    output,
+    run,
+)
 from narrowgauge._errors import Error
 
 
@@ -30,6 +39,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run.configure(commands.add_parser("run", help=run.__doc__))
     inspect.configure(commands.add_parser("inspect", help=inspect.__doc__))
+    dequantize.configure(commands.add_parser("dequantize", help=dequantize.__doc__))
     doctor.configure(commands.add_parser("doctor", help=doctor.__doc__))
 
     bench = commands.add_parser("bench", help="Measure speed, beside the floor and the peers.")

@@ -1,4 +1,4 @@
-"""Show a model's schemes and sizes, and the kernel that each layer gets."""
+"""Show a model's schemes, sizes and kernels, or what keeps it from running."""
 
 import argparse
 import dataclasses
@@ -9,8 +9,14 @@ from narrowgauge._cli import loading, output
 from narrowgauge._cli.output import Report
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._linear import kernel_choice
+from narrowgauge._scheme import Scheme
 
 _ROWS = (1, 512)
+_NAMES_SHOWN = 3
+_ELSEWHERE = (
+    "the transformers adapter may run this architecture, and `narrowgauge dequantize` makes a "
+    "plain checkpoint of it"
+)
 _FACTS = (
     "architecture",
     "parameters",
@@ -48,14 +54,56 @@ def _inspect(arguments: argparse.Namespace) -> None:
         hardware = _core.Hardware.named(arguments.card)
         options.device = _core.Device.named("cuda")
 
-    model = _core.describe_model(_locate.find_model(arguments.model, arguments.revision), options)
+    folder = _locate.find_model(arguments.model, arguments.revision, purpose="inspect")
+    checkpoint = _core.describe_checkpoint(folder)
+    report = _describe_checkpoint(checkpoint)
+    if report["obstacles"]:
+        output.print_report(report, arguments, _obstacle_lines)
+        return
+
+    model = _core.describe_model(folder, options)
     hardware = hardware or _core.Context(model.device, options.threads).hardware
-    report = {
+    report |= {
         **{fact: getattr(model, fact) for fact in _FACTS},
         "device": output.device_label(model.device, hardware),
         "projections": [_describe(projection, hardware) for projection in model.projections],
     }
     output.print_report(report, arguments, _lines)
+
+
+def _describe_checkpoint(checkpoint: _core.CheckpointDescription) -> Report:
+    obstacles = (
+        checkpoint.architecture_obstacle,
+        checkpoint.quantization_obstacle,
+        checkpoint.weights_obstacle,
+    )
+    quantization = checkpoint.quantization
+    advice = []
+    if checkpoint.architecture_obstacle and checkpoint.architecture and quantization:
+        advice.append(_ELSEWHERE)
+    return {
+        "architecture": checkpoint.architecture or None,
+        "quantization": quantization and _describe_quantization(quantization),
+        "obstacles": [obstacle for obstacle in obstacles if obstacle],
+        "advice": advice,
+    }
+
+
+def _describe_quantization(quantization: _core.QuantizationSummary) -> Report:
+    return {
+        "method": quantization.method,
+        "formats": [
+            {
+                "scheme": each.scheme.name,
+                **dataclasses.asdict(Scheme._of(each.scheme)),
+                "traits": each.traits,
+                "modules": each.modules,
+            }
+            for each in quantization.formats
+        ],
+        "skipped": quantization.skipped,
+        "kv_cache": quantization.kv_cache or None,
+    }
 
 
 def _describe(projection: _core.ProjectionDescription, hardware: _core.Hardware) -> Report:
@@ -73,6 +121,46 @@ def _describe(projection: _core.ProjectionDescription, hardware: _core.Hardware)
     }
 
 
+def _some(names: list[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    return f"{shown} and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else shown
+
+
+def _quantization_rows(quantization: Report | None) -> Iterator[tuple[str, str]]:
+    if quantization is None:
+        return
+    yield "quantization", quantization["method"]
+    for each in quantization["formats"]:
+        modules = [f"for {_some(each['modules'])}"] if each["modules"] else []
+        yield "format", "; ".join([_with_block(each), *each["traits"], *modules])
+    if quantization["skipped"]:
+        yield "unquantized", _some(quantization["skipped"])
+    if quantization["kv_cache"]:
+        yield "KV scales", f"for {quantization['kv_cache']}; the cache itself stays unquantized"
+
+
+def _with_block(declared: Report) -> str:
+    """A scheme's name leaves out what is usual for it, which a reader may not know."""
+    if declared["weights"] is None:
+        return str(declared["scheme"])
+    rows, columns = declared["weights"]["block"]
+    if columns == 0:
+        block = "per tensor" if rows == 0 else "per channel"
+    else:
+        block = f"in groups of {columns}" if rows == 1 else f"in blocks of {rows} x {columns}"
+    return f"{declared['scheme']}: {declared['weights']['element']} {block}"
+
+
+def _obstacle_lines(report: Report) -> list[str]:
+    rows = [
+        ("model", report["architecture"] or "unknown"),
+        *_quantization_rows(report["quantization"]),
+        *(("cannot run", obstacle) for obstacle in report["obstacles"]),
+        *(("however", advice) for advice in report["advice"]),
+    ]
+    return output.table(rows, text_columns=2)
+
+
 def _lines(report: Report) -> Iterator[str]:
     facts = {
         "model": "{architecture}, {parameters:,} parameters, stored as {checkpoint_dtype}",
@@ -83,7 +171,8 @@ def _lines(report: Report) -> Iterator[str]:
         "weights": output.size(report["weight_bytes"]),
         "cache": f"{output.size(report['cache_bytes_per_token'])} a token",
     }
-    yield from output.table([(name, text.format(**report)) for name, text in facts.items()], 2)
+    rows = [(name, text.format(**report)) for name, text in facts.items()]
+    yield from output.table([*rows, *_quantization_rows(report["quantization"])], text_columns=2)
     yield ""
     yield from _projection_table(report["projections"])
     yield from _refusals(report["projections"])

@@ -1,9 +1,10 @@
 """The flags and the progress report of every command that loads a model."""
 
 import argparse
+import contextlib
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tqdm import tqdm
 
@@ -54,7 +55,11 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     flag("--head-scheme", metavar="SCHEME", help="the same for the output head")
     add_compute_flags(parser)
     flag("--max-context", type=positive_integer, metavar="N", help="lower the model's own limit")
-    flag("--revision", help="a branch, tag or commit on the hub")
+    add_revision_flag(parser)
+
+
+def add_revision_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--revision", help="a branch, tag or commit on the hub")
 
 
 def load_options(arguments: argparse.Namespace) -> _core.LoadOptions:
@@ -62,16 +67,23 @@ def load_options(arguments: argparse.Namespace) -> _core.LoadOptions:
     return _options.LoadOptions(**{name: getattr(arguments, name) for name in names}).native()
 
 
-def load_with_progress(
-    load: Callable[[_core.LoadOptions], _core.Model], options: _core.LoadOptions
-) -> _core.Model:
-    start = time.perf_counter()
-    with tqdm(desc="loading", unit="part", leave=False, disable=None) as bar:
+@contextlib.contextmanager
+def progress_bar(title: str, unit: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes the work done and the total."""
+    with tqdm(desc=title, unit=unit, unit_scale=unit == "B", leave=False, disable=None) as bar:
 
         def advance(done: int, total: int) -> None:
             bar.total = total
             bar.update(done - bar.n)
 
+        yield advance
+
+
+def load_with_progress(
+    load: Callable[[_core.LoadOptions], _core.Model], options: _core.LoadOptions
+) -> _core.Model:
+    start = time.perf_counter()
+    with progress_bar("loading", unit="part") as advance:
         options.progress = advance
         model = load(options)
     seconds = time.perf_counter() - start
@@ -82,8 +94,9 @@ def load_with_progress(
     hardware = _core.Context(description.device, options.threads).hardware
     reason = f"; {description.device_reason}" if description.device_reason else ""
     output.note(f"device: {output.device_label(description.device, hardware)}{reason}")
+    schemes = dict.fromkeys(each.scheme.name for each in description.projections[:-1])
     output.note(
-        f"model: {description.architecture}, scheme {description.projections[0].scheme.name}, "
+        f"model: {description.architecture}, scheme {' and '.join(schemes)}, "
         f"{output.size(description.weight_bytes)} of weights, loaded in {seconds:.1f} s"
     )
     return model

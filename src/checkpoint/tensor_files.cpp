@@ -1,0 +1,137 @@
+#include "checkpoint/tensor_files.h"
+
+#include <algorithm>
+#include <array>
+#include <optional>
+#include <set>
+#include <system_error>
+#include <vector>
+
+#include "checkpoint/json.h"
+#include "core/check.h"
+
+namespace narrowgauge {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kSingleFile = "model.safetensors";
+constexpr std::string_view kIndexFile = "model.safetensors.index.json";
+
+std::vector<fs::path> files_ending(const fs::path& folder, std::string_view ending) {
+  std::vector<fs::path> files;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name.ends_with(ending) && !name.starts_with('.')) {
+      files.push_back(entry.path());
+    }
+  }
+  return files;
+}
+
+/// AutoGPTQ and QServe give the files names of their own, which will do if there is no other.
+std::optional<fs::path> find_catalogue(const fs::path& folder) {
+  for (const std::string_view name : {kSingleFile, kIndexFile}) {
+    if (is_listed(folder / name)) {
+      return folder / name;
+    }
+  }
+  for (const std::string_view ending : {".safetensors.index.json", ".safetensors"}) {
+    const std::vector<fs::path> files = files_ending(folder, ending);
+    const auto is_shard = [](const fs::path& file) {
+      return file.filename().native().find("-of-") != std::string::npos;
+    };
+    if (files.size() == 1 && !is_shard(files.front())) {
+      return files.front();
+    }
+  }
+  return std::nullopt;
+}
+
+/// Judged by the name alone, because a hub cache links each file to a place outside the folder.
+bool stays_inside(const fs::path& name) {
+  return !name.empty() && name.is_relative() && std::ranges::count(name, fs::path("..")) == 0;
+}
+
+}  // namespace
+
+bool is_listed(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error));
+}
+
+std::string why_no_weights(const fs::path& folder) {
+  if (find_catalogue(folder)) {
+    return "";
+  }
+  std::string problem = concat(folder.native(), ": has neither ", kSingleFile, " nor ", kIndexFile);
+  for (const std::string_view ending : {".bin", ".pt", ".pth", ".ckpt"}) {
+    if (const std::vector<fs::path> pickles = files_ending(folder, ending); !pickles.empty()) {
+      return concat(problem, "; ", pickles.front().filename().native(),
+                    " is a pickle, which can run code and is never opened, so convert it to "
+                    "safetensors");
+    }
+  }
+  return problem;
+}
+
+std::string locate(const StoredTensor& tensor) {
+  return concat(tensor.path.native(), ": tensor \"", tensor.name, '"');
+}
+
+TensorFiles::TensorFiles(const fs::path& folder) {
+  const std::optional<fs::path> catalogue = find_catalogue(folder);
+  if (!catalogue) {
+    throw CheckpointError(why_no_weights(folder));
+  }
+  catalogue_ = *catalogue;
+  if (catalogue_.extension() == ".json") {
+    add_shards();
+  } else {
+    add_file(catalogue_);
+  }
+}
+
+void TensorFiles::add_file(const fs::path& path) {
+  for (const StoredTensor& tensor : read_safetensors(path)) {
+    const auto [place, is_new] = tensors_.emplace(tensor.name, tensor);
+    require<CheckpointError>(is_new, path.native(), ": tensor \"", tensor.name, "\" is also in ",
+                             place->second.path.native());
+  }
+}
+
+void TensorFiles::add_shards() {
+  const Json weight_map = Json::read(catalogue_)["weight_map"];
+  const std::string index = catalogue_.filename();
+  std::set<fs::path> opened;
+  for (const std::string& name : weight_map.keys()) {
+    const Json shard = weight_map[name];
+    const fs::path file = shard.text();
+    shard.expect(stays_inside(file), "name a file inside the model's folder");
+
+    const fs::path path = catalogue_.parent_path() / file.lexically_normal();
+    if (opened.insert(path).second) {
+      require<CheckpointError>(is_listed(path), path.native(), ": is missing, though ", index,
+                               " puts tensor \"", name, "\" there");
+      add_file(path);
+    }
+    require<CheckpointError>(contains(name) && tensors_.at(name).path == path, path.native(),
+                             ": lacks tensor \"", name, "\", though ", index, " puts it there");
+  }
+}
+
+const StoredTensor& TensorFiles::at(const std::string& name) const {
+  const auto found = tensors_.find(name);
+  if (found == tensors_.end()) {
+    throw CheckpointError(locate(name) + " is missing");
+  }
+  return found->second;
+}
+
+std::string TensorFiles::locate(const std::string& name) const {
+  const fs::path& file = contains(name) ? tensors_.at(name).path : catalogue_;
+  return concat(file.native(), ": tensor \"", name, '"');
+}
+
+}  // namespace narrowgauge
