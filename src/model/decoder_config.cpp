@@ -13,6 +13,7 @@ DecoderConfig read_decoder_config(const Json& config) {
       {"ministral", read_mistral},
       {"qwen2", read_qwen2},
       {"qwen3", read_qwen3},
+      {"phi3", read_phi3},
       {"gemma2", read_gemma2},
       {"gemma3_text", read_gemma3_text},
       {"gemma3", read_gemma3},
