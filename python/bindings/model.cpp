@@ -7,6 +7,7 @@
 
 #include "bindings.h"
 #include "model/random_model.h"
+#include "model/verify.h"
 #include "narrowgauge/generation.h"
 
 namespace narrowgauge::python {
@@ -54,6 +55,18 @@ void bind_loading(nb::module_& module) {
       WithoutGil());
 }
 
+void bind_verification(nb::module_& module) {
+  nb::class_<LayerCheck>(module, "LayerCheck")
+      .def_ro("name", &LayerCheck::name)
+      .def_ro("error", &LayerCheck::error)
+      .def_ro("token", &LayerCheck::token)
+      .def_ro("tolerance", &LayerCheck::tolerance)
+      .def_ro("reference_is_finite", &LayerCheck::reference_is_finite)
+      .def_prop_ro("diverges", &LayerCheck::diverges);
+
+  module.def("verify_model", &verify_model, WithoutGil());
+}
+
 void bind_generation(nb::module_& module) {
   nb::class_<GenerationOptions>(module, "GenerationOptions")
       .def(nb::init<>())
@@ -81,6 +94,7 @@ void bind_generation(nb::module_& module) {
 
 void bind_model(nb::module_& module) {
   bind_loading(module);
+  bind_verification(module);
   bind_generation(module);
 }
 

@@ -344,6 +344,18 @@ def random_model_names() -> list[str]: ...
 def make_random_model(name: str, options: LoadOptions, /) -> Model: ...
 def describe_random_model(name: str, options: LoadOptions, /) -> ModelDescription: ...
 
+class LayerCheck:
+    name: str
+    error: float
+    token: int
+    tolerance: float
+    reference_is_finite: bool
+    diverges: bool
+
+def verify_model(
+    model: Model, folder: os.PathLike[str], options: LoadOptions, tokens: int, /
+) -> list[LayerCheck]: ...
+
 class GenerationOptions:
     max_tokens: int
     temperature: float

@@ -20,6 +20,14 @@ void end_idle_threads() {
 
 }  // namespace
 
+ScopedThreads::ScopedThreads(int threads) : previous_(omp_get_max_threads()) {
+  omp_set_num_threads(threads > 0 ? threads : previous_);
+}
+
+ScopedThreads::~ScopedThreads() {
+  omp_set_num_threads(previous_);
+}
+
 void parallel_for(const Workload& workload, const std::function<void(std::int64_t)>& body) {
   constexpr std::int64_t kChunkCost = std::int64_t{1} << 18;
   const std::int64_t chunk = 1 + kChunkCost / std::max<std::int64_t>(workload.item_cost, 1);

@@ -1,28 +1,15 @@
 #include "model/build.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <set>
 #include <tuple>
 #include <utility>
 
+#include "core/parallel.h"
 #include "model/module_builder.h"
 
 namespace narrowgauge {
 namespace {
-
-/// Sets the calling thread's OpenMP team size while it lives; 0 leaves it alone.
-class ScopedThreads {
- public:
-  explicit ScopedThreads(int threads) { omp_set_num_threads(threads > 0 ? threads : previous_); }
-  ScopedThreads(const ScopedThreads&) = delete;
-  ScopedThreads& operator=(const ScopedThreads&) = delete;
-  ~ScopedThreads() { omp_set_num_threads(previous_); }
-
- private:
-  int previous_ = omp_get_max_threads();
-};
 
 std::vector<std::size_t> distinct_blocks(const std::vector<BlockPlan>& blocks) {
   std::vector<std::size_t> distinct;

@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import shutil
 import subprocess
@@ -9,6 +10,7 @@ import pytest
 
 import checkpoints
 import narrowgauge
+from narrowgauge import _cli
 
 
 @functools.cache
@@ -56,5 +58,19 @@ def command():
             text=True,
             timeout=300,
         )
+
+    return run
+
+
+@pytest.fixture
+def verify(monkeypatch, capsys):
+    """Runs `verify` in this process. Gives its status, its report and its last message."""
+    monkeypatch.setattr(_cli.signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["narrowgauge", "verify", "--json", *map(str, arguments)])
+        status = _cli.main()
+        printed = capsys.readouterr()
+        return status, json.loads(printed.out), printed.err.splitlines()[-1]
 
     return run

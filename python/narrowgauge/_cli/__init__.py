@@ -18,6 +18,7 @@ from narrowgauge._cli import (
     inspect,
     output,
     run,
+    verify,
 )
 from narrowgauge._errors import Error
 
@@ -40,6 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     run.configure(commands.add_parser("run", help=run.__doc__))
     inspect.configure(commands.add_parser("inspect", help=inspect.__doc__))
     dequantize.configure(commands.add_parser("dequantize", help=dequantize.__doc__))
+    verify.configure(commands.add_parser("verify", help=verify.__doc__))
     doctor.configure(commands.add_parser("doctor", help=doctor.__doc__))
 
     bench = commands.add_parser("bench", help="Measure speed, beside the floor and the peers.")

@@ -1,0 +1,312 @@
+#include "model/verify.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <random>
+#include <span>
+#include <tuple>
+#include <utility>
+
+#include "checkpoint/checkpoint.h"
+#include "core/check.h"
+#include "core/parallel.h"
+#include "formats/numbers.h"
+#include "model/build.h"
+#include "model/module_builder.h"
+#include "model/pass.h"
+
+// No fixed tolerance suits every layer: a sharp softmax magnifies a rounding, and a last bit can
+// tip a quantized activation to the next code. So the reference also runs on an input with noise of
+// the size of a sound kernel's roundings, and a layer may differ by a few times what that changes.
+namespace narrowgauge {
+namespace {
+
+/// A layer rounds in several places, and the noise stands for one.
+constexpr double kMargin = 4;
+
+/// Rows of logits are long, so the head is checked on no more tokens than these.
+constexpr std::int64_t kHeadTokens = 32;
+
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+/// The largest relative error of one rounding.
+double unit_roundoff(DType dtype) {
+  if (dtype == DType::f32) {
+    return 0x1p-24;
+  }
+  return dtype == DType::f16 ? 0x1p-11 : 0x1p-8;
+}
+
+/// The relative error that sound kernels may bring into a product, beyond that of the types.
+double noise_level(const Scheme& scheme, Math math) {
+  if (scheme.weights && math == Math::fast) {
+    // The shortcuts round weights to e4m3, or unquantized activations to int8.
+    return scheme.activations ? 0x1p-5 : 0x1p-6;
+  }
+  // As coarse as the sums of FP8 tensor cores, and enough to tip some codes of every token.
+  constexpr double kQuantized = 0x1p-10;
+  // That of an fp32 sum of 2^14 terms.
+  constexpr double kUnquantized = 0x1p-17;
+  return scheme.activations ? kQuantized : kUnquantized;
+}
+
+double noise_level(DType dtype, std::initializer_list<const ProjectionPlan*> projections) {
+  double level = unit_roundoff(dtype);
+  for (const ProjectionPlan* projection : projections) {
+    for (const ProductPlan& product : projection->products) {
+      level = std::max(level, noise_level(product.spec.scheme, projection->math));
+    }
+  }
+  return level;
+}
+
+std::span<float> values_of(const Tensor& dense) {
+  return {static_cast<float*>(dense.data()), static_cast<std::size_t>(dense.elements())};
+}
+
+/// Moves every value up or down by `level` of itself.
+Tensor with_noise(const Tensor& input, double level, DType dtype) {
+  Tensor noisy = convert(input, DType::f32);
+  std::mt19937_64 signs;
+  for (float& value : values_of(noisy)) {
+    const double factor = signs() % 2 == 0 ? 1 + level : 1 - level;
+    const float moved = round_to(dtype, static_cast<float>(value * factor));
+    value = std::isfinite(moved) ? moved : value;
+  }
+  return noisy;
+}
+
+/// What a layer made of some tokens, as dense fp32 rows on the host.
+struct Outcome {
+  Tensor output;
+  /// What the output was rounded to.
+  DType dtype = DType::f32;
+  /// The input, if the layer adds to it.
+  std::optional<Tensor> residual = {};
+
+  [[nodiscard]] double added(std::int64_t index) const {
+    return double{values_of(output)[index]} - (residual ? values_of(*residual)[index] : 0);
+  }
+
+  [[nodiscard]] bool is_finite() const {
+    return std::ranges::all_of(values_of(output), [](float value) { return std::isfinite(value); });
+  }
+};
+
+/// The last place of each output is forgiven, as the input may dwarf what a layer adds to it.
+std::vector<double> errors_by_token(const Outcome& actual, const Outcome& expected) {
+  const std::int64_t columns = columns_of(expected.output);
+  const std::span outputs = values_of(expected.output);
+  std::vector<double> errors;
+  for (std::int64_t first = 0; first < std::ssize(outputs); first += columns) {
+    double differences = 0;
+    double squares = 0;
+    for (std::int64_t index = first; index < first + columns; ++index) {
+      const double last_place = 2 * unit_roundoff(expected.dtype) * std::abs(outputs[index]);
+      const double excess = std::abs(actual.added(index) - expected.added(index)) - last_place;
+      differences += excess < 0 ? 0 : excess * excess;
+      squares += expected.added(index) * expected.added(index);
+    }
+    const double error = differences == 0 ? 0 : std::sqrt(differences / squares);
+    errors.push_back(std::isnan(error) ? kInfinity : error);
+  }
+  return errors;
+}
+
+/// Runs single layers of a model on one device.
+class LayerRunner {
+ public:
+  LayerRunner(const Model& model, Device device, int threads, std::span<const std::int32_t> tokens)
+      : model_(model.description()),
+        layout_(model.impl().cache_layout),
+        context_(device, {.threads = threads}),
+        tokens_(tokens) {
+    layout_.device = device;
+    layout_.layers = 1;
+  }
+
+  [[nodiscard]] Outcome embed(const EmbeddingTables& embedding) {
+    const Tensor output = Tensor::allocate(DType::f32, {std::ssize(tokens_), model_.hidden_size});
+    in_steps(std::ssize(tokens_), [&](const Pass& pass, std::int64_t first) {
+      pass.embed(embedding);
+      pass.read_hidden(rows_for(pass, output, first));
+    });
+    return {.output = output, .dtype = model_.dtype};
+  }
+
+  [[nodiscard]] Outcome run(const SelfAttention& attention, const Tensor& input) {
+    return add_to(input, [&](const Pass& pass) { pass.run(attention, 0); });
+  }
+
+  [[nodiscard]] Outcome run(const Mlp& mlp, const Tensor& input) {
+    return add_to(input, [&](const Pass& pass) { pass.run(mlp); });
+  }
+
+  [[nodiscard]] Outcome run(const Projection& head, const Tensor& input) {
+    const Shape shape = {rows_of(input), model_.vocabulary};
+    const Tensor logits = context_.allocate(DType::f32, shape);
+    in_steps(rows_of(input), [&](const Pass& pass, std::int64_t first) {
+      pass.write_hidden(rows_for(pass, input, first));
+      const Matrix rows = as_matrix(rows_for(pass, logits, first), "the logits");
+      std::ignore = pass.run_head(head, LogitRows::all, rows);
+    });
+    const Tensor output = Tensor::allocate(DType::f32, shape);
+    context_.copy(logits, output);
+    return {.output = output};
+  }
+
+ private:
+  static Tensor rows_for(const Pass& pass, const Tensor& matrix, std::int64_t first) {
+    return matrix.slice(0, first, first + pass.tokens());
+  }
+
+  Outcome add_to(const Tensor& input, const std::function<void(const Pass&)>& layer) {
+    const Tensor output = Tensor::allocate(DType::f32, input.shape());
+    in_steps(rows_of(input), [&](const Pass& pass, std::int64_t first) {
+      pass.write_hidden(rows_for(pass, input, first));
+      layer(pass);
+      pass.read_hidden(rows_for(pass, output, first));
+    });
+    return {.output = output, .dtype = model_.dtype, .residual = input};
+  }
+
+  /// A prompt, then four tokens and then one, as each gets other kernels. No device splits a step,
+  /// which would change a scale that all its tokens share.
+  void in_steps(std::int64_t count, const std::function<void(const Pass&, std::int64_t)>& visit) {
+    KvCache::Impl cache(layout_, {.tokens = count});
+    for (const std::int64_t end : {count - 5, count - 1, count}) {
+      while (cache.length(0) < end) {
+        const std::int64_t first = cache.length(0);
+        const std::int64_t size = std::min(end - first, chunk_tokens(Device::reference()));
+        const Batch batch = {
+            .sequences = {{.tokens = tokens_.subspan(first, size), .planned_length = count}}};
+        Pass::for_each(model_, context_, batch, cache,
+                       [&](const Pass& pass) { visit(pass, first); });
+      }
+    }
+    context_.synchronize();
+  }
+
+  const ModelDescription& model_;
+  CacheLayout layout_;
+  Context context_;
+  std::span<const std::int32_t> tokens_;
+};
+
+/// Each layer gets the reference's result of the one before, so that one fault shows in one place.
+class Verifier {
+ public:
+  Verifier(const Model& model, int threads, std::span<const std::int32_t> tokens)
+      : tested_(model, model.device(), threads, tokens),
+        reference_(model, Device::reference(), threads, tokens),
+        dtype_(model.description().dtype) {}
+
+  [[nodiscard]] const std::vector<LayerCheck>& checks() const { return checks_; }
+  [[nodiscard]] bool can_go_on() const { return checks_.back().reference_is_finite; }
+
+  /// It is defined to the bit.
+  [[nodiscard]] Tensor check(const EmbeddingTables& tested, const EmbeddingTables& reference) {
+    const Outcome expected = reference_.embed(reference);
+    record("embedding", tested_.embed(tested), expected, 0);
+    return expected.output;
+  }
+
+  template <class Layer>
+  struct Twins {
+    const Layer& tested;
+    const Layer& reference;
+  };
+
+  template <class Layer>
+  Tensor check(std::string name, Twins<Layer> layer, const Tensor& input, double noise) {
+    if (!can_go_on()) {
+      return input;
+    }
+    const Outcome expected = reference_.run(layer.reference, input);
+    const Outcome disturbed = reference_.run(layer.reference, with_noise(input, noise, dtype_));
+    double sensitivity = noise;
+    for (const double error : errors_by_token(disturbed, expected)) {
+      sensitivity = std::isfinite(error) ? std::max(sensitivity, error) : sensitivity;
+    }
+    record(std::move(name), tested_.run(layer.tested, input), expected, kMargin * sensitivity);
+    return expected.output;
+  }
+
+ private:
+  void record(std::string name, const Outcome& actual, const Outcome& expected, double tolerance) {
+    const std::vector<double> errors = errors_by_token(actual, expected);
+    const auto worst = std::ranges::max_element(errors);
+    checks_.push_back({.name = std::move(name),
+                       .error = *worst,
+                       .token = worst - errors.begin(),
+                       .tolerance = tolerance,
+                       .reference_is_finite = expected.is_finite()});
+  }
+
+  LayerRunner tested_;
+  LayerRunner reference_;
+  DType dtype_;
+  std::vector<LayerCheck> checks_;
+};
+
+std::vector<std::int32_t> random_tokens(std::int64_t count, std::int64_t vocabulary) {
+  std::mt19937_64 engine;
+  std::vector<std::int32_t> tokens(count);
+  std::ranges::generate(tokens, [&] { return static_cast<std::int32_t>(engine() % vocabulary); });
+  return tokens;
+}
+
+std::vector<LayerCheck> verify_layers(const Model& model, const DecoderPlan& plan,
+                                      const WeightSource& source, const LoadOptions& options,
+                                      std::span<const std::int32_t> tokens) {
+  const Device device = Device::reference();
+  const Model::Impl& tested = model.impl();
+  Verifier verifier(model, options.threads, tokens);
+  Tensor hidden = verifier.check(tested.embedding, build_embedding(plan, source, device));
+
+  const std::int64_t blocks = std::ssize(plan.blocks);
+  for (std::int64_t index = 0; index < blocks && verifier.can_go_on(); ++index) {
+    const BlockPlan& block = plan.blocks[index];
+    const DecoderBlock reference = build_block(block, source, device);
+    hidden =
+        verifier.check<SelfAttention>(concat("block ", index, " attention"),
+                                      {tested.blocks[index].attention, reference.attention}, hidden,
+                                      noise_level(plan.dtype, {&block.qkv, &block.output}));
+    hidden = verifier.check<Mlp>(concat("block ", index, " mlp"),
+                                 {tested.blocks[index].mlp, reference.mlp}, hidden,
+                                 noise_level(plan.dtype, {&block.up, &block.down}));
+    if (options.progress) {
+      options.progress(index + 1, blocks);
+    }
+  }
+  verifier.check<Projection>("head", {tested.head, build_projection(plan.head, source, device)},
+                             hidden.slice(0, 0, std::min(rows_of(hidden), kHeadTokens)),
+                             noise_level(plan.dtype, {&plan.head}));
+  return verifier.checks();
+}
+
+}  // namespace
+
+std::vector<LayerCheck> verify_model(const Model& model, const std::filesystem::path& folder,
+                                     const LoadOptions& options, std::int64_t tokens) {
+  const ModelDescription& description = model.description();
+  require(tokens >= 1 && tokens <= description.max_context,
+          "verify: tokens must be from 1 to the model's context of ", description.max_context,
+          ", but is ", tokens);
+  const DecoderConfig config = read_decoder_config(read_config(folder));
+  const Checkpoint source(folder);
+  // Planned for the model's own device, so that both have the same types of weights.
+  const DecoderPlan plan = plan_for_device(config, source, options, model.device());
+  require(plan.cache_layout() == model.impl().cache_layout &&
+              config.hidden_size == description.hidden_size &&
+              config.vocabulary == description.vocabulary &&
+              plan.max_context == description.max_context,
+          "verify: the folder and the options describe a model of another shape or type");
+  const ScopedThreads threads(options.threads);
+  return verify_layers(model, plan, source, options, random_tokens(tokens, config.vocabulary));
+}
+
+}  // namespace narrowgauge
