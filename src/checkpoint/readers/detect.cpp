@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <ranges>
 
 #include "checkpoint/readers/producers.h"
 
@@ -19,8 +18,8 @@ struct Producer {
 };
 
 constexpr auto kProducers = std::to_array<Producer>({
-    {"gptq", gptq_reader, "desc_act"},
     {"awq", awq_reader, "w_bit"},
+    {"gptq", gptq_reader, "desc_act"},
     {"modelopt", modelopt_reader, "quant_algo"},
     {"compressed-tensors", compressed_tensors_reader, "config_groups"},
     {"fp8", fp8_reader},
@@ -42,9 +41,10 @@ constexpr auto kSideFiles = std::to_array<SideFile>({
 
 std::unique_ptr<const Reader> reader_for(const Declaration& declaration,
                                          std::optional<std::string_view> likely_method) {
-  for (const Producer& producer : kProducers | std::views::reverse) {
+  for (const Producer& producer : kProducers) {
     if (!producer.telltale.empty() && declaration.settings[producer.telltale].present()) {
       likely_method = producer.method;
+      break;
     }
   }
   const Json named = declaration.settings["quant_method"];
@@ -54,8 +54,7 @@ std::unique_ptr<const Reader> reader_for(const Declaration& declaration,
   }
   const auto* producer = std::ranges::find(kProducers, method, &Producer::method);
   if (producer == kProducers.end()) {
-    named.reject(concat("be one of ",
-                        comma_separated(kProducers | std::views::transform(&Producer::method))));
+    named.reject(concat("be one of ", names_in(kProducers, &Producer::method)));
   }
   return producer->reader(declaration);
 }

@@ -1,7 +1,6 @@
 // NVIDIA's ModelOpt, whose `quant_algo` names a format, for the model or for each module.
 
 #include <algorithm>
-#include <ranges>
 
 #include "checkpoint/packed_codes.h"
 #include "checkpoint/readers/producers.h"
@@ -53,8 +52,7 @@ Algorithm read_algorithm(const Json& settings) {
       std::ranges::find(algorithms(), lower_case(name.text()),
                         [](const Algorithm& each) { return lower_case(std::string(each.name)); });
   if (found == algorithms().end()) {
-    name.reject(concat("be MIXED_PRECISION or one of ",
-                       comma_separated(algorithms() | std::views::transform(&Algorithm::name))));
+    name.reject(concat("be MIXED_PRECISION or one of ", names_in(algorithms(), &Algorithm::name)));
   }
   const Json zero_point = settings["has_zero_point"];
   zero_point.expect(!zero_point.boolean(false), "be false, as ModelOpt stores no zero points");

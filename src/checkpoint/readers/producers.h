@@ -42,6 +42,17 @@ constexpr std::string_view kStaticActivations = "static activations";
 
 [[nodiscard]] std::string lower_case(std::string text);
 
+/// "a, b, c"
+template <class Table, class Row>
+[[nodiscard]] std::string names_in(const Table& table, std::string_view Row::*name) {
+  std::vector<std::string_view> names;
+  names.reserve(table.size());
+  for (const Row& row : table) {
+    names.push_back(row.*name);
+  }
+  return comma_separated(names);
+}
+
 /// The items of a list. Any other value counts as one item, and an absent one as none.
 [[nodiscard]] std::vector<Json> items_of(const Json& value);
 
