@@ -27,7 +27,6 @@ void bind_checkpoints(nb::module_& module) {
       .def_ro("architecture", &Description::architecture)
       .def_ro("quantization", &Description::quantization)
       .def_ro("architecture_obstacle", &Description::architecture_obstacle)
-      .def_ro("quantization_obstacle", &Description::quantization_obstacle)
       .def_ro("weights_obstacle", &Description::weights_obstacle);
 
   nb::class_<PlainOptions>(module, "PlainOptions")

@@ -327,7 +327,6 @@ class CheckpointDescription:
     architecture: str
     quantization: QuantizationSummary | None
     architecture_obstacle: str
-    quantization_obstacle: str
     weights_obstacle: str
 
 class PlainOptions:

@@ -59,11 +59,8 @@ def _download(name: str, revision: str | None, purpose: Purpose) -> Path:
             name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress
         )
     )
-    checkpoint = _core.describe_checkpoint(folder)
-    obstacle = checkpoint.quantization_obstacle
-    if purpose != "convert":
-        obstacle = checkpoint.architecture_obstacle or obstacle
-    if not obstacle:
+    obstacle = _core.describe_checkpoint(folder).architecture_obstacle
+    if not obstacle or purpose == "convert":
         _download_weights(name, folder)
     elif purpose != "inspect":
         raise CheckpointError(obstacle)

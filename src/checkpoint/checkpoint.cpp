@@ -44,6 +44,7 @@ std::vector<std::int32_t> read_stop_tokens(const fs::path& folder, const Json& c
   };
 
   collect(config);
+  collect(config["text_config"]);
   if (const fs::path path = folder / "generation_config.json"; is_listed(path)) {
     collect(Json::read(path));
   }
@@ -137,13 +138,13 @@ StoredWeight Checkpoint::weight(const WeightRequest& request) const {
   }
 
   const std::string name = request.module + ".weight";
-  if (!contains(name) && is_declared_quantized(request.module)) {
-    throw CheckpointError(concat(locate(concat(request.module, reader_->marks().front())),
-                                 " is missing, and so is a float weight of that module"));
-  }
   for (const std::string& codes : {request.module + ".qweight", name + "_packed"}) {
     require<CheckpointError>(contains(name) || !contains(codes), locate(codes),
                              " is quantized, but not in a way that a config declares");
+  }
+  if (!contains(name) && is_declared_quantized(request.module)) {
+    throw CheckpointError(concat(locate(name), " is missing, and so is \"", request.module,
+                                 reader_->marks().front(), '"'));
   }
   StoredWeight weight = WeightSource::weight(request);
   weight.file = files_.at(name).file;

@@ -159,6 +159,9 @@ void ModuleReading::set_zeros(LazyTensor zeros, ZeroPoints kind) {
 void ModuleReading::take_outer_scales(std::string_view suffix, ScaleSense sense) {
   const Shape shape = blocks_of(format().outer_block.value(), n(), k());
   const StoredTensor& stored = take(suffix, kFloatTypes, shape);
+  if (sense == ScaleSense::divides) {
+    weight_.outer_divisor = load_factors(stored, shape[0], ScaleSense::multiplies).front();
+  }
   weight_.outer_scales = [&stored, shape, sense] {
     const std::vector<float> factors = load_factors(stored, shape[0], sense);
     return convert(Tensor::view(factors.data(), DType::f32, shape), DType::f32);

@@ -57,7 +57,7 @@ OutgoingTensor dequantized(const std::string& module, const StoredWeight& weight
   }
   const auto produce = [=](const ByteSink& sink) {
     weight.for_each_band(transposed ? rows : weight.band_rows(), [&](const QuantizedWeight& band) {
-      const Tensor values = plain_values(band);
+      const Tensor values = weight.plain_values(band);
       sink(bytes_in(narrowed(transposed ? values.transposed() : values, type, weight.location)));
     });
   };

@@ -1,12 +1,15 @@
 #include "checkpoint/stored_weight.h"
 
 #include <algorithm>
+#include <span>
 #include <string_view>
 
 #include "core/check.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
+#include "formats/blocks.h"
 #include "formats/numbers.h"
+#include "formats/row_decoder.h"
 #include "formats/weight_draft.h"
 
 namespace narrowgauge {
@@ -27,14 +30,17 @@ QuantizedWeight rows_in(const QuantizedWeight& weight, std::int64_t first, std::
   return draft.finish();
 }
 
-void evict_if_within(const MappedFile& file, const Tensor& rows) {
-  const std::string_view bytes(static_cast<const char*>(rows.data()),
-                               dense_bytes(rows.dtype(), rows.shape()));
-  const std::less_equal<> precedes;
-  if (precedes(file.contents().begin(), bytes.begin()) &&
-      precedes(bytes.end(), file.contents().end())) {
-    file.evict(bytes);
+/// NVFP4's producers multiply the two scales first, which rounds otherwise than a product does.
+void fold_outer_scale(WeightDraft& weight, std::optional<float> divisor) {
+  Quantization& format = weight.scheme.weights.value();
+  const float outer = load_row(weight.tensors.outer_scales.value(), 0).front();
+  const Tensor scales = convert(weight.tensors.scales.value(), DType::f32);
+  for (float& scale : std::span(static_cast<float*>(scales.data()), scales.elements())) {
+    scale = divisor ? scale / *divisor : scale * outer;
   }
+  weight.tensors.scales = scales;
+  format.scale_type = DType::f32;
+  format.outer_block.reset();
 }
 
 }  // namespace
@@ -70,24 +76,34 @@ void StoredWeight::for_each_band(std::int64_t rows,
   for (std::int64_t first = 0; first < spec.n; first += rows) {
     const std::int64_t count = std::min(rows, spec.n - first);
     visit(rows_in(whole, first, count));
-    if (file) {
-      evict_if_within(*file, whole.codes().slice(0, first, first + count));
-    }
+    release(whole.codes().slice(0, first, first + count));
   }
 }
 
-Tensor plain_values(const QuantizedWeight& weight) {
-  Tensor values = dequantize(weight);
-  if (const std::optional<Tensor>& multipliers = weight.tensors().input_multipliers) {
-    const std::vector<float> factors = load_row(*multipliers, 0);
-    const Matrix matrix = as_matrix(values, "a weight");
-    parallel_for({.items = weight.out_features(), .item_cost = weight.in_features()},
-                 [&](std::int64_t index) {
-                   auto* row = matrix.row<float>(index);
-                   std::transform(factors.begin(), factors.end(), row, row, std::multiplies());
-                 });
+void StoredWeight::release(const Tensor& rows) const {
+  const std::string_view bytes(static_cast<const char*>(rows.data()),
+                               dense_bytes(rows.dtype(), rows.shape()));
+  const std::less_equal<> precedes;
+  if (file && precedes(file->contents().begin(), bytes.begin()) &&
+      precedes(bytes.end(), file->contents().end())) {
+    file->evict(bytes);
   }
-  return values;
+}
+
+Tensor StoredWeight::plain_values(const QuantizedWeight& rows) const {
+  WeightDraft draft(rows);
+  const Quantization& format = draft.scheme.weights.value();
+  if (format.outer_block == kPerTensor) {
+    fold_outer_scale(draft, outer_divisor);
+  }
+  const RowDecoder decoder(format, draft.tensors);
+  Tensor result = Tensor::allocate(DType::f32, rows.codes().shape());
+  parallel_for({.items = rows.out_features(), .item_cost = spec.k}, [&](std::int64_t row) {
+    std::vector<float> values = decoder.values(row);
+    std::ranges::transform(input.multipliers, values, values.begin(), std::multiplies());
+    store_row(result, row, values);
+  });
+  return result;
 }
 
 }  // namespace narrowgauge

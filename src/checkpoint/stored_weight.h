@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "checkpoint/mapped_file.h"
+#include "formats/scale_limits.h"
 #include "formats/weight_spec.h"
 
 namespace narrowgauge {
@@ -20,16 +21,6 @@ struct WeightRequest {
   bool transposed = false;
   /// Leaves the activations unquantized, so that their calibration need not be there.
   bool weight_only = false;
-};
-
-/// What holds for the scales that are computed for activations.
-struct ScaleLimits {
-  /// On the magnitude that a token's scale covers. Larger values saturate.
-  std::optional<float> upper_bound = {};
-  /// Whether the scales of groups are rounded up to powers of two.
-  bool power_of_two = false;
-
-  bool operator==(const ScaleLimits&) const = default;
 };
 
 /// What a weight does to its input; see `WeightTensors`. Only weights that agree in it can merge.
@@ -66,23 +57,27 @@ struct StoredWeight {
   LazyTensor scales = {};
   LazyTensor zeros = {};
   LazyTensor outer_scales = {};
+  /// The stored reciprocal of the outer scale, if that is how it is stored.
+  std::optional<float> outer_divisor = {};
   /// The file that the codes may be a view of.
   std::shared_ptr<const MappedFile> file = {};
 
   /// Throws `CheckpointError` for bad values, except in an unquantized weight.
   [[nodiscard]] QuantizedWeight read() const;
 
+  /// The fp32 matrix that does to an unscaled input what these rows of it do: their values as the
+  /// producer computes them, with the input multipliers folded in.
+  [[nodiscard]] Tensor plain_values(const QuantizedWeight& rows) const;
+
+  /// Stops rows of its codes from counting as this process's memory, if they are the file's.
+  void release(const Tensor& rows) const;
+
   /// Enough rows to keep all threads busy, and few enough to take little memory.
   [[nodiscard]] std::int64_t band_rows() const;
 
-  /// Calls `visit` on each run of so many rows, in order. The file's pages that a band has touched
-  /// stop counting as this process's memory after it.
+  /// Calls `visit` on each run of so many rows, in order, and then releases it.
   void for_each_band(std::int64_t rows,
                      const std::function<void(const QuantizedWeight&)>& visit) const;
 };
-
-/// The fp32 matrix that does to an unscaled input what the weight does: its values, with the input
-/// multipliers folded in.
-[[nodiscard]] Tensor plain_values(const QuantizedWeight& weight);
 
 }  // namespace narrowgauge

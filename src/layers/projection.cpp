@@ -1,7 +1,10 @@
 #include "layers/projection.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "formats/numbers.h"
+#include "formats/row_decoder.h"
 #include "layers/arguments.h"
 #include "layers/staging.h"
 
@@ -23,12 +26,33 @@ QuantizedWeight with_scheme(const QuantizedWeight& weight, const Scheme& scheme)
   return weight.scheme() == scheme ? weight : QuantizedWeight(scheme, weight.tensors());
 }
 
-Tensor pack(const QuantizedWeight& weight, Device device) {
+using Release = decltype(ProjectionOptions::release);
+
+void pack_in_bands(const Tensor& floats, const WeightLayout& layout, std::span<std::byte> packed,
+                   const Release& release) {
+  constexpr std::int64_t kBandElements = std::int64_t{1} << 24;
+  const std::int64_t rows = rows_of(floats);
+  const std::int64_t step =
+      round_up(ceil_div(kBandElements, columns_of(floats)), layout.panel_rows());
+  for (std::int64_t first = 0; first < rows; first += step) {
+    const QuantizedWeight band({}, {.codes = floats.slice(0, first, std::min(first + step, rows))});
+    const std::int64_t bytes = layout.packed_bytes(spec_of(band));
+    layout.pack(band, packed.first(bytes));
+    packed = packed.subspan(bytes);
+    release(band.codes());
+  }
+}
+
+Tensor pack(const QuantizedWeight& weight, Device device, const Release& release) {
   const WeightLayout& layout = backend_of(device.kind).layout;
   const Shape bytes = {layout.packed_bytes(spec_of(weight))};
   if (device.is_host()) {
     Tensor packed = allocate_on(device, DType::u8, bytes);
-    layout.pack(weight, bytes_in(packed));
+    if (release && !weight.scheme().weights && layout.panel_rows() > 0) {
+      pack_in_bands(weight.codes(), layout, bytes_in(packed), release);
+    } else {
+      layout.pack(weight, bytes_in(packed));
+    }
     return packed;
   }
   const Tensor staged = Tensor::allocate(DType::u8, bytes);
@@ -129,7 +153,8 @@ Projection::Projection(const CanonicalWeight& canonical, Device device,
       epilogue_(options.epilogue),
       kernel_(options.kernel),
       math_(options.math),
-      packed_(pack(canonical.weight, device)),
+      limits_(options.limits),
+      packed_(pack(canonical.weight, device, options.release)),
       bias_(upload_vector(options.bias, "Linear: the bias", spec_.n, device)),
       column_order_(upload_any(remainder_.column_order, device)),
       multipliers_(upload_any(ordered_multipliers(remainder_), device)),
@@ -156,6 +181,13 @@ QuantizedWeight Projection::unpack() const {
                      spec_.scheme);
 }
 
+std::vector<float> Projection::row_values(std::int64_t row) const {
+  const WeightLayout& layout = backend_of(device().kind).layout;
+  const QuantizedWeight weight = layout.unpack_row(packed_spec_, bytes_in(packed_), row);
+  const std::optional<Quantization>& format = weight.scheme().weights;
+  return format ? RowDecoder(*format, weight.tensors()).values(0) : load_row(weight.codes(), 0);
+}
+
 Projection Projection::clone() const {
   Projection copy = *this;
   copy.packed_ = transfer(packed_, device());
@@ -173,7 +205,8 @@ Matmul::Problem Projection::problem(const CallShape& shape) const {
           .column_map = {.strided = shape.strided,
                          .reordered_from = column_order_ ? std::optional(spec_.k) : std::nullopt,
                          .multiplied = multipliers_.has_value()},
-          .static_scale = packed_spec_.scheme.activations && remainder_.input_scale};
+          .static_scale = packed_spec_.scheme.activations && remainder_.input_scale,
+          .limits = limits_};
 }
 
 KernelChoice Projection::explain(const CallShape& shape, const Hardware& hardware) const {

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "formats/canonical.h"
 #include "layers/dispatch.h"
@@ -24,6 +26,10 @@ struct ProjectionOptions {
   /// Forces a kernel by name.
   std::string kernel = {};
   Math math = Math::exact;
+  ScaleLimits limits = {};
+  /// Told of each band of an unquantized weight's rows that has been packed and will not be read
+  /// again, if the back end can pack in bands.
+  std::function<void(const Tensor& rows)> release = {};
 };
 
 /// What varies between the calls of a projection, less the pointers.
@@ -59,6 +65,9 @@ class Projection {
   [[nodiscard]] const WeightSpec& spec() const { return spec_; }
   [[nodiscard]] std::int64_t packed_bytes() const { return packed_.elements(); }
   [[nodiscard]] QuantizedWeight unpack() const;
+
+  /// What one row stands for. It must be on the host, and leave the input's columns alone.
+  [[nodiscard]] std::vector<float> row_values(std::int64_t row) const;
 
   /// An equal projection in memory of its own, much cheaper than packing again.
   [[nodiscard]] Projection clone() const;
@@ -103,6 +112,7 @@ class Projection {
   std::optional<Norm> norm_;
   std::string kernel_;
   Math math_;
+  ScaleLimits limits_;
 
   // On the device.
   Tensor packed_;

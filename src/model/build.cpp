@@ -48,9 +48,8 @@ std::optional<HeadNormWeights> read_head_norm(const BlockPlan& plan, const Weigh
 
 }  // namespace
 
-EmbeddingTables build_embedding(const DecoderPlan& plan, const WeightSource& source,
-                                Device device) {
-  EmbeddingTables tables = build_embedding(plan.embedding, source, device);
+EmbeddingTables build_embedding(const DecoderPlan& plan, Device device, const Projection* head) {
+  EmbeddingTables tables = build_embedding(plan.embedding, device, head);
   tables.scale = plan.config.embedding_scale;
   return tables;
 }
@@ -86,7 +85,7 @@ Model build_model(const DecoderPlan& plan, const WeightSource& source, const Loa
   // The largest tensors go first, so that their temporary copies do not add to the peak.
   Projection head = build_projection(plan.head, source, plan.device);
   report_part();
-  EmbeddingTables embedding = build_embedding(plan, source, plan.device);
+  EmbeddingTables embedding = build_embedding(plan, plan.device, &head);
   report_part();
 
   std::vector<DecoderBlock> blocks;

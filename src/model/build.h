@@ -5,8 +5,9 @@
 
 namespace narrowgauge {
 
-[[nodiscard]] EmbeddingTables build_embedding(const DecoderPlan& plan, const WeightSource& source,
-                                              Device device);
+/// If the `head` on that device is given, a tied table may share its memory.
+[[nodiscard]] EmbeddingTables build_embedding(const DecoderPlan& plan, Device device,
+                                              const Projection* head = nullptr);
 
 /// Reads, quantizes and packs one block. Only the packed weights outlive the call.
 [[nodiscard]] DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source,

@@ -4,10 +4,13 @@
 #include "model/families/settings.h"
 
 namespace narrowgauge {
+namespace {
 
-DecoderConfig read_decoder_config(const Json& config) {
+using Family = families::Named<DecoderConfig (*)(const Json&)>;
+
+Family family_of(const Json& config) {
   using namespace families;
-  static constexpr auto kFamilies = std::to_array<Named<DecoderConfig (*)(const Json&)>>({
+  static constexpr auto kFamilies = std::to_array<Family>({
       {"llama", read_llama},
       {"mistral", read_mistral},
       {"ministral", read_mistral},
@@ -19,7 +22,17 @@ DecoderConfig read_decoder_config(const Json& config) {
       {"gemma3", read_gemma3},
       {"gpt2", read_gpt2},
   });
-  const auto& family = look_up(kFamilies, config["model_type"]);
+  return look_up(kFamilies, config["model_type"]);
+}
+
+}  // namespace
+
+void check_family(const Json& config) {
+  static_cast<void>(family_of(config));
+}
+
+DecoderConfig read_decoder_config(const Json& config) {
+  const Family family = family_of(config);
   for (const Json& causal : {config["is_causal"], config["text_config"]["is_causal"]}) {
     causal.expect(causal.boolean(true), "be true");
   }

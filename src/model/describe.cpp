@@ -71,6 +71,16 @@ std::vector<ProjectionDescription> describe_projections(const DecoderPlan& plan)
   return descriptions;
 }
 
+std::int64_t token_table_bytes(const DecoderPlan& plan) {
+  const EmbeddingPlan& embedding = plan.embedding;
+  const WeightSpec& spec = embedding.tokens.spec;
+  if (embedding.is_head) {
+    return 0;
+  }
+  return embedding.is_packed ? backend_of(plan.device.kind).layout.packed_bytes(canonical(spec))
+                             : dense_bytes(embedding.dtype, {spec.n, spec.k});
+}
+
 }  // namespace
 
 ModelDescription describe(const DecoderPlan& plan) {
@@ -83,7 +93,7 @@ ModelDescription describe(const DecoderPlan& plan) {
 
   const bool learns_positions = plan.embedding.positions.has_value();
   const std::int64_t row_bytes = bytes_of(plan.embedding.dtype, config.hidden_size);
-  const std::int64_t table_rows = config.vocabulary + (learns_positions ? config.max_positions : 0);
+  const std::int64_t position_bytes = learns_positions ? config.max_positions * row_bytes : 0;
   return {
       .architecture = std::string(config.family),
       .parameters = plan.parameters,
@@ -99,7 +109,7 @@ ModelDescription describe(const DecoderPlan& plan) {
       .dtype = plan.dtype,
       .checkpoint_dtype = plan.checkpoint_dtype,
       .projections = projections,
-      .weight_bytes = packed_bytes + table_rows * row_bytes,
+      .weight_bytes = packed_bytes + token_table_bytes(plan) + position_bytes,
       .weight_bytes_per_token = packed_bytes + (learns_positions ? 2 : 1) * row_bytes,
       .cache_bytes_per_token = plan.cache_layout().bytes_per_token(),
       .device_reason = plan.device_reason,

@@ -9,30 +9,28 @@
 namespace narrowgauge {
 namespace {
 
-template <class Check>
-std::string refusal_of(const Check& check) {
+/// Throws if the family is known, but its settings are bad.
+std::string why_no_family(const Json& config) {
   try {
-    check();
-    return "";
+    check_family(config);
   } catch (const CheckpointError& refusal) {
     return refusal.what();
   }
+  std::ignore = read_decoder_config(config);
+  return "";
 }
 
 }  // namespace
 
 CheckpointDescription describe_checkpoint(const std::filesystem::path& folder) {
   CheckpointDescription description;
-  std::unique_ptr<const Reader> reader;
-  description.quantization_obstacle = refusal_of([&] { reader = declared_reader(folder); });
-
+  std::unique_ptr<const Reader> reader = declared_reader(folder);
   if (reader && !is_listed(folder / "config.json")) {
     description.architecture_obstacle = folder.native() + ": has no config.json";
   } else {
     const Json config = read_config(folder);
     description.architecture = config["model_type"].text("");
-    description.architecture_obstacle =
-        refusal_of([&] { std::ignore = read_decoder_config(config); });
+    description.architecture_obstacle = why_no_family(config);
   }
 
   description.weights_obstacle = why_no_weights(folder);

@@ -10,6 +10,7 @@
 #include "layers/kv_cache_impl.h"
 #include "layers/mlp.h"
 #include "layers/self_attention.h"
+#include "layers/token_table.h"
 #include "narrowgauge/model.h"
 
 namespace narrowgauge {
@@ -21,9 +22,10 @@ struct DecoderBlock {
   CacheScales cache_scales = {};
 };
 
-/// Dense, on the model's device, and of one type.
+/// On the model's device, and of one type.
 struct EmbeddingTables {
-  Tensor tokens;
+  TokenTable tokens;
+  /// Dense.
   std::optional<Tensor> positions = {};
   /// Multiplies the tokens' rows.
   float scale = 1;

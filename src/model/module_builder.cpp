@@ -1,6 +1,7 @@
 #include "model/module_builder.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "core/check.h"
@@ -11,10 +12,11 @@
 namespace narrowgauge {
 namespace {
 
-/// Rounds a weight to a scheme, or to a float type if the scheme leaves weights unquantized.
-QuantizedWeight rounded(const QuantizedWeight& weight, const WeightSpec& spec,
-                        const std::string& location) {
-  Tensor values = weight.scheme().weights ? plain_values(weight) : weight.codes();
+/// Rounds rows of a weight to a scheme, or to a float type if the scheme leaves weights
+/// unquantized.
+QuantizedWeight rounded(const StoredWeight& weight, const QuantizedWeight& rows,
+                        const WeightSpec& spec) {
+  Tensor values = rows.scheme().weights ? weight.plain_values(rows) : rows.codes();
   if (!spec.scheme.weights && values.dtype() != spec.element) {
     values = convert(values, spec.element);
   }
@@ -22,8 +24,22 @@ QuantizedWeight rounded(const QuantizedWeight& weight, const WeightSpec& spec,
     return quantize(values, spec.scheme);
   } catch (const InvalidArgument& error) {
     // Scheme, type and shape are known to be good, so the values are at fault.
-    throw CheckpointError(concat(location, ": ", error.what()));
+    throw CheckpointError(concat(weight.location, ": ", error.what()));
   }
+}
+
+QuantizedWeight read_part(const StoredWeight& part, const ProductPlan& product) {
+  if (product.keeps_codes) {
+    return part.read();
+  }
+  if (part.spec != product.spec || part.spec.scheme.weights) {
+    return rounded(part, part.read(), product.spec);
+  }
+  // Floats that are used as they are need only be checked, and may be most of a model.
+  part.for_each_band(part.band_rows(), [&](const QuantizedWeight& band) {
+    std::ignore = rounded(part, band, product.spec);
+  });
+  return part.read();
 }
 
 /// The rows of a gate followed by those of up, in the order that a gated epilogue wants.
@@ -39,8 +55,7 @@ QuantizedWeight read_weight(const ProductPlan& product, bool gated) {
   std::vector<QuantizedWeight> parts;
   parts.reserve(product.parts.size());
   for (const StoredWeight& part : product.parts) {
-    parts.push_back(product.keeps_codes ? part.read()
-                                        : rounded(part.read(), product.spec, part.location));
+    parts.push_back(read_part(part, product));
   }
   if (!gated) {
     return join(parts);
@@ -65,7 +80,11 @@ Tensor read_bias(const ProductPlan& product, bool gated, const WeightSource& sou
 
 Projection build_product(const ProductPlan& product, const ProjectionPlan& plan,
                          const WeightSource& source, Device device) {
-  ProjectionOptions options = {.epilogue = plan.product_epilogue(), .math = plan.math};
+  ProjectionOptions options = {
+      .epilogue = plan.product_epilogue(),
+      .math = plan.math,
+      .limits = product.input().limits,
+      .release = [&](const Tensor& rows) { product.parts.front().release(rows); }};
   if (plan.norm) {
     options.norm = read_norm(*plan.norm, source);
   }
@@ -82,12 +101,22 @@ Tensor build_table(const StoredWeight& table, DType dtype, Device device) {
   const std::shared_ptr<void> stream = runtime.make_stream();
   std::byte* next = bytes_in(result).data();
   table.for_each_band(table.band_rows(), [&](const QuantizedWeight& band) {
-    const QuantizedWeight rows = rounded(band, {.scheme = {}, .element = dtype}, table.location);
+    const QuantizedWeight rows = rounded(table, band, {.scheme = {}, .element = dtype});
     runtime.copy(bytes_in(rows.codes()), next, stream.get());
     next += bytes_in(rows.codes()).size();
   });
   runtime.synchronize(stream.get());
   return result;
+}
+
+TokenTable build_token_table(const EmbeddingPlan& plan, Device device, const Projection* head) {
+  if (plan.is_head && head != nullptr) {
+    return {*head, plan.dtype};
+  }
+  if (plan.is_packed && has_cheap_rows(device)) {
+    return {Projection(plan.tokens.read(), device), plan.dtype};
+  }
+  return TokenTable(build_table(plan.tokens, plan.dtype, device));
 }
 
 }  // namespace
@@ -108,9 +137,8 @@ FusedProjection build_fused_projection(const ProjectionPlan& plan, const WeightS
                          gates_apart ? std::optional(plan.epilogue.activation) : std::nullopt);
 }
 
-EmbeddingTables build_embedding(const EmbeddingPlan& plan, const WeightSource& /*source*/,
-                                Device device) {
-  EmbeddingTables tables = {.tokens = build_table(plan.tokens, plan.dtype, device)};
+EmbeddingTables build_embedding(const EmbeddingPlan& plan, Device device, const Projection* head) {
+  EmbeddingTables tables = {.tokens = build_token_table(plan, device, head)};
   if (plan.positions) {
     tables.positions = build_table(*plan.positions, plan.dtype, device);
   }

@@ -14,7 +14,8 @@ namespace narrowgauge {
 [[nodiscard]] FusedProjection build_fused_projection(const ProjectionPlan& plan,
                                                      const WeightSource& source, Device device);
 
-[[nodiscard]] EmbeddingTables build_embedding(const EmbeddingPlan& plan, const WeightSource& source,
-                                              Device device);
+/// `head` is the planned one on that device, or null if it has not been built.
+[[nodiscard]] EmbeddingTables build_embedding(const EmbeddingPlan& plan, Device device,
+                                              const Projection* head);
 
 }  // namespace narrowgauge

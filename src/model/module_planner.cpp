@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "formats/weight_draft.h"
+#include "layers/token_table.h"
 
 namespace narrowgauge {
 namespace {
@@ -170,6 +171,12 @@ ProjectionPlan ModulePlanner::head() {
 EmbeddingPlan ModulePlanner::embedding(const std::optional<TensorRequest>& positions) {
   EmbeddingPlan plan = {.tokens = claim_weight(token_table())};
   plan.dtype = kept_type(plan.tokens.spec);
+  if (has_cheap_rows(device_) && plan.tokens.input == InputSide{}) {
+    const WeightRequest head = vocabulary_table(vocabulary_.head, vocabulary_.embedding);
+    plan.is_packed = plan.tokens.spec.scheme.weights.has_value();
+    plan.is_head = head.module == token_table().module &&
+                   (!options_.head_scheme || (!plan.is_packed && !options_.head_scheme->weights));
+  }
   if (positions) {
     plan.positions = claim_weight({.module = positions->name.substr(0, positions->name.rfind('.')),
                                    .shape = positions->shape,

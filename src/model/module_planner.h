@@ -75,6 +75,9 @@ struct EmbeddingPlan {
   StoredWeight tokens;
   std::optional<StoredWeight> positions = {};
   DType dtype = DType::f32;
+  /// Whether the tokens' rows are read from the head, and whether they stay quantized.
+  bool is_head = false;
+  bool is_packed = false;
 };
 
 /// Decides what becomes of a checkpoint's modules, whatever the architecture that they belong to,

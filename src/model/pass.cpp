@@ -60,6 +60,7 @@ void Pass::prepare_blocks(const Model::Impl& model, Preparation& preparation,
                           const BatchShape& shape) {
   const ModelDescription& description = model.description;
   preparation.reserve(Scratch::model, scratch_bytes(description, shape));
+  model.embedding.tokens.prepare(preparation, shape.tokens);
   preparation.add<Embedding>(embedding_problem(description, model.embedding, shape.tokens));
   for (const std::size_t index : model.distinct_blocks) {
     model.blocks[index].attention.prepare(preparation, shape, description.dtype);
@@ -88,11 +89,12 @@ Pass::Pass(const ModelDescription& model, Context& context, const Chunk& chunk,
 
 void Pass::embed(const EmbeddingTables& embedding) const {
   const std::optional<Tensor>& positions = embedding.positions;
+  const TokenTable::Rows rows = embedding.tokens.look_up(context_, tables_.tokens, tokens());
   narrowgauge::run<Embedding>(
       context_, embedding_problem(model_, embedding, tokens()),
       {
-          .tokens = tables_.tokens,
-          .token_table = as_matrix(embedding.tokens, "the token table"),
+          .tokens = rows.indices,
+          .token_table = rows.table,
           .positions = tables_.batch.positions,
           .position_table = positions ? as_matrix(*positions, "the position table") : Matrix{},
           .output = hidden_.values,

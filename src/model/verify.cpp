@@ -265,7 +265,7 @@ std::vector<LayerCheck> verify_layers(const Model& model, const DecoderPlan& pla
   const Device device = Device::reference();
   const Model::Impl& tested = model.impl();
   Verifier verifier(model, options.threads, tokens);
-  Tensor hidden = verifier.check(tested.embedding, build_embedding(plan, source, device));
+  Tensor hidden = verifier.check(tested.embedding, build_embedding(plan, device));
 
   const std::int64_t blocks = std::ssize(plan.blocks);
   for (std::int64_t index = 0; index < blocks && verifier.can_go_on(); ++index) {

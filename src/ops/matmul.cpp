@@ -1,5 +1,8 @@
 #include "ops/matmul.h"
 
+#include "formats/numbers.h"
+#include "formats/weight_draft.h"
+
 namespace narrowgauge {
 
 Prologue::Problem Matmul::Problem::prologue() const {
@@ -20,6 +23,11 @@ Prologue::Problem Matmul::Problem::prologue() const {
   } else if (outermost.rows == Block::kWhole) {
     prologue.scaling = Scaling::measured;
   }
+  if (limits.upper_bound) {
+    const float bound = round_to(input, *limits.upper_bound);
+    prologue.clamp = Clamp{.low = -bound, .high = bound};
+  }
+  prologue.power_of_two_scales = limits.power_of_two;
   prologue.expands = !weight.code_operand();
   if (weight.has_channel_offsets) {
     prologue.sums = DType::f32;
@@ -36,6 +44,13 @@ Matmul::Problem Matmul::Problem::after_prologue() const {
           .epilogue = epilogue,
           .output = output,
           .math = math};
+}
+
+QuantizedWeight WeightLayout::unpack_row(const WeightSpec& spec, std::span<const std::byte> packed,
+                                         std::int64_t row) const {
+  WeightDraft draft(unpack(spec, packed));
+  draft.select_rows({row});
+  return draft.finish();
 }
 
 }  // namespace narrowgauge

@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "formats/scale_limits.h"
 #include "formats/weight_spec.h"
 #include "ops/prologue.h"
 
@@ -75,6 +76,7 @@ struct Matmul {
     ColumnMap column_map = {};
     /// Whether `Input::given` holds the activations' outermost scale, in the divisor form.
     bool static_scale = false;
+    ScaleLimits limits = {};
 
     [[nodiscard]] bool input_quantized() const { return !is_float(input) || input_expanded; }
     [[nodiscard]] bool quantizes() const { return weight.scheme.activations && !input_quantized(); }
@@ -145,6 +147,14 @@ class WeightLayout {
   /// The exact inverse of `pack`.
   [[nodiscard]] virtual QuantizedWeight unpack(const WeightSpec& spec,
                                                std::span<const std::byte> packed) const = 0;
+
+  /// If not 0, each run of so many rows is packed on its own, one after another.
+  [[nodiscard]] virtual std::int64_t panel_rows() const { return 0; }
+
+  /// One row of what `unpack` gives. Without panels, it costs as much as all of them.
+  [[nodiscard]] virtual QuantizedWeight unpack_row(const WeightSpec& spec,
+                                                   std::span<const std::byte> packed,
+                                                   std::int64_t row) const;
 };
 
 }  // namespace narrowgauge

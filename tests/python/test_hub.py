@@ -71,7 +71,7 @@ def test_refuses_an_unknown_architecture_before_the_weights(folder, download):
 def test_takes_only_the_configs_on_request(folder, download):
     (folder / "config.json").write_text(json.dumps({"model_type": "mamba"}))
     for name in ("hf_quant_config.json", "quantize_config.json", "quant_config.json"):
-        (folder / name).write_text("{}")
+        (folder / name).write_text('{"quant_algo": "FP8"}')
     download(folder)
     snapshot = find_model("someone/model", None, purpose="inspect")
     assert {path.name for path in snapshot.iterdir()} == {p.name for p in folder.glob("*.json")}

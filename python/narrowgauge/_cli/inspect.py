@@ -13,10 +13,6 @@ from narrowgauge._scheme import Scheme
 
 _ROWS = (1, 512)
 _NAMES_SHOWN = 3
-_ELSEWHERE = (
-    "the transformers adapter may run this architecture, and `narrowgauge dequantize` makes a "
-    "plain checkpoint of it"
-)
 _FACTS = (
     "architecture",
     "parameters",
@@ -72,15 +68,13 @@ def _inspect(arguments: argparse.Namespace) -> None:
 
 
 def _describe_checkpoint(checkpoint: _core.CheckpointDescription) -> Report:
-    obstacles = (
-        checkpoint.architecture_obstacle,
-        checkpoint.quantization_obstacle,
-        checkpoint.weights_obstacle,
-    )
+    obstacles = (checkpoint.architecture_obstacle, checkpoint.weights_obstacle)
     quantization = checkpoint.quantization
     advice = []
-    if checkpoint.architecture_obstacle and checkpoint.architecture and quantization:
-        advice.append(_ELSEWHERE)
+    if checkpoint.architecture_obstacle and checkpoint.architecture:
+        advice.append("the transformers adapter may run this architecture")
+        if quantization:
+            advice.append("`narrowgauge dequantize` makes a plain checkpoint of any architecture")
     return {
         "architecture": checkpoint.architecture or None,
         "quantization": quantization and _describe_quantization(quantization),

@@ -173,20 +173,27 @@ class PanelMover {
 
   template <class Cell>
   void unpack(std::int64_t panel, const std::byte* packed) const {
-    const Run<Cell> run(spec_.element, run_bytes_);
     for (std::int64_t lane = 0; lane < channels(panel); ++lane) {
       const std::int64_t channel = panel * kPanelChannels + lane;
-      for (std::int64_t block = 0; block < panels_.blocks; ++block) {
-        RunBuffer buffer;
-        run.gather(packed + panels_.block_at(panel, block) + lane * run.kCellBytes, buffer.data());
-        std::copy_n(buffer.data(), bytes_of(spec_.element, columns(block)), codes(channel, block));
-      }
-      for (const ChannelTable& table : tables_) {
-        for (std::int64_t group = 0; group < table.groups; ++group) {
-          const std::byte* values = packed + panels_.scales_at(panel, group) + table.offset;
-          std::copy_n(values + lane * table.value_bytes, table.value_bytes,
-                      table.at(channel, group));
-        }
+      unpack_channel<Cell>(channel, packed, channel);
+    }
+  }
+
+  /// Into `row` of the tensors.
+  template <class Cell>
+  void unpack_channel(std::int64_t channel, const std::byte* packed, std::int64_t row) const {
+    const Run<Cell> run(spec_.element, run_bytes_);
+    const std::int64_t panel = channel / kPanelChannels;
+    const std::int64_t lane = channel % kPanelChannels;
+    for (std::int64_t block = 0; block < panels_.blocks; ++block) {
+      RunBuffer buffer;
+      run.gather(packed + panels_.block_at(panel, block) + lane * run.kCellBytes, buffer.data());
+      std::copy_n(buffer.data(), bytes_of(spec_.element, columns(block)), codes(row, block));
+    }
+    for (const ChannelTable& table : tables_) {
+      for (std::int64_t group = 0; group < table.groups; ++group) {
+        const std::byte* values = packed + panels_.scales_at(panel, group) + table.offset;
+        std::copy_n(values + lane * table.value_bytes, table.value_bytes, table.at(row, group));
       }
     }
   }
@@ -248,6 +255,20 @@ class PanelLayout final : public WeightLayout {
       parallel_stream(omp_get_max_threads(), mover.panels(),
                       [&](std::int64_t panel) { mover.unpack<Cell>(panel, packed.data()); });
     });
+    return {spec.scheme, tensors};
+  }
+
+  [[nodiscard]] std::int64_t panel_rows() const override { return kPanelChannels; }
+
+  [[nodiscard]] QuantizedWeight unpack_row(const WeightSpec& spec,
+                                           std::span<const std::byte> packed,
+                                           std::int64_t row) const override {
+    WeightSpec one_row = spec;
+    one_row.n = 1;
+    const WeightTensors tensors = allocate_tensors(one_row);
+    const PanelMover mover(one_row, tensors);
+    with_cell(spec.element,
+              [&]<class Cell>(Cell) { mover.unpack_channel<Cell>(row, packed.data(), 0); });
     return {spec.scheme, tensors};
   }
 };

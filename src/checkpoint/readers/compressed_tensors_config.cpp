@@ -123,6 +123,10 @@ std::optional<Arguments> read_arguments(const Json& json, Operand operand,
                    .act_order = is_on(json["actorder"], {"group", "dynamic"})};
 }
 
+bool is_empty(const Json& object) {
+  return !object.present() || object.keys().empty();
+}
+
 Json preset_named(const std::string& name, const Json& group) {
   const auto* preset = std::ranges::find(kPresets, lower_case(name), &Preset::name);
   group.expect(preset != kPresets.end(), "be an object, unless its key names a known preset");
@@ -148,10 +152,13 @@ Group read_group(const std::string& name, const Json& json, const std::string& u
 }  // namespace
 
 std::vector<Group> read_groups(const Json& settings) {
-  for (const Json& section : {settings["sparsity_config"], settings["transform_config"]}) {
-    section.expect(!section.present() || section.keys().empty(),
-                   "be empty, as sparse and transformed checkpoints are not read");
-  }
+  // Many files report how sparse their weights happen to be, and store them all the same.
+  const Json sparsity = settings["sparsity_config"];
+  sparsity.expect(is_empty(sparsity) || sparsity["format"].text("") == "dense",
+                  "be empty or of the format dense, as sparse layouts are not read");
+  const Json transforms = settings["transform_config"];
+  transforms.expect(is_empty(transforms), "be empty, as transforms are not applied");
+
   const std::string storage = read_storage_format(settings["format"], "naive-quantized");
   const Json listed = settings["config_groups"];
   std::vector<Group> groups;
