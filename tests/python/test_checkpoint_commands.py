@@ -1,0 +1,155 @@
+"""`dequantize`, and `inspect` on quantized folders."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import oracles
+import stored
+from narrowgauge import CheckpointError, InvalidArgument, _core, _dequantize
+from stored import FP8, GPTQ, INT4, Integers, compressed_config, modelopt_config
+from test_commands import assert_one_message, report
+
+
+def gptq(_, n, k):
+    return stored.gptq(Integers.random(n, k, act_order=True)) if n % 8 == k % 8 == 0 else None
+
+
+@pytest.fixture
+def quantized(tiny, tmp_path):
+    return stored.write_twins(tiny("llama"), tmp_path, GPTQ, gptq)[0]
+
+
+def contents(folder):
+    return {
+        path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+    }
+
+
+def dequantize(source, output, **settings):
+    options = _core.PlainOptions()
+    for name, value in settings.items():
+        setattr(options, name, value)
+    return _dequantize.dequantize(source, output, options)
+
+
+@pytest.mark.parametrize(("model", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32")])
+def test_dequantize_writes_what_transformers_loads(command, tiny, tmp_path, model, dtype):
+    source, twin = stored.write_twins(tiny(model), tmp_path, GPTQ, gptq)
+    for name in ("tokenizer.json", "chat_template.jinja", "quantize_config.json", "old.bin"):
+        (source / name).write_text("{}")
+    output = tmp_path / "new" / "plain"
+    result = command("dequantize", source, "-o", output, f"--dtype={dtype}")
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
+
+    files = {path.name for path in output.iterdir()}
+    assert files == {"config.json", "model.safetensors", "tokenizer.json", "chat_template.jinja"}
+    assert list(output.parent.iterdir()) == [output]
+    assert "quantization_config" not in json.loads((output / "config.json").read_text())
+    actual, expected = oracles.load(output, "auto"), oracles.load(twin, getattr(torch, dtype))
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_dequantize_replaces_nothing(command, quantized, tmp_path):
+    (tmp_path / "link").symlink_to(quantized)
+    (tmp_path / "dangling").symlink_to(tmp_path / "nowhere")
+    before = contents(tmp_path)
+    assert_one_message(command("dequantize", quantized, "-o", quantized), "already exists")
+    for output in ("link", "dangling", "twin", "twin/config.json", "."):
+        with pytest.raises(InvalidArgument, match="already exists"):
+            dequantize(quantized, tmp_path / output)
+    assert contents(tmp_path) == before
+
+
+def test_a_failure_leaves_nothing(tmp_path):
+    weight = Integers.random(32, 32)
+    weight.scales[:] = 60000
+    source = stored.write(tmp_path / "source", GPTQ, {"layer": stored.gptq(weight)})
+    with pytest.raises(CheckpointError, match=r'layer\.qweight" .* too large for float16'):
+        dequantize(source, tmp_path / "output", dtype="float16")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_kill_leaves_no_model(quantized, tmp_path):
+    script = """
+import os, pathlib, signal, sys
+from narrowgauge import _core, _dequantize
+options = _core.PlainOptions()
+options.progress = lambda done, total: done == total and os.kill(os.getpid(), signal.SIGKILL)
+_dequantize.dequantize(*map(pathlib.Path, sys.argv[1:]), options)
+"""
+    output = tmp_path / "new" / "output"
+    result = subprocess.run([sys.executable, "-c", script, quantized, output], timeout=300)
+    assert result.returncode == -signal.SIGKILL
+    assert [path.name for path in contents(output.parent)] == ["model.safetensors"]
+    assert not output.exists()
+    dequantize(quantized, output)
+    assert (output / "config.json").exists()
+
+
+def test_dequantize_keeps_other_tensors_and_drops_cache_scales(tmp_path):
+    plain = {"mask": np.ones(3, bool), "position_ids": np.arange(5), "norm.weight": np.float16([2])}
+    others = {**plain, "attn.k_scale": np.float32(1), "attn.v_scale": np.float32(1)}
+    source = stored.write(tmp_path, FP8, {"layer": stored.fp8(8, 8)}, plain=others)
+    tensors, _ = stored.dequantized(source)
+    del tensors["layer.weight"]
+    np.testing.assert_equal(tensors, plain)
+
+
+def test_dequantize_refuses_codes_that_it_cannot_read(tmp_path):
+    stack = {"experts.gate_up_proj": torch.zeros(2, 8, 8).to(torch.float8_e4m3fn)}
+    with pytest.raises(CheckpointError, match=r'experts\.gate_up_proj" is F8_E4M3'):
+        stored.dequantized(stored.write(tmp_path, FP8, {}, plain=stack))
+
+
+def test_inspect_shows_what_is_stored(command, quantized):
+    found = report(command("inspect", quantized, "--device=cpu", "--json"))
+    assert (found["quantization"]["method"], found["obstacles"]) == ("gptq", [])
+    assert found["projections"][0]["scheme"] == "w4a16 (group 32, float16 scales, zero points)"
+
+
+def test_inspect_describes_an_architecture_that_cannot_run(command, tmp_path):
+    cache = {"num_bits": 8, "type": "float"}
+    quantization = compressed_config(INT4, ignore=["lm_head"], kv_cache_scheme=cache)
+    config = {"model_type": "novel", "text_config": {"quantization_config": quantization}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    result = command("inspect", tmp_path)
+    assert result.returncode == 0, result.stderr
+    for text in (
+        "compressed-tensors",
+        "int4 in groups of 32",
+        "lm_head",
+        "fp8",
+        '"novel"',
+        "neither model.safetensors",
+        "transformers adapter",
+    ):
+        assert text in result.stdout
+
+
+def test_a_side_file_alone_is_described(tmp_path):
+    layers = {"a": "FP8", "b.experts": "W4A16_NVFP4", "c": "FP8"}
+    settings = modelopt_config(
+        "MIXED_PRECISION",
+        quantized_layers={name: {"quant_algo": algo} for name, algo in layers.items()},
+    )
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    found = _core.describe_checkpoint(tmp_path)
+    formats = {each.scheme.name: each.modules for each in found.quantization.formats}
+    assert formats == {"w8a8-fp8-tensor": ["a", "c"], "nvfp4 (weight-only)": ["b.experts"]}
+    assert "no config.json" in found.architecture_obstacle
+
+
+@pytest.mark.parametrize(
+    "settings", [{"quantization_config": {"quant_method": "bitsandbytes"}}, {"hidden_size": -1}]
+)
+def test_a_setting_that_is_refused_is_an_error(folder, settings):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    with pytest.raises(CheckpointError, match=next(iter(settings))):
+        _core.describe_checkpoint(folder)
