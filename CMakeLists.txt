@@ -20,6 +20,12 @@ find_package(OpenMP REQUIRED)
 # Contraction into FMA would make results depend on the compiler; kernels ask for it by name.
 add_compile_options(-Wall -Wextra -ffp-contract=off)
 
+# A project that names neither a build type nor a level would get kernels that are not optimised.
+if(NOT CMAKE_CXX_FLAGS MATCHES "(^| )-O")
+  separate_arguments(release_flags NATIVE_COMMAND "${CMAKE_CXX_FLAGS_RELEASE}")
+  add_compile_options("$<$<CONFIG:>:${release_flags}>")
+endif()
+
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(narrowgauge STATIC ${sources})
 add_library(narrowgauge::narrowgauge ALIAS narrowgauge)

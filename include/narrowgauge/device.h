@@ -45,7 +45,7 @@ struct Hardware {
   /// Throws `DeviceError`, with the cause, if the device cannot be used.
   [[nodiscard]] static Hardware of(Device device);
 
-  /// A well-known card: "h100" or "a100".
+  /// A well-known card: "h100", "a100", "l40s" or "rtx5090".
   [[nodiscard]] static Hardware named(std::string_view name);
 };
 

@@ -59,6 +59,8 @@ struct ModelDescription {
   std::string device_reason;
   /// What was odd about the checkpoint, but no obstacle.
   std::vector<std::string> warnings;
+  /// The checkpoint's tensors that the model has no place for. One warning names the first few.
+  std::vector<std::string> unused_tensors;
 };
 
 }  // namespace narrowgauge

@@ -50,8 +50,9 @@ struct NormOptions {
   /// Shaped like those axes, both fp32 or both of x's type. Absent, they are 1 and 0.
   std::optional<Tensor> weight = {};
   std::optional<Tensor> bias = {};
-  /// A layer norm's variance is mean(x²) - mean(x)², or with this, mean((x - mean(x))²).
-  bool two_pass = false;
+  /// A layer norm's variance is mean((x - mean(x))²). With this it is TensorRT-LLM's
+  /// mean(x²) - mean(x)², which loses its digits when the mean is far from zero.
+  bool one_pass = false;
   /// Like x, and added to it first.
   std::optional<Tensor> residual = {};
   /// Receives x + residual. It may be either of them.

@@ -82,7 +82,7 @@ struct Scheme {
   /// Under e4m3 scales it may also be 16.
   [[nodiscard]] Scheme with_group_size(std::int64_t columns) const;
 
-  /// The preset's name, followed by whatever differs from it: "w4a16 (group 32)".
+  /// A description for people, which `named` need not accept: "w4a16 (group 32)".
   [[nodiscard]] std::string name() const;
 
   bool operator==(const Scheme&) const = default;

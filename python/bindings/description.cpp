@@ -40,7 +40,8 @@ void bind_description(nb::module_& module) {
       .def_ro("weight_bytes_per_token", &Description::weight_bytes_per_token)
       .def_ro("cache_bytes_per_token", &Description::cache_bytes_per_token)
       .def_ro("device_reason", &Description::device_reason)
-      .def_ro("warnings", &Description::warnings);
+      .def_ro("warnings", &Description::warnings)
+      .def_ro("unused_tensors", &Description::unused_tensors);
 }
 
 }  // namespace narrowgauge::python

@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "model/check_generation.h"
 #include "model/random_model.h"
 #include "model/verify.h"
 #include "narrowgauge/generation.h"
@@ -77,6 +78,11 @@ void bind_generation(nb::module_& module) {
       .def_rw("seed", &GenerationOptions::seed)
       .def_rw("stop_tokens", &GenerationOptions::stop_tokens)
       .def_rw("ignore_model_stop_tokens", &GenerationOptions::ignore_model_stop_tokens);
+
+  module.def("check_generation_options", &check_generation_options);
+  module.def("check_generation",
+             [](const ModelDescription& model, const Tokens& prompt,
+                const GenerationOptions& options) { check_generation(model, prompt, options); });
 
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("stop_token", FinishReason::stop_token)

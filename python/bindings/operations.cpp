@@ -64,7 +64,7 @@ void bind_options(nb::module_& module) {
       .def_rw("axes", &NormOptions::axes)
       .def_rw("weight", &NormOptions::weight)
       .def_rw("bias", &NormOptions::bias)
-      .def_rw("two_pass", &NormOptions::two_pass)
+      .def_rw("one_pass", &NormOptions::one_pass)
       .def_rw("residual", &NormOptions::residual)
       .def_rw("residual_sum", &NormOptions::residual_sum);
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from narrowgauge import _arrays, _core, _values
 from narrowgauge._errors import InvalidArgument
-from narrowgauge._scheme import Quantization
+from narrowgauge._scheme import Quantization, require_quantization
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +39,9 @@ class QuantizedTensor:
     axis: int = -1
     scale_layout: str = "row_major"
     columns: int | None = None
+
+    def __post_init__(self) -> None:
+        require_quantization("quantization", self.quantization)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,11 +87,14 @@ class Quantizer:
     power_of_two_scales: bool = False
     sums: str | None = None
 
+    def __post_init__(self) -> None:
+        require_quantization("quantization", self.quantization)
+
     def _options(self) -> _core.QuantizeOptions:
         options = _core.QuantizeOptions()
         if self.scale is not None:
             is_number = isinstance(self.scale, numbers.Real)
-            value = float(self.scale) if is_number else _arrays.view(self.scale)
+            value = _values.real("scale", self.scale) if is_number else _arrays.view(self.scale)
             zero_point = _values.integer("zero_point", self.zero_point, _values.INT32)
             options.scale = _core.StaticScale(value, bool(self.reciprocal), zero_point)
         elif self.reciprocal or self.zero_point:
@@ -97,7 +103,7 @@ class Quantizer:
                 f"reciprocal={self.reciprocal!r:.80} and zero_point={self.zero_point!r:.80}"
             )
         options.clamp = _values.clamp(self.clamp)
-        options.upper_bound = None if self.upper_bound is None else float(self.upper_bound)
+        options.upper_bound = _values.optional_real("upper_bound", self.upper_bound)
         options.power_of_two_scales = bool(self.power_of_two_scales)
         return options
 

@@ -11,6 +11,7 @@ import jinja2.nodes
 import jinja2.parser
 import jinja2.sandbox
 
+from narrowgauge import _values
 from narrowgauge._errors import CheckpointError, InvalidArgument
 
 Message = Mapping[str, Any]
@@ -47,13 +48,15 @@ def _environment() -> jinja2.Environment:
 
 def render(template: str, messages: Sequence[Message], special_tokens: Mapping[str, str]) -> str:
     """The conversation as text, up to where the assistant's answer begins."""
-    for message in messages:
+    for index, message in enumerate(messages):
         if not isinstance(message, Mapping) or not all(
             isinstance(message.get(key), str) for key in ("role", "content")
         ):
             raise InvalidArgument(
                 f"a message needs a role and content, both strings, but is {message!r:.80}"
             )
+        for key in ("role", "content"):
+            _values.text(f"the {key} of message {index}", message[key])
     try:
         compiled = _environment().from_string(template)
         return compiled.render(

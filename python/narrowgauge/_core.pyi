@@ -207,7 +207,7 @@ class NormOptions:
     axes: int
     weight: Tensor | None
     bias: Tensor | None
-    two_pass: bool
+    one_pass: bool
     residual: Tensor | None
     residual_sum: Tensor | None
 
@@ -295,6 +295,7 @@ class ModelDescription:
     cache_bytes_per_token: int
     device_reason: str
     warnings: list[str]
+    unused_tensors: list[str]
 
 class LoadOptions:
     device: Device | None
@@ -363,6 +364,11 @@ class GenerationOptions:
     seed: int
     stop_tokens: list[int]
     ignore_model_stop_tokens: bool
+
+def check_generation_options(options: GenerationOptions, /) -> None: ...
+def check_generation(
+    model: ModelDescription, prompt: Sequence[int], options: GenerationOptions, /
+) -> None: ...
 
 class FinishReason(enum.Enum):
     stop_token = 0

@@ -40,9 +40,11 @@ class Generation(Generic[Piece]):
         self,
         generator: _core.Generator,
         prompt: list[int],
+        seed: int,
         present: Callable[[Iterator[int]], Iterator[Piece]],
     ) -> None:
         self._prompt = prompt
+        self._seed = seed
         self._record = _Record()
         self._pieces = present(_generate(generator, self._record))
 
@@ -56,6 +58,11 @@ class Generation(Generic[Piece]):
     def prompt_tokens(self) -> list[int]:
         """The prompt as the model sees it, chat template included."""
         return list(self._prompt)
+
+    @property
+    def seed(self) -> int:
+        """The one that was given or drawn. Giving it again repeats the sample."""
+        return self._seed
 
     @property
     def tokens(self) -> list[int]:

@@ -8,6 +8,10 @@ from typing import Literal
 from narrowgauge._errors import CheckpointError, InvalidArgument
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_URL = re.compile(
+    r"(https?://)?(www\.)?(huggingface|hf)\.co/"
+    r"(?P<name>[\w.-]+(/(?!(tree|blob|resolve)/)[\w.-]+)?)([/?#].*)?"
+)
 
 Purpose = Literal["run", "inspect", "convert"]
 
@@ -19,6 +23,10 @@ def find_model(
 
     Its weights are fetched only if its configs show that they would serve the purpose.
     """
+    if not isinstance(model, str | os.PathLike):
+        raise InvalidArgument(
+            f"a model must be a folder or a name on the hub, but is {model!r:.80}"
+        )
     path = Path(os.path.expanduser(model))
     if model == "":
         raise InvalidArgument("a model must be a folder or a name on the hub, but is empty")
@@ -30,8 +38,10 @@ def find_model(
         return path
     if os.path.exists(path):
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
+    if url := _HUB_URL.fullmatch(str(model)):
+        raise CheckpointError(f"{model} is a URL; give the model's name instead: {url['name']}")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(model):
-        raise CheckpointError(f"{path}: there is no such folder")
+        raise CheckpointError(f"{os.path.expanduser(model)}: there is no such folder")
 
     # The hub's client takes longer to import than a small model takes to load.
     from narrowgauge._download import download

@@ -15,6 +15,7 @@ import numpy.typing as npt
 from narrowgauge import _arrays, _core, _locate, _options, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
+from narrowgauge._request import Request, Text, text_request
 from narrowgauge._scheme import Scheme
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 
     from narrowgauge._tokenizer import Tokenizer
 
-Text = str | Sequence[Mapping[str, Any]]
 TokenIds = Sequence[int] | npt.NDArray[np.integer[Any]]
 
 
@@ -31,7 +31,7 @@ class GenerationKeywords(TypedDict, total=False):
     temperature: float
     top_k: int
     top_p: float
-    seed: int
+    seed: int | None
     stop_tokens: Iterable[int]
 
 
@@ -57,14 +57,31 @@ class Model:
         """The most tokens that a prompt and its continuation may have together."""
         return self._model.description.max_context
 
+    @property
+    def vocabulary_size(self) -> int:
+        """The length of a row of logits. Padding can make it more than the tokenizer has."""
+        return self._model.description.vocabulary
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text, with no chat template.
+
+        `add_special_tokens` adds the start token, if the model wants one and the text lacks it.
+        """
+        return self._tokenizer.encode(text, bool(add_special_tokens))
+
+    def decode(self, tokens: TokenIds, *, skip_special_tokens: bool = False) -> str:
+        """The text of token ids."""
+        ids = _values.token_ids(tokens, range(self.vocabulary_size))
+        return self._tokenizer.decode(ids, bool(skip_special_tokens))
+
     def logits(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
-        """The logits after each token, as `[tokens, vocabulary]`. Text gets no chat template."""
+        """The logits after each token, as `[tokens, vocabulary]`. Text goes through `encode`."""
         return _arrays.to_numpy(self._model.logits(self._context(), self._token_ids(tokens)))
 
     def hidden_states(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
         """The embedding and then each block's output, as `[layers + 1, tokens, hidden size]`.
 
-        Unlike in transformers, the last has not passed the final norm. Text gets no chat template.
+        Unlike in transformers, the last has not passed the final norm. Text goes through `encode`.
         """
         return _arrays.to_numpy(self._model.hidden_states(self._context(), self._token_ids(tokens)))
 
@@ -97,32 +114,19 @@ class Model:
             temperature: 0, the default, is greedy.
             top_k: Samples among so many of the likeliest tokens; 0 keeps all.
             top_p: Of those, samples among the likeliest that hold this much probability.
-            seed: The same seed gives the same sample; 0 by default.
+            seed: The same seed gives the same sample. By default a fresh one is drawn.
             stop_tokens: Token ids that end generation, besides the model's own.
         """
-        native = _options.GenerationOptions(**options).native()
-        if native.temperature == 0 and (native.top_k > 1 or 0 < native.top_p < 1):
-            warnings.warn(
-                "top-k and top-p have no effect at temperature 0, which is greedy; "
-                "give a temperature to sample",
-                stacklevel=2,
+        native = _options.generation_options(**options)
+        request: Request[Any]
+        if _is_text(prompt):
+            vocabulary = self.vocabulary_size
+            request = text_request(
+                prompt, native, chat=chat, tokenizer=self._tokenizer, vocabulary=vocabulary
             )
-        if not _is_text(prompt):
-            return Generation(*self._start(_values.token_ids(prompt), native), iter)
-
-        tokenizer = self._tokenizer
-        vocabulary = self._model.description.vocabulary
-        native.stop_tokens += [token for token in tokenizer.stop_tokens if token < vocabulary]
-        if isinstance(prompt, str) and chat and tokenizer.chat_template is not None:
-            prompt = [{"role": "user", "content": prompt}]
-        if isinstance(prompt, str):
-            tokens = tokenizer.encode(prompt)
-            decode = functools.partial(tokenizer.decode_stream, after=tokens)
-            return Generation(*self._start(tokens, native), decode)
-        if not chat:
-            raise InvalidArgument("messages need the chat template, but chat is False")
-        tokens = tokenizer.encode_chat(prompt)
-        return Generation(*self._start(tokens, native), tokenizer.decode_stream)
+        else:
+            request = Request(_values.token_ids(prompt), native, iter)
+        return request.start(self._model, self._context())
 
     def __repr__(self) -> str:
         return f"Model({str(self._folder)!r}, device={self.device!r}, dtype={self.dtype!r})"
@@ -134,16 +138,11 @@ class Model:
         return Tokenizer(self._folder)
 
     def _token_ids(self, text: str | TokenIds) -> list[int]:
-        return _values.token_ids(self._tokenizer.encode(text) if isinstance(text, str) else text)
+        return self.encode(text) if isinstance(text, str) else _values.token_ids(text)
 
     def _context(self) -> _core.Context:
         """Each run has its own, so that runs can overlap."""
         return _core.Context(self._model.description.device, self._threads)
-
-    def _start(
-        self, prompt: list[int], options: _core.GenerationOptions
-    ) -> tuple[_core.Generator, list[int]]:
-        return _core.Generator(self._model, self._context(), prompt, options), prompt
 
 
 def _is_text(prompt: object) -> bool:

@@ -57,6 +57,13 @@ class Quantization:
         )
 
 
+def require_quantization(name: str, value: object) -> None:
+    if not isinstance(value, Quantization):
+        raise InvalidArgument(
+            f'{name} must be a Quantization, such as Quantization("int8"), but is {value!r:.80}'
+        )
+
+
 def _native_block(block: tuple[int, int]) -> _core.Block:
     return _core.Block(*(_values.integer("a block", each) for each in _values.pair("block", block)))
 
@@ -68,13 +75,22 @@ class Scheme:
     weights: Quantization | None = None
     activations: Quantization | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.weights, str) and self.weights in _core.Scheme.names():
+            raise InvalidArgument(
+                f"Scheme takes Quantizations; for a preset, use Scheme.named({self.weights!r})"
+            )
+        for name, side in (("weights", self.weights), ("activations", self.activations)):
+            if side is not None:
+                require_quantization(f"a scheme's {name}", side)
+
     @classmethod
     def named(cls, name: str) -> Scheme:
         """A preset, such as "w4a16". `dataclasses.replace` makes variants of it."""
         return cls._of(native_scheme(name))
 
     def __str__(self) -> str:
-        """The nearest preset's name, followed by whatever differs from it."""
+        """A description for people: the nearest preset, and whatever differs from it."""
         return self._native().name
 
     def _native(self) -> _core.Scheme:

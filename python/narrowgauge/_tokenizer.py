@@ -7,7 +7,7 @@ from typing import Any
 
 import tokenizers
 
-from narrowgauge import _chat
+from narrowgauge import _chat, _values
 from narrowgauge._errors import CheckpointError, InvalidArgument
 from narrowgauge._files import is_listed, read_json_object, read_text
 
@@ -48,16 +48,21 @@ class Tokenizer:
             )
         return template or None
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """Adds the start token if the model wants one, unless the text brings its own."""
+        _values.text("a prompt", text)
         start = self._special_tokens.get("bos_token")
-        return self._encode(text, add_special_tokens=not (start and text.startswith(start)))
+        return self._encode(text, add_special_tokens and not (start and text.startswith(start)))
 
     def encode_chat(self, messages: Sequence[_chat.Message]) -> list[int]:
         if self.chat_template is None:
             raise InvalidArgument("this model has no chat template, so it takes text, not messages")
         text = _chat.render(self.chat_template, messages, self._special_tokens)
+        _values.text("the output of the chat template", text)
         return self._encode(text, add_special_tokens=False)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))
 
     def decode_stream(self, tokens: Iterator[int], after: Sequence[int] = ()) -> Iterator[str]:
         """The text that `tokens` add to those `after` which they come, in whole characters."""
@@ -77,12 +82,6 @@ class Tokenizer:
             yield rest
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise InvalidArgument(
-                f"a prompt must be valid Unicode, but is not at character {error.start}"
-            ) from None
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
 

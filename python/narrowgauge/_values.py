@@ -1,9 +1,10 @@
 """Checks of single arguments, so that a wrong one gets a message and not a signature."""
 
+import contextlib
 import enum
 import operator
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import SupportsFloat, TypeVar
 
 from narrowgauge import _core
 from narrowgauge._errors import InvalidArgument
@@ -31,12 +32,36 @@ def integer(name: str, value: int, limits: range = INT64) -> int:
     return number
 
 
-def token_ids(tokens: Iterable[int]) -> list[int]:
+def real(name: str, value: SupportsFloat) -> float:
+    """Takes the scalars of NumPy and torch too, but no text, which `float` would parse."""
+    if not isinstance(value, str | bytes | bytearray):
+        with contextlib.suppress(TypeError, ValueError, OverflowError, RuntimeError):
+            return float(value)
+    raise InvalidArgument(f"{name} must be a floating-point number, but is {value!r:.80}")
+
+
+def optional_real(name: str, value: float | None) -> float | None:
+    return None if value is None else real(name, value)
+
+
+def text(name: str, value: str) -> str:
+    if not isinstance(value, str):
+        raise InvalidArgument(f"{name} must be a string, but is {value!r:.80}")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidArgument(
+            f"{name} must be valid Unicode, but is not at character {error.start}"
+        ) from None
+    return value
+
+
+def token_ids(tokens: Iterable[int], limits: range = INT32) -> list[int]:
     if isinstance(tokens, bytes | bytearray) or not isinstance(tokens, Iterable):
         raise InvalidArgument(
             f"token ids must be a list of integers, but are a {type(tokens).__name__}"
         )
-    return [integer("a token id", token, INT32) for token in tokens]
+    return [integer("a token id", token, limits) for token in tokens]
 
 
 def thread_count(threads: int | None) -> int:
@@ -81,7 +106,9 @@ def pair(name: str, value: Sequence[Item]) -> Sequence[Item]:
 
 
 def clamp(limits: tuple[float, float] | None) -> _core.Clamp | None:
-    return None if limits is None else _core.Clamp(*map(float, pair("clamp", limits)))
+    if limits is None:
+        return None
+    return _core.Clamp(*(real("a limit of clamp", limit) for limit in pair("clamp", limits)))
 
 
 def shape(extents: Sequence[int]) -> list[int]:

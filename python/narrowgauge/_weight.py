@@ -57,7 +57,7 @@ class QuantizedWeight:
         tensors.outer_scales = _scales("outer_scales", outer_scales, "float32")
         tensors.groups = _groups(groups)
         tensors.input_multipliers = _part("input_multipliers", input_multipliers, "floats")
-        tensors.input_scale = None if input_scale is None else float(input_scale)
+        tensors.input_scale = _values.optional_real("input_scale", input_scale)
         tensors.input_zero_point = _values.integer("a zero point", input_zero_point, _values.INT32)
         self._weight = _core.QuantizedWeight(native, tensors)
 
@@ -105,7 +105,7 @@ def _codes(codes: Any, element: str | None, columns: int | None) -> _core.Tensor
 
 def _scales(name: str, scales: Any, dtype: str) -> _core.Tensor | None:
     if isinstance(scales, numbers.Real) and dtype in _values.DTYPES:
-        scales = np.full(1, float(scales), dtype)
+        scales = np.full(1, _values.real(name, scales), dtype)
     return _part(name, scales, dtype)
 
 

@@ -41,7 +41,7 @@ def norm(
     kind: str = "rms",
     epsilon: float = 1e-5,
     axes: int = 1,
-    two_pass: bool = False,
+    one_pass: bool = False,
     residual: Any = None,
     to: Quantizer | Quantization | None = None,
 ) -> Any:
@@ -50,7 +50,8 @@ def norm(
     Args:
         kind: "rms" or "layer".
         axes: How many trailing axes are normalised together.
-        two_pass: Takes a LayerNorm's variance about the mean, not as mean(x²) - mean(x)².
+        one_pass: Takes a LayerNorm's variance as TensorRT-LLM does, as mean(x²) - mean(x)², which
+            loses its digits when the mean is far from zero.
         residual: Added to `x` first.
         to: Makes the result a `QuantizedTensor`. If its scales or outer scales are per token,
             the normalised axes are merged into one, so `[B, H, W]` with 2 gives `[B, H * W]`.
@@ -58,11 +59,11 @@ def norm(
     source = _arrays.view(x)
     options = _core.NormOptions()
     options.kind = _values.choice("kind", kind, _core.NormKind)
-    options.epsilon = float(epsilon)
+    options.epsilon = _values.real("epsilon", epsilon)
     options.axes = _values.integer("axes", axes, _values.INT32)
     options.weight = _arrays.optional_view(weight)
     options.bias = _arrays.optional_view(bias)
-    options.two_pass = bool(two_pass)
+    options.one_pass = bool(one_pass)
     options.residual = _arrays.optional_view(residual)
     total = None if residual is None else _arrays.empty(x, source.shape, source.dtype)
     options.residual_sum = _arrays.optional_view(total)

@@ -109,7 +109,7 @@ RowPass norm_pass(Context& context, const Tensor& x, const NormOptions& options)
   const NormParameters parameters(x, options, device);
   pass.problem.norm = Norm{.kind = options.kind,
                            .epsilon = options.epsilon,
-                           .one_pass = options.kind == NormKind::layer && !options.two_pass,
+                           .one_pass = options.kind == NormKind::layer && options.one_pass,
                            .parameters = parameters.dtype()};
   parameters.place(context, pass.operands.input);
   return pass;

@@ -114,6 +114,7 @@ ModelDescription describe(const DecoderPlan& plan) {
       .cache_bytes_per_token = plan.cache_layout().bytes_per_token(),
       .device_reason = plan.device_reason,
       .warnings = plan.warnings,
+      .unused_tensors = plan.unused_tensors,
   };
 }
 

@@ -3,13 +3,13 @@
 #include <utility>
 
 #include "core/check.h"
+#include "model/check_generation.h"
 #include "model/model_impl.h"
 #include "narrowgauge/generation.h"
 
 namespace narrowgauge {
-namespace {
 
-void validate(const GenerationOptions& options, const ModelDescription& model) {
+void check_generation_options(const GenerationOptions& options) {
   require(options.max_tokens >= 0, "generate: max_tokens must not be negative, but is ",
           options.max_tokens);
   require(std::isfinite(options.temperature) && options.temperature >= 0,
@@ -17,13 +17,18 @@ void validate(const GenerationOptions& options, const ModelDescription& model) {
   require(options.top_k >= 0, "generate: top_k must not be negative, but is ", options.top_k);
   require(options.top_p > 0 && options.top_p <= 1,
           "generate: top_p must be above 0 and at most 1, but is ", options.top_p);
+}
+
+void check_generation(const ModelDescription& model, std::span<const std::int32_t> prompt,
+                      const GenerationOptions& options) {
+  require(!prompt.empty(), "generate: the prompt is empty, but must have at least one token");
+  check_tokens("generate: the prompt", model, prompt);
+  check_generation_options(options);
   for (const std::int32_t token : options.stop_tokens) {
     require(token >= 0 && token < model.vocabulary, "generate: stop token ", token,
             " is outside the vocabulary of 0 to ", model.vocabulary - 1);
   }
 }
-
-}  // namespace
 
 class Generator::Impl {
  public:
@@ -138,9 +143,7 @@ class Generator::Impl {
 Generator::Generator(Model model, Context& context, std::span<const std::int32_t> prompt,
                      GenerationOptions options) {
   check_context("generate", model.description(), context);
-  require(!prompt.empty(), "generate: the prompt is empty, but must have at least one token");
-  check_tokens("generate: the prompt", model.description(), prompt);
-  validate(options, model.description());
+  check_generation(model.description(), prompt, options);
   impl_ = std::make_unique<Impl>(std::move(model), context, prompt, std::move(options));
 }
 

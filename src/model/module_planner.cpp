@@ -44,6 +44,13 @@ void merge(ProductPlan& product, const ProductPlan& more) {
   product.biases.insert(product.biases.end(), more.biases.begin(), more.biases.end());
 }
 
+std::string first_few(const std::vector<std::string>& names) {
+  const std::ptrdiff_t shown = std::min<std::ptrdiff_t>(std::ssize(names), 3);
+  const std::vector<std::string_view> first(names.begin(), names.begin() + shown);
+  const std::ptrdiff_t rest = std::ssize(names) - shown;
+  return concat(comma_separated(first), rest > 0 ? concat(" and ", rest, " more") : "");
+}
+
 }  // namespace
 
 const InputSide& ProductPlan::input() const {
@@ -200,22 +207,36 @@ std::int64_t ModulePlanner::parameters() const {
   return total;
 }
 
-std::vector<std::string> ModulePlanner::warnings(std::span<const std::string_view> ignored) const {
-  std::vector<std::string> warnings(warnings_.begin(), warnings_.end());
-  for (const std::string& location : unexpected_floats_) {
-    const std::string problem =
-        location + " holds floats, but the config says that it is quantized";
-    require<CheckpointError>(finds_quantized_, problem, ", and no module has codes and scales");
-    warnings.push_back(problem + "; it is used as stored");
-  }
+std::vector<std::string> ModulePlanner::unused_tensors(
+    std::span<const std::string_view> ignored) const {
+  std::vector<std::string> unused;
   for (const std::string& name : source_.names()) {
     const auto is_in_name = [&name](std::string_view part) {
       return name.find(part) != std::string::npos;
     };
     if (!used_.contains(name) && std::ranges::none_of(ignored, is_in_name) &&
         !source_.is_idle_bias(name)) {
-      warnings.push_back(source_.locate(name) + " is not used by this model");
+      unused.push_back(name);
     }
+  }
+  return unused;
+}
+
+std::vector<std::string> ModulePlanner::warnings(std::span<const std::string_view> ignored) const {
+  std::vector<std::string> warnings(warnings_.begin(), warnings_.end());
+  if (!unexpected_floats_.empty()) {
+    const std::string problem =
+        *unexpected_floats_.begin() + " holds floats, but the config says that it is quantized";
+    require<CheckpointError>(finds_quantized_, problem, ", and no module has codes and scales");
+    const std::size_t others = unexpected_floats_.size() - 1;
+    warnings.push_back(concat(problem, "; it is used as stored",
+                              others > 0 ? concat(", with ", others, " more like it") : ""));
+  }
+  if (const std::vector<std::string> unused = unused_tensors(ignored); unused.size() == 1) {
+    warnings.push_back(source_.locate(unused.front()) + " is not used by this model");
+  } else if (!unused.empty()) {
+    warnings.push_back(
+        concat(unused.size(), " tensors are not used by this model: ", first_few(unused)));
   }
   if (!device_.is_host() && !options_.dtype && dtype_ == DType::f32) {
     warnings.emplace_back(

@@ -103,10 +103,12 @@ class ModulePlanner {
   /// Of the attention that a projection belongs to.
   [[nodiscard]] CacheScales cache_scales(const std::string& module, std::int64_t heads);
 
-  // These two cover all that has been planned so far.
+  // These three cover all that has been planned so far.
   [[nodiscard]] std::int64_t parameters() const;
-  /// A tensor may go unused without a warning if its name contains one of `ignored`. Throws if the
-  /// config declares a quantization that no module has.
+  /// Leaves out a tensor whose name contains one of `ignored`.
+  [[nodiscard]] std::vector<std::string> unused_tensors(
+      std::span<const std::string_view> ignored) const;
+  /// Throws if the config declares a quantization that no module has.
   [[nodiscard]] std::vector<std::string> warnings(std::span<const std::string_view> ignored) const;
 
  private:

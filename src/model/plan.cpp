@@ -57,6 +57,7 @@ class Planner {
 
     plan.parameters = modules_.parameters();
     plan.warnings = modules_.warnings(names_.unused);
+    plan.unused_tensors = modules_.unused_tensors(names_.unused);
     return plan;
   }
 

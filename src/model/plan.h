@@ -50,6 +50,7 @@ struct DecoderPlan {
   std::int64_t parameters = 0;
   std::string device_reason = {};
   std::vector<std::string> warnings = {};
+  std::vector<std::string> unused_tensors = {};
 
   [[nodiscard]] CacheLayout cache_layout() const {
     return {.device = device, .dtype = dtype, .layers = config.layers, .heads = config.heads};

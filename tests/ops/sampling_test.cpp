@@ -36,6 +36,10 @@ std::vector<SamplingCase> make_cases() {
   add_cases(cases, "greedy", {});
   add_cases(cases, "temperature", {.temperature = 0.8F});
   add_cases(cases, "cold", {.temperature = 1e-30F, .top_p = 0.9F});
+  // A logit divided by either of these overflows.
+  add_cases(cases, "colder", {.temperature = 1e-37F});
+  add_cases(cases, "coldest",
+            {.temperature = std::numeric_limits<float>::denorm_min(), .top_k = 40, .top_p = 0.9F});
   add_cases(cases, "top_1", {.temperature = 1, .top_k = 1});
   add_cases(cases, "top_k", {.temperature = 5, .top_k = 40});
   add_cases(cases, "top_p", {.temperature = 1.3F, .top_p = 0.6F});

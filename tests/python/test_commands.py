@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import pytest
+import safetensors
 import tokenizers
 
 import narrowgauge
 from checkpoints import BASE_MODEL, CHAT_MODEL
 from narrowgauge import _core
 from oracles import SCHEMES, normal
+from test_text import write_tokenizer
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
@@ -74,7 +76,9 @@ def test_run_ends_quietly(ending):
 @pytest.mark.parametrize("name", ["config.json", "model.safetensors", "tokenizer.json"])
 def test_a_missing_file(command, folder, name):
     (folder / name).unlink(missing_ok=True)
-    assert_one_message(command("run", folder, "--prompt=Hi"), name)
+    result = command("run", folder, "--prompt=Hi")
+    assert_one_message(result, name)
+    assert "loaded in" not in result.stderr
 
 
 def test_a_truncated_file(command, folder):
@@ -88,9 +92,69 @@ def test_an_unknown_architecture(command, folder):
     assert_one_message(command("run", folder, "--prompt=Hi"), "mamba")
 
 
-def test_a_prompt_beyond_the_context(command):
-    result = command("run", BASE_MODEL, "--prompt", " word" * 1100)
-    assert_one_message(result, "1100.*context.*1024")
+@pytest.mark.parametrize(
+    ("flag", "pattern"),
+    [
+        ("--temperature=-1", "temperature"),
+        ("--top-p=2", "top_p"),
+        ("--prompt=" + "7" * 200, "202.*context.*160"),
+        ("--max-context=2", "3.*context.*2"),
+    ],
+    ids=["temperature", "top-p", "long prompt", "short context"],
+)
+def test_run_refuses_before_it_loads(command, folder, flag, pattern):
+    write_tokenizer(folder)
+    result = command("run", folder, "--prompt=7", flag)
+    assert_one_message(result, pattern)
+    assert len(result.stderr.splitlines()) == 1
+
+
+def test_run_says_when_it_has_no_chat_template(command, folder):
+    def says_so(*flags):
+        result = command("run", folder, "--prompt=7", "--max-tokens=1", *flags)
+        assert result.returncode == 0, result.stderr
+        return "no chat template" in result.stderr
+
+    write_tokenizer(folder, chat_template="{{ messages[0].content }}")
+    assert not says_so()
+    (folder / "tokenizer_config.json").unlink()
+    assert says_so()
+    assert not says_so("--no-chat")
+
+
+def test_run_prints_the_seed_that_it_drew(command, folder):
+    write_tokenizer(folder)
+    flags = ["run", folder, "--prompt=7", "--max-tokens=20", "--temperature=1"]
+    first = command(*flags)
+    (seed,) = re.findall(r"^seed: (\d+)$", first.stderr, re.MULTILINE)
+    again = command(*flags, f"--seed={seed}")
+    assert again.stdout == first.stdout
+    assert "seed" not in again.stderr
+
+
+def test_unused_tensors_draw_one_warning_and_are_all_listed(command, folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 1}))
+    with safetensors.safe_open(folder / "model.safetensors", "pt") as file:
+        names = file.keys()
+    unused = sorted(name for name in names if re.search(r"layers\.[1-9]", name))
+
+    found = report(command("inspect", folder, "--device=cpu", "--json"))
+    assert sorted(found["unused_tensors"]) == unused
+    first = ", ".join(found["unused_tensors"][:3])
+    assert found["warnings"] == [
+        f"{len(unused)} tensors are not used by this model: {first} and {len(unused) - 3} more"
+    ]
+
+
+def test_reports_give_the_device_and_the_scheme_as_fields(command, folder):
+    flags = ["--device=cpu", "--threads=1", "--scheme=w4a16", "--group-size=32", "--json"]
+    inspected = report(command("inspect", folder, *flags, NARROWGAUGE_CPU_ISA="portable"))
+    assert inspected["hardware"] == {"instruction_set": "portable", "threads": 1}
+    assert inspected["projections"][0]["weights"]["block"] == [1, 32]
+    timed = report(command("bench", "model", folder, *flags, "--prompt-tokens=2", "--tokens=1"))
+    assert (inspected["device"], timed["device"], timed["hardware"]["threads"]) == ("cpu", "cpu", 1)
+    assert timed["schemes"][timed["scheme"]]["weights"]["block"] == [1, 32]
 
 
 @pytest.mark.parametrize(
@@ -158,11 +222,12 @@ def test_doctor_reports_what_is_missing_and_succeeds(command):
 def test_bench_linear_times_us_the_floor_and_a_peer(command):
     flags = ["--device=cpu", "--shape=300,576", "--rows=2", "--scheme=w8a8-int8", "--json"]
     measurements = report(command("bench", "linear", *flags))["measurements"]
-    assert [each["subject"] for each in measurements if each["seconds"] > 0] == [
-        "floor: reading the weights",
-        "narrowgauge",
-        "narrowgauge, input already quantized",
-        "torch F.linear",
+    timed = [each for each in measurements if each["seconds"] > 0]
+    assert [(each["subject"], each["prequantized"]) for each in timed] == [
+        ("floor", False),
+        ("narrowgauge", False),
+        ("narrowgauge", True),
+        ("torch F.linear", False),
     ]
 
 

@@ -15,7 +15,7 @@ from oracles import relative_error
 TOKENS = oracles.random_tokens(131, vocabulary=211)
 CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
 
-pytestmark = pytest.mark.filterwarnings("error:.*is not used by this model")
+pytestmark = pytest.mark.filterwarnings("error:.*not used by this model")
 
 
 @pytest.fixture(scope="module")

@@ -51,6 +51,23 @@ def test_a_seed_fixes_the_sample(model):
     assert sample(1) != sample(2)
 
 
+def test_without_a_seed_each_sample_draws_its_own(model):
+    options = {"max_tokens": 20, "temperature": 5}
+    first, second = model.stream(PROMPT, **options), model.stream(PROMPT, seed=None, **options)
+    assert first.seed != second.seed
+    assert list(first) == model.generate(PROMPT, seed=first.seed, **options)
+
+
+@pytest.mark.parametrize(
+    "device", ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("temperature", [1e-37, 1e-45, 1e-300])
+def test_the_coldest_samples_are_greedy(tiny, device, temperature):
+    model = narrowgauge.load(tiny("llama"), device=device, dtype="float32")
+    greedy = model.generate(PROMPT, max_tokens=5)
+    assert model.generate(PROMPT, max_tokens=5, temperature=temperature) == greedy
+
+
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (5, 1), (0, 0.3), (20, 0.6)])
 def test_samples_follow_the_distribution_of_transformers(model, top_k, top_p):
     prompt, temperature, draws = PROMPT[:2], 0.5, 1500
@@ -94,7 +111,11 @@ def test_streams_may_take_turns(model):
         (b"text", {}, "is a bytes"),
         ([1] * 161, {}, "161.*160"),
         ([1], {"temperature": -1}, "temperature"),
+        ([1], {"temperature": None}, "temperature must be a .*number, but is None"),
+        ([1], {"temperature": "hot"}, "temperature must be a .*number, but is 'hot'"),
         ([1], {"top_p": 0}, "top_p"),
+        ([1], {"top_p": [0.9]}, "top_p must be a .*number"),
+        ("hi", {"max_new_tokens": 3}, "'max_new_tokens'; choose from chat, max_tokens, temp"),
         ([1], {"seed": -1}, "seed"),
         ([1], {"max_tokens": 2**70}, "max_tokens"),
     ],

@@ -104,3 +104,19 @@ def test_fetches_nothing_but_safetensors_of_the_model(folder, download, file):
     download(folder)
     with pytest.raises(narrowgauge.CheckpointError, match=r"index\.json.*lm_head\.weight.*inside"):
         narrowgauge.load("someone/model")
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://huggingface.co/someone/model-1.5", "someone/model-1.5"),
+        ("https://huggingface.co/someone/model/blob/main/config.json", "someone/model"),
+        ("https://hf.co/someone/model?library=transformers", "someone/model"),
+        ("huggingface.co/model/tree/main", "model"),
+    ],
+)
+def test_a_pasted_url_is_answered_with_the_name(folder, download, url, name):
+    download(folder)
+    with pytest.raises(narrowgauge.CheckpointError) as error:
+        narrowgauge.load(url)
+    assert str(error.value) == f"{url} is a URL; give the model's name instead: {name}"

@@ -126,9 +126,9 @@ def test_reciprocal_bounded_and_power_of_two_scales():
     np.testing.assert_array_equal(ops.quantize(x, groups).scales, expected)
 
 
-@pytest.mark.parametrize(("kind", "two_pass"), [("rms", False), ("layer", False), ("layer", True)])
+@pytest.mark.parametrize(("kind", "one_pass"), [("rms", False), ("layer", False), ("layer", True)])
 @pytest.mark.parametrize("axes", [1, 2])
-def test_norm(put, kind, two_pass, axes):
+def test_norm(put, kind, one_pass, axes):
     x, residual = normal(3, 5, K) + 1, normal(3, 5, K, seed=1)
     weight, bias = (normal(*x.shape[-axes:], seed=seed) for seed in (2, 3))
     over = {"axis": tuple(range(-axes, 0)), "keepdims": True}
@@ -137,10 +137,17 @@ def test_norm(put, kind, two_pass, axes):
         centred -= centred.mean(**over)
     expected = centred / np.sqrt((centred**2).mean(**over) + 0.1) * weight + bias
 
-    options = {"kind": kind, "two_pass": two_pass, "axes": axes, "epsilon": 0.1}
+    options = {"kind": kind, "one_pass": one_pass, "axes": axes, "epsilon": 0.1}
     y, total = ops.norm(put(x), put(weight), put(bias), residual=put(residual), **options)
     np.testing.assert_array_equal(as_float64(total), x + residual)
     assert relative_error(y, expected) < 1e-6
+
+
+def test_a_layer_norm_keeps_its_digits_far_from_zero(put):
+    x = normal(4, K) + 1000
+    centred = as_float64(x) - as_float64(x).mean(axis=1, keepdims=True)
+    expected = centred / centred.std(axis=1, keepdims=True)
+    assert relative_error(ops.norm(put(x), kind="layer", epsilon=0), expected) < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -132,3 +132,32 @@ def test_the_tokenizer_is_read_only_for_text(folder):
     assert len(model.generate([1, 2], max_tokens=2)) == 2
     with pytest.raises(narrowgauge.CheckpointError, match=r"tokenizer\.json"):
         model.generate("text")
+
+
+def test_a_model_encodes_and_decodes(folder):
+    write_tokenizer(folder)
+    model = narrowgauge.load(folder, device="cpu")
+    space, seven = 3, 4 + ord("7")
+    assert model.encode("7") == [1, space, seven]
+    assert model.encode("7", add_special_tokens=False) == [space, seven]
+    assert model.decode([1, space, seven]) == "<s> 7"
+    assert model.decode([1, space, seven], skip_special_tokens=True) == "7"
+    assert model.vocabulary_size == 211
+    assert model.logits("7").tolist() == model.logits([1, space, seven]).tolist()
+    with pytest.raises(narrowgauge.InvalidArgument, match="between 0 and 210, but is 211"):
+        model.decode([211])
+    with pytest.raises(narrowgauge.InvalidArgument, match="must be a string"):
+        model.encode(["7"])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "subject"),
+    [
+        ("ab\udc80", "a prompt"),
+        ([MESSAGES[0], {"role": "user", "content": "ab\udc80"}], "the content of message 1"),
+    ],
+)
+def test_invalid_unicode_is_placed_in_the_users_own_text(folder, prompt, subject):
+    write_tokenizer(folder, chat_template=TEMPLATE)
+    with pytest.raises(narrowgauge.InvalidArgument, match=f"^{subject} .* at character 2$"):
+        narrowgauge.load(folder, device="cpu").generate(prompt)

@@ -11,8 +11,7 @@ from narrowgauge._errors import first_line
 Shape = tuple[int, int]
 
 OURS = "narrowgauge"
-PREQUANTIZED = "narrowgauge, input already quantized"
-FLOOR = "floor: reading the weights"
+FLOOR = "floor"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +29,8 @@ class Measurement:
     scheme: str | None
     """None for a peer."""
     subject: str
+    prequantized: bool = False
+    """Whether our layer was given its input already quantized."""
     shape: Shape
     rows: int
     seconds: float | None = None
@@ -79,7 +80,7 @@ def measure_case(context: _core.Context, case: _core.LinearCase) -> Iterator[Mea
         yield floor
         yield ours
         if (seconds := timing.prequantized_seconds) is not None:
-            yield dataclasses.replace(ours, subject=PREQUANTIZED, seconds=seconds)
+            yield dataclasses.replace(ours, prequantized=True, seconds=seconds)
 
 
 def measure_peers(

@@ -9,6 +9,7 @@ import numpy as np
 from narrowgauge import _core
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
+from narrowgauge._request import Request
 
 _MAX_READ_BYTES = 1 << 30
 
@@ -52,8 +53,7 @@ def measure_model(model: _core.Model, context: _core.Context, workload: Workload
     options.ignore_model_stop_tokens = True
 
     def run() -> tuple[float, float]:
-        generator = _core.Generator(model, context, workload.prompt, options)
-        generation = Generation(generator, workload.prompt, iter)
+        generation: Generation[int] = Request(workload.prompt, options, iter).start(model, context)
         list(generation)
         return generation.prompt_seconds, generation.generation_seconds
 

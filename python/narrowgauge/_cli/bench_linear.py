@@ -93,15 +93,17 @@ def _bench_linear(arguments: argparse.Namespace) -> None:
         measurements += linear.measure_peers(device, workload, names, context.hardware.processors)
 
     report = {
-        "device": output.device_label(device, context.hardware),
+        **output.device_fields(device, context.hardware),
         **dataclasses.asdict(workload),
+        "schemes": {scheme.name: output.scheme_fields(scheme) for scheme in schemes},
         "measurements": [dataclasses.asdict(each) for each in measurements],
     }
     output.print_report(report, arguments, functools.partial(_lines, per_shape=arguments.per_shape))
 
 
 def _lines(report: Report, per_shape: bool) -> Iterator[str]:
-    yield f"Microseconds a call on {report['device']}, with {report['dtype']} input and output."
+    device = output.device_label(report)
+    yield f"Microseconds a call on {device}, with {report['dtype']} input and output."
     shapes = report["shapes"]
     sections = [[shape] for shape in shapes] if per_shape and len(shapes) > 1 else []
     for section in [*sections, shapes]:
@@ -111,17 +113,24 @@ def _lines(report: Report, per_shape: bool) -> Iterator[str]:
         yield from _table(measurements, report["rows"])
 
     refused = (each for each in report["measurements"] if each["refusal"])
-    reasons = dict.fromkeys(f"- {each['subject']}: {each['refusal']}" for each in refused)
+    reasons = dict.fromkeys(f"- {_label(each)}: {each['refusal']}" for each in refused)
     if reasons:
         yield ""
         yield from reasons
+
+
+def _label(measurement: Report) -> str:
+    subject: str = measurement["subject"]
+    if subject == linear.FLOOR:
+        return "floor: reading the weights"
+    return f"{subject}, input already quantized" if measurement["prequantized"] else subject
 
 
 def _table(measurements: list[Report], row_counts: list[int]) -> list[str]:
     """One line a subject; each cell is a sum over the shapes."""
     lines: dict[tuple[str, str], list[Report]] = {}
     for each in measurements:
-        lines.setdefault((each["scheme"] or "peer", each["subject"]), []).append(each)
+        lines.setdefault((each["scheme"] or "peer", _label(each)), []).append(each)
 
     def cell(line: list[Report], rows: int) -> str:
         seconds = [each["seconds"] for each in line if each["rows"] == rows]

@@ -61,10 +61,13 @@ def _bench_model(arguments: argparse.Namespace) -> None:
     report = {
         "model": name,
         "random_weights": folder is None,
-        "device": output.device_label(description.device, context.hardware),
+        **output.device_fields(description.device, context.hardware),
         "dtype": description.dtype,
         "scheme": description.projections[0].scheme.name,
         "head_scheme": description.projections[-1].scheme.name,
+        "schemes": {
+            each.scheme.name: output.scheme_fields(each.scheme) for each in description.projections
+        },
         "prompt_tokens": len(prompt),
         "generated_tokens": workload.steps,
         "repeats": workload.repeats,
@@ -97,7 +100,7 @@ def _peer(
 
 def _lines(report: Report) -> Iterator[str]:
     weights = " with random weights" if report["random_weights"] else ""
-    yield f"{report['model']}{weights}, on {report['device']}"
+    yield f"{report['model']}{weights}, on {output.device_label(report)}"
     yield "Scheme {scheme}, head {head_scheme}, {dtype} activations.".format(**report)
     yield "{prompt_tokens} tokens in, {generated_tokens} out; median of {repeats}.".format(**report)
     yield ""

@@ -7,6 +7,8 @@ from narrowgauge import _bench, _core, _values
 from narrowgauge._cli import loading, output
 from narrowgauge._cli.output import Report
 
+_LABELS = {"floor": "floor: reading as many bytes"}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
@@ -45,7 +47,7 @@ def _bench_norm(arguments: argparse.Namespace) -> None:
     # Two inputs come in; their sum and a byte of code go out.
     element_bytes = 3 * _core.bit_width(dtype) // 8 + 1
     floor = [_core.read_seconds(context, m * k * element_bytes) for m, k in shapes]
-    seconds = {"floor: reading as many bytes": floor, "narrowgauge": ours}
+    seconds = {"floor": floor, "narrowgauge": ours}
     absence = _bench.why_absent("torch") if arguments.peers else None
     if arguments.peers and not absence:
         from narrowgauge._bench import torch_norm
@@ -54,7 +56,7 @@ def _bench_norm(arguments: argparse.Namespace) -> None:
         seconds["torch.compile"] = [torch_norm.time(device, shape, dtype) for shape in shapes]
 
     report = {
-        "device": output.device_label(device, context.hardware),
+        **output.device_fields(device, context.hardware),
         "dtype": dtype,
         "shapes": shapes,
         "seconds": seconds,
@@ -64,11 +66,12 @@ def _bench_norm(arguments: argparse.Namespace) -> None:
 
 
 def _lines(report: Report) -> Iterator[str]:
-    yield f"Microseconds a call on {report['device']}, with {report['dtype']} input."
+    device = output.device_label(report)
+    yield f"Microseconds a call on {device}, with {report['dtype']} input."
     yield ""
     heading = ("", *("{} x {}".format(*shape) for shape in report["shapes"]))
     body = [
-        (subject, *(f"{each * 1e6:.1f}" for each in seconds))
+        (_LABELS.get(subject, subject), *(f"{each * 1e6:.1f}" for each in seconds))
         for subject, seconds in report["seconds"].items()
     ]
     yield from output.table([heading, *body], text_columns=1)

@@ -20,16 +20,16 @@ def _doctor(arguments: argparse.Namespace) -> None:
     report = {
         "version": _core.__version__,
         "python": platform.python_version(),
-        "cpu": _cpu(),
+        "cpu": _hardware("cpu"),
         "driver": driver,
-        "gpus": [_probe(_gpu, index) for index in range(driver.get("devices", 0))],
+        "gpus": [_probe(_hardware, f"cuda:{index}") for index in range(driver.get("devices", 0))],
         "nvrtc": _probe(_nvrtc),
         "cache": _cache(),
     }
     output.print_report(report, arguments, _lines)
 
 
-def _probe(examine: Callable[..., Report], *arguments: int) -> Report:
+def _probe(examine: Callable[..., Report], *arguments: str) -> Report:
     """What is missing is a finding, not a failure."""
     try:
         return examine(*arguments)
@@ -37,22 +37,13 @@ def _probe(examine: Callable[..., Report], *arguments: int) -> Report:
         return {"error": str(error)}
 
 
-def _cpu() -> Report:
-    cpu = _core.Hardware.of(_core.Device.named("cpu"))
-    return {"instruction_set": cpu.name, "threads": cpu.processors}
+def _hardware(name: str) -> Report:
+    device = _core.Device.named(name)
+    return output.hardware_fields(device, _core.Hardware.of(device))
 
 
 def _driver() -> Report:
     return {"cuda": _core.cuda_driver_version(), "devices": _core.cuda_device_count()}
-
-
-def _gpu(index: int) -> Report:
-    gpu = _core.Hardware.of(_core.Device.named(f"cuda:{index}"))
-    return {
-        "name": gpu.name,
-        "compute_capability": gpu.compute_capability,
-        "multiprocessors": gpu.processors,
-    }
 
 
 def _nvrtc() -> Report:

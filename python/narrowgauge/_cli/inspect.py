@@ -9,7 +9,6 @@ from narrowgauge._cli import loading, output
 from narrowgauge._cli.output import Report
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._linear import kernel_choice
-from narrowgauge._scheme import Scheme
 
 _ROWS = (1, 512)
 _NAMES_SHOWN = 3
@@ -30,12 +29,15 @@ _FACTS = (
     "cache_bytes_per_token",
     "device_reason",
     "warnings",
+    "unused_tensors",
 )
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help=loading.MODEL_HELP)
-    parser.add_argument("--card", help="plan for a GPU that need not be here: h100 or a100")
+    parser.add_argument(
+        "--card", help="plan for a GPU that need not be here: h100, a100, l40s or rtx5090"
+    )
     loading.add_load_flags(parser)
     output.add_json_flag(parser)
     parser.set_defaults(command=_inspect)
@@ -61,7 +63,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     hardware = hardware or _core.Context(model.device, options.threads).hardware
     report |= {
         **{fact: getattr(model, fact) for fact in _FACTS},
-        "device": output.device_label(model.device, hardware),
+        **output.device_fields(model.device, hardware),
         "projections": [_describe(projection, hardware) for projection in model.projections],
     }
     output.print_report(report, arguments, _lines)
@@ -89,7 +91,7 @@ def _describe_quantization(quantization: _core.QuantizationSummary) -> Report:
         "formats": [
             {
                 "scheme": each.scheme.name,
-                **dataclasses.asdict(Scheme._of(each.scheme)),
+                **output.scheme_fields(each.scheme),
                 "traits": each.traits,
                 "modules": each.modules,
             }
@@ -106,6 +108,7 @@ def _describe(projection: _core.ProjectionDescription, hardware: _core.Hardware)
         "count": projection.count,
         "shape": [projection.out_features, projection.in_features],
         "scheme": projection.scheme.name,
+        **output.scheme_fields(projection.scheme),
         "element": projection.element,
         "bytes": projection.bytes,
         "kernels": [
@@ -134,7 +137,7 @@ def _quantization_rows(quantization: Report | None) -> Iterator[tuple[str, str]]
 
 
 def _with_block(declared: Report) -> str:
-    """A scheme's name leaves out what is usual for it, which a reader may not know."""
+    """A scheme's description leaves out what is usual for it, which a reader may not know."""
     if declared["weights"] is None:
         return str(declared["scheme"])
     rows, columns = declared["weights"]["block"]
@@ -160,12 +163,13 @@ def _lines(report: Report) -> Iterator[str]:
         "model": "{architecture}, {parameters:,} parameters, stored as {checkpoint_dtype}",
         "shape": "{layers} layers of {hidden_size}, vocabulary {vocabulary}, context {max_context}",
         "heads": "{query_heads} query and {key_value_heads} key/value, of size {head_size}",
-        "device": "{device}; {device_reason}" if report["device_reason"] else "{device}",
+        "device": "{label}; {device_reason}" if report["device_reason"] else "{label}",
         "activations": "{dtype}",
         "weights": output.size(report["weight_bytes"]),
         "cache": f"{output.size(report['cache_bytes_per_token'])} a token",
     }
-    rows = [(name, text.format(**report)) for name, text in facts.items()]
+    label = output.device_label(report)
+    rows = [(name, text.format(**report, label=label)) for name, text in facts.items()]
     yield from output.table([*rows, *_quantization_rows(report["quantization"])], text_columns=2)
     yield ""
     yield from _projection_table(report["projections"])

@@ -93,7 +93,8 @@ def load_with_progress(
         output.note(f"warning: {warning}")
     hardware = _core.Context(description.device, options.threads).hardware
     reason = f"; {description.device_reason}" if description.device_reason else ""
-    output.note(f"device: {output.device_label(description.device, hardware)}{reason}")
+    device = output.device_label(output.device_fields(description.device, hardware))
+    output.note(f"device: {device}{reason}")
     schemes = dict.fromkeys(each.scheme.name for each in description.projections[:-1])
     output.note(
         f"model: {description.architecture}, scheme {' and '.join(schemes)}, "

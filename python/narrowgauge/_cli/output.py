@@ -1,12 +1,14 @@
 """What the commands print. Results go to stdout, and everything else to stderr."""
 
 import argparse
+import dataclasses
 import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from narrowgauge import _core
+from narrowgauge._scheme import Scheme
 
 Report = dict[str, Any]
 
@@ -46,8 +48,29 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def device_label(device: _core.Device, hardware: _core.Hardware) -> str:
-    if not device.is_host:
-        return f"{device.name} ({hardware.name})"
-    threads = "1 thread" if hardware.processors == 1 else f"{hardware.processors} threads"
-    return f"{device.name} ({hardware.name}, {threads})"
+def hardware_fields(device: _core.Device, hardware: _core.Hardware) -> Report:
+    if device.is_host:
+        return {"instruction_set": hardware.name, "threads": hardware.processors}
+    return {
+        "name": hardware.name,
+        "compute_capability": hardware.compute_capability,
+        "multiprocessors": hardware.processors,
+    }
+
+
+def device_fields(device: _core.Device, hardware: _core.Hardware) -> Report:
+    return {"device": device.name, "hardware": hardware_fields(device, hardware)}
+
+
+def device_label(report: Report) -> str:
+    """Of a report that has the `device_fields`."""
+    device, hardware = report["device"], report["hardware"]
+    if "threads" not in hardware:
+        return f"{device} ({hardware['name']})"
+    threads = "1 thread" if hardware["threads"] == 1 else f"{hardware['threads']} threads"
+    return f"{device} ({hardware['instruction_set']}, {threads})"
+
+
+def scheme_fields(scheme: _core.Scheme) -> Report:
+    """What a scheme's description stands for."""
+    return dataclasses.asdict(Scheme._of(scheme))

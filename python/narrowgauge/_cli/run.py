@@ -2,11 +2,13 @@
 
 import argparse
 import functools
+from pathlib import Path
 
 from narrowgauge import _core, _locate, _options
 from narrowgauge._cli import loading, output
 from narrowgauge._generation import Generation
-from narrowgauge._model import Model, require_device
+from narrowgauge._model import require_device
+from narrowgauge._request import Request, text_request
 
 _ENDINGS = {
     "max_tokens": "; cut off by --max-tokens",
@@ -48,30 +50,56 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="P",
         help="of those, among the likeliest that hold this much probability (default: 1)",
     )
-    flag("--seed", type=int, default=defaults.seed, help="for sampling (default: %(default)s)")
+    flag("--seed", type=int, help="for sampling (default: a fresh one, which is printed)")
     loading.add_load_flags(parser)
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> None:
     options = loading.load_options(arguments)
-    require_device(options)
-    folder = _locate.find_model(arguments.model, arguments.revision)
-    loaded = loading.load_with_progress(functools.partial(_core.load_model, folder), options)
-    prompt: str = arguments.prompt
-    generation = Model(loaded, folder, options.threads).stream(
-        prompt,
-        chat=not arguments.no_chat,
+    sampling = _options.generation_options(
         max_tokens=arguments.max_tokens,
         temperature=arguments.temperature,
         top_k=arguments.top_k,
         top_p=arguments.top_p,
         seed=arguments.seed,
     )
+    require_device(options)
+    folder = _locate.find_model(arguments.model, arguments.revision)
+    request = _checked_request(arguments, folder, options, sampling)
+    if arguments.seed is None and sampling.temperature > 0:
+        output.note(f"seed: {sampling.seed}")
+
+    model = loading.load_with_progress(functools.partial(_core.load_model, folder), options)
+    generation = request.start(model, _core.Context(model.description.device, options.threads))
     for piece in generation:
         print(piece, end="", flush=True)
     print(flush=True)
     _note_speed(generation)
+
+
+def _checked_request(
+    arguments: argparse.Namespace,
+    folder: Path,
+    options: _core.LoadOptions,
+    sampling: _core.GenerationOptions,
+) -> Request[str]:
+    """Finds whatever is wrong with the prompt without the wait for a load."""
+    # The other commands need not wait for the tokenizer's imports.
+    from narrowgauge._tokenizer import Tokenizer
+
+    model = _core.describe_model(folder, options)
+    tokenizer, chat = Tokenizer(folder), not arguments.no_chat
+    request = text_request(
+        arguments.prompt, sampling, chat=chat, tokenizer=tokenizer, vocabulary=model.vocabulary
+    )
+    _core.check_generation(model, request.prompt, request.options)
+    if chat and tokenizer.chat_template is None:
+        output.note(
+            "note: the prompt is continued, not answered, because the model has no chat template "
+            "in tokenizer_config.json or chat_template.jinja"
+        )
+    return request
 
 
 def _note_speed(generation: Generation[str]) -> None:

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "narrowgauge/generation.h"
+
+// What `Generator` checks, for a caller that would rather know before it loads the model.
+namespace narrowgauge {
+
+/// The rules that hold for any model.
+void check_generation_options(const GenerationOptions& options);
+
+/// Those, and the rules that depend on the vocabulary and the context.
+void check_generation(const ModelDescription& model, std::span<const std::int32_t> prompt,
+                      const GenerationOptions& options);
+
+}  // namespace narrowgauge
