@@ -181,6 +181,13 @@ TEST_P(LinearFormats, AnEmptyOrTinyGroupCostsItsRowNothing) {
   for (const float factor : {0.0F, 1e-6F}) {
     check(quantize(with_first_group(factor), Scheme::named("w4a8-fp8")), Math::fast, folding);
   }
+  // Other quantizers give such a group a scale of 1.
+  const QuantizedWeight filled = quantize(with_first_group(0), Scheme::named("w4a8-fp8"));
+  const Tensor scales = filled.scales().value();
+  for (std::int64_t row = 0; row < kN; ++row) {
+    store_number(as_matrix(scales, "scales").row(row), scales.dtype(), 0, 1);
+  }
+  check(filled, Math::fast, folding);
   const Tensor narrow = with_first_group(1).slice(1, 0, 160);
   check(pad(quantize(narrow, Scheme::named("mxfp8")), {kN, kK}), Math::fast, folding);
 }

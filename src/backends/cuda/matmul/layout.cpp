@@ -182,13 +182,17 @@ class Correspondence {
   }
 
   /// The exponent that takes a channel's largest group scale to just 1 or below, or as near to that
-  /// as leaves the smallest all its bits.
+  /// as leaves the smallest all its bits. A group of zeros has some filler for a scale, often 1,
+  /// which would push the others down; it need only stay finite in f16 under the largest gain.
   [[nodiscard]] int common_exponent(std::int64_t channel) const {
+    constexpr float kFillerRoom = 512;
+    const bool has_room = scale_type() != DType::e8m0;
     float largest = 0;
     float smallest = std::numeric_limits<float>::max();
     for (std::int64_t group = 0; group * spec_.group_size() < spec_.k; ++group) {
       if (const float scale = std::abs(plain_scale(channel, group)); scale > 0) {
-        largest = std::max(largest, scale);
+        const bool is_filler = has_room && scale > largest && is_all_zeros(channel, group);
+        largest = std::max(largest, is_filler ? scale / kFillerRoom : scale);
         smallest = std::min(smallest, scale);
       }
     }
@@ -201,6 +205,17 @@ class Correspondence {
     const int least_normal = packed_scale_type() == DType::f16 ? -14 : -126;
     const int exact_up_to = std::clamp(std::ilogb(smallest) - least_normal, 0, 127);
     return std::clamp(std::ilogb(largest) + 1, -126, exact_up_to);
+  }
+
+  [[nodiscard]] bool is_all_zeros(std::int64_t channel, std::int64_t group) const {
+    const float zero = geometry_.zero_type ? load_number(zeros_.row(channel), DType::i8, group) : 0;
+    const std::int64_t end = std::min(spec_.k, (group + 1) * spec_.group_size());
+    for (std::int64_t column = group * spec_.group_size(); column < end; ++column) {
+      if (load_number(codes_.row(channel), spec_.element, column) != zero) {
+        return false;
+      }
+    }
+    return true;
   }
 
   [[nodiscard]] DType scale_type() const {

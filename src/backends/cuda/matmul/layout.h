@@ -18,8 +18,9 @@ struct PackedGeometry {
   }
   [[nodiscard]] std::int64_t channel_scales_offset() const { return tile_offset(panels, 0); }
 
-  /// Whether the packer scales each channel's group scales to at most 1, by a power of two that the
-  /// channel's own scale takes back. Small ones would otherwise lose bits in f16.
+  /// Whether the packer scales each channel's group scales to at most 1, but for fillers, by a
+  /// power of two that the channel's own scale takes back. Small ones would otherwise lose bits in
+  /// f16.
   [[nodiscard]] bool has_unit_scales() const {
     const bool has_offsets = zero_type && is_float(*zero_type);
     return scale_type && (is_float(*scale_type) || scale_type == DType::e8m0) && !has_offsets;
