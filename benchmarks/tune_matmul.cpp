@@ -1,13 +1,15 @@
 // Times every configuration of the CUDA matmul kernels, beside the one that the planner picks, and
 // checks each against the plain FMA kernel. The planner's constants are fitted to its output.
 //
-// Usage: tune_matmul SCHEME,... ROWS,... [NxK,...]      prints one CSV row per configuration
-// A scheme may end in ":weight-only" or ":fast".
+// Usage: tune_matmul SCHEME,... ROWS,... [NxK,... [PATTERN]]
+// Prints one CSV row for each configuration in whose name the regular expression is found. A scheme
+// may end in ":weight-only" or ":fast".
 
 #include <algorithm>
 #include <cmath>
 #include <functional>
 #include <iostream>
+#include <regex>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -47,7 +49,7 @@ std::string label_of(const FewRowsPlan& plan) {
 std::string label_of(const TiledPlan& plan) {
   return concat(plan.instructions == Instructions::hopper ? "wgmma t" : "mma t", plan.tile.tokens,
                 " g", plan.tile.groups, " p", plan.tile.panels, " s", plan.tile.slices, " c",
-                plan.cluster);
+                plan.cluster, plan.tile.token_rows ? " rows" : "");
 }
 
 template <class Plan>
@@ -212,12 +214,19 @@ std::vector<Matmul::Problem> problems_of(const Format& format, const std::string
 }
 
 void tune(const std::vector<std::string>& arguments) {
-  require(arguments.size() == 2 || arguments.size() == 3,
-          "usage: tune_matmul SCHEME,... ROWS,... [NxK,...]");
+  require(arguments.size() >= 2 && arguments.size() <= 4,
+          "usage: tune_matmul SCHEME,... ROWS,... [NxK,... [PATTERN]]");
   const std::string shapes =
-      arguments.size() == 3 ? arguments[2] : "6144x4096,4096x4096,28672x4096,4096x14336";
+      arguments.size() > 2 ? arguments[2] : "6144x4096,4096x4096,28672x4096,4096x14336";
   Context context(Device::cuda());
-  const Hardware& hardware = context.impl().hardware();
+  const std::regex pattern(arguments.size() > 3 ? arguments[3] : "");
+  const auto chosen_for = [&](const Matmul::Problem& problem) {
+    std::vector<Candidate> candidates = candidates_of(problem, context.impl().hardware());
+    std::erase_if(candidates, [&](const Candidate& candidate) {
+      return !std::regex_search(candidate.label, pattern);
+    });
+    return candidates;
+  };
 
   std::cout << "scheme,m,n,k,configuration,microseconds,error\n";
   for (const std::string& scheme : split(arguments[0])) {
@@ -225,7 +234,7 @@ void tune(const std::vector<std::string>& arguments) {
       const auto problems = problems_of(format_named(scheme), shape, split(arguments[1]));
       std::vector<Program> programs;
       for (const Matmul::Problem& problem : problems) {
-        for (const Candidate& candidate : candidates_of(problem, hardware)) {
+        for (const Candidate& candidate : chosen_for(problem)) {
           programs.push_back(candidate.program);
         }
       }
@@ -234,7 +243,7 @@ void tune(const std::vector<std::string>& arguments) {
       const auto rows = [](const Matmul::Problem& problem) { return problem.rows.count; };
       Workload workload(context, format_named(scheme).scheme, std::ranges::max(problems, {}, rows));
       for (const Matmul::Problem& problem : problems) {
-        workload.report(scheme, problem, candidates_of(problem, hardware));
+        workload.report(scheme, problem, chosen_for(problem));
       }
     }
   }

@@ -133,17 +133,37 @@ std::optional<Tensor> copy_if_lost(const std::optional<Tensor>& original,
   return convert(*original, original->dtype());
 }
 
+bool meets_token_groups(const WeightSpec& spec) {
+  return spec.has_group_scales() && spec.code_operand() &&
+         spec.scheme.activations->block.columns != Block::kWhole;
+}
+
+bool has_wide_scales(const Tensor& row_scales) {
+  const Matrix scales = as_matrix(row_scales, "weight: the scales");
+  const std::int64_t bytes = bytes_of(row_scales.dtype(), columns_of(row_scales));
+  for (std::int64_t row = 0; row < rows_of(row_scales); ++row) {
+    const std::byte* first = scales.row(row / kWideScaleChannels * kWideScaleChannels + row % 2);
+    if (!std::equal(first, first + bytes, scales.row(row))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
 
 WeightSpec CanonicalWeight::spec() const {
   WeightSpec result = spec_of(weight);
   result.has_channel_offsets = remainder.channel_offsets.has_value();
+  result.has_wide_scales = meets_token_groups(result) && has_wide_scales(weight.scales().value());
   return result;
 }
 
 WeightSpec canonical(const WeightSpec& spec) {
   WeightSpec result = spec;
   result.scheme = with_row_scales(spec.scheme);
+  result.has_wide_scales |=
+      meets_token_groups(spec) && spec.scheme.weights->block.rows % kWideScaleChannels == 0;
   if (!result.scheme.weights || spec.has_group_scales()) {
     return result;
   }

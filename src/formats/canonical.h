@@ -36,7 +36,7 @@ struct CanonicalWeight {
   QuantizedWeight weight;
   WeightRemainder remainder;
 
-  /// `spec_of(weight)`, and what only the remainder tells.
+  /// `spec_of(weight)`, and what only the remainder or the values tell.
   [[nodiscard]] WeightSpec spec() const;
 };
 

@@ -6,6 +6,8 @@
 
 namespace narrowgauge {
 
+inline constexpr std::int64_t kWideScaleChannels = 128;
+
 /// Everything about a weight except its values: the descriptor of a packed buffer.
 struct WeightSpec {
   Scheme scheme;
@@ -16,6 +18,10 @@ struct WeightSpec {
   /// Of a canonical weight: whether its product adds an offset for each channel, times each token's
   /// sum. The offsets are not in the packed buffer.
   bool has_channel_offsets = false;
+  /// Of a canonical weight that meets group scales of tokens: whether, in each
+  /// `kWideScaleChannels`, the even channels share their scales and so do the odd ones. That is so
+  /// with blocks of as many rows, also after gate and up have been interleaved.
+  bool has_wide_scales = false;
 
   /// Whether scales vary along K, so that they cannot wait for the epilogue.
   [[nodiscard]] bool has_group_scales() const {

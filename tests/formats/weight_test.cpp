@@ -5,6 +5,7 @@
 #include "core/matrix.h"
 #include "formats/blocks.h"
 #include "formats/canonical.h"
+#include "formats/join.h"
 #include "formats/numbers.h"
 #include "formats/samples.h"
 #include "formats/selection.h"
@@ -189,6 +190,20 @@ TEST(Canonical, StandsForTheSameValues) {
       EXPECT_EQ(form.spec(), canonical(spec_of(weight)));
     }
   }
+}
+
+TEST(Canonical, FindsWideScalesInTheValues) {
+  const Scheme blocks = Scheme::named("w8a8-fp8-block");
+  const auto weight = [&](std::int64_t n, int seed) {
+    return Random(seed).weight({.scheme = blocks, .element = DType::e4m3, .n = n, .k = 200});
+  };
+  const auto is_wide = [](const QuantizedWeight& merged) {
+    return canonical(merged).spec().has_wide_scales;
+  };
+  EXPECT_TRUE(is_wide(weight(300, 1)));
+  EXPECT_TRUE(is_wide(interleave(weight(300, 1), weight(300, 2))));
+  EXPECT_TRUE(is_wide(join(std::array{weight(128, 1), weight(70, 2)})));
+  EXPECT_FALSE(is_wide(join(std::array{weight(70, 1), weight(128, 2)})));
 }
 
 TEST(Canonical, IsUndoneExactly) {

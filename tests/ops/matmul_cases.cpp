@@ -340,6 +340,21 @@ void add_token_terms(Table& table) {
               {.prequantized = true, .token_order = TokenOrder::by_group});
 }
 
+/// A GPU has tiles of their own for these, and reaches them only with enough work.
+void add_block_scales(Table& table) {
+  const Scheme scheme = Scheme::named("w8a8-fp8-block");
+  const Epilogue gated = {.activation = Activation::silu, .gated = true};
+  table.add("wide", scheme, {250, 5901, 300},
+            {.input = padded, .output = unaligned, .bias = true, .residual = Residual::apart});
+  table.add("wide", scheme, {250, 5900, 300}, {.input = padded, .residual = Residual::in_place});
+  table.add("wide", scheme, {1010, 8250, 130}, {.input = padded, .bias = true, .epilogue = gated});
+  table.add("wide", scheme, {195, 1100, 4100}, {.output_type = f32, .input = padded});
+
+  Scheme for_each_channel = scheme;
+  for_each_channel.weights = in_blocks(e4m3, 64, bf16);
+  add_variant(table, "narrow", for_each_channel, {});
+}
+
 /// QServe per channel, whose offsets multiply the tokens' sums.
 void add_channel_offsets(Table& table) {
   const Quantization weights = with_zeros(in_blocks(i4, Block::kWhole, f32), ZeroPoints::offset);
@@ -418,6 +433,7 @@ std::vector<MatmulCase> make_cases() {
   add_weight_only(table);
   add_four_bit_groups(table);
   add_token_terms(table);
+  add_block_scales(table);
   add_channel_offsets(table);
   add_expanded_tokens(table);
   add_column_maps(table);

@@ -103,7 +103,9 @@ QuantizedWeight Random::weight(const WeightSpec& spec, float magnitude) {
   std::vector<float> scales(shape[0] * shape[1]);
   std::vector<float> zeros(scales.size());
   for (std::size_t i = 0; i < scales.size(); ++i) {
-    scales[i] = near(typical_scale);
+    const std::size_t row = i / shape[1];
+    const bool repeats = spec.has_wide_scales && row % kWideScaleChannels >= 2;
+    scales[i] = repeats ? scales[i - 2 * shape[1]] : near(typical_scale);
     if (format.zero_points == ZeroPoints::offset) {
       zeros[i] = bell() * typical_code * typical_scale / 2;
     } else if (format.zero_points == ZeroPoints::integer) {

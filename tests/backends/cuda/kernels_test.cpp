@@ -5,6 +5,7 @@
 
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/gpu_runtime.h"
+#include "backends/cuda/matmul/tiled.h"
 #include "backends/cuda/nvrtc_test.h"
 #include "layers/projection.h"
 #include "ops/cases.h"
@@ -99,6 +100,23 @@ void expect_every_kernel_reached(const std::vector<Case>& table, const Hardware&
   for (const Kernel<Op>* kernel : backend().kernels<Op>()) {
     EXPECT_THAT(reached, testing::Contains(kernel->name())) << Op::kName;
   }
+}
+
+TEST(CaseTables, ReachTokenRowsWholeAndSplit) {
+  const Hardware hopper = Hardware::named("h100");
+  std::set<std::pair<int, bool>> tokens_and_split;
+  for (const test::MatmulCase& entry : test::matmul_cases()) {
+    if (entry.problem.weight.has_wide_scales && !entry.problem.empty()) {
+      const TiledPlan plan =
+          plan_tiled(entry.problem.after_prologue(), hopper, Instructions::hopper);
+      if (plan.tile.token_rows) {
+        tokens_and_split.emplace(plan.tile.tokens, plan.is_split());
+      }
+    }
+  }
+  using testing::Pair;
+  EXPECT_THAT(tokens_and_split,
+              testing::IsSupersetOf({Pair(64, false), Pair(64, true), Pair(128, false)}));
 }
 
 TEST(CaseTables, ReachEveryGpuKernel) {

@@ -92,6 +92,18 @@ __device__ inline u32 decode_i4_quad(u32 word, i32 zero, i32 scale) {
   return (unsigned_codes * scale + addend) ^ 0x80808080;
 }
 
+/// The e4m3 codes 0 to 15 are evenly spaced, this many to 1.
+constexpr float kSubnormalE4m3Steps = 512;
+
+/// The four i4 codes at bits 0, 8, 16 and 24 as e4m3: (code - zero) / `kSubnormalE4m3Steps`. That
+/// is only a sign and a magnitude, and much cheaper than a conversion.
+__device__ inline u32 decode_i4_to_e4m3(u32 word, i32 zero) {
+  const u32 unsigned_codes = mask_and_flip(word, 0x0F0F0F0F, 0x08080808);
+  const u32 unsigned_zeros = static_cast<u32>(zero + 8) * 0x01010101;
+  const u32 signs = (unsigned_zeros + 0x7F7F7F7F - unsigned_codes) & 0x80808080;
+  return signs | __vabsdiffu4(unsigned_codes, unsigned_zeros);
+}
+
 /// How the layout stores an e8m0 scale: this many halvings below the channel's scale.
 struct Halvings {
   u8 count;

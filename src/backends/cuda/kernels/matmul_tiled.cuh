@@ -8,8 +8,8 @@
 
 namespace narrowgauge::device {
 
-/// The product for many rows. It computes the transpose, so that weights are the operand that may
-/// come from registers and tokens the one whose width is free.
+/// The product for many rows. Unless `kTokenRows`, it computes the transpose, so that weights are
+/// the operand that may come from registers and tokens the one whose width is free.
 ///
 /// Producers fill a ring; consumers multiply and store. With enough tiles, blocks are persistent
 /// and take them whole. With `kSplit`, a cluster has one tile and shares out its K. On Hopper that
@@ -32,7 +32,7 @@ class TiledMatmul {
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();
-    Stages<Config>::start().initialize(Producer::kArrivals, Team::kSliceWarps);
+    typename Stages<Config>::template Cursor<>().initialize(Producer::kArrivals, Team::kSliceWarps);
 
     const int warp = warp_index();
     if (warp >= Team::kWarps) {
@@ -90,6 +90,7 @@ class TiledMatmul {
       const Finish epilogue(params.matmul.epilogue, job.corner);
       typename Team::Sums sums;
       loop.run(sums, ceil_div(job.blocks - team.slice, Config::kSlices));
+      Team::Layout::arrange(sums);
       epilogue.store(sums, team);
       // Lets the compiler keep the main loop's addresses in uniform registers.
       __syncwarp();

@@ -13,6 +13,34 @@ __device__ inline void synchronize_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+/// Two warp groups that take turns, starting with group 0. They use barriers 2 and 3.
+class Turns {
+ public:
+  __device__ explicit Turns(int group) : group_(group) {
+    if (group == 1) {
+      pass();
+    }
+  }
+
+  __device__ void take() const {
+    asm volatile("bar.sync %0, %1;" ::"r"(2 + group_), "n"(kThreads) : "memory");
+  }
+  __device__ void pass() const {
+    asm volatile("bar.arrive %0, %1;" ::"r"(3 - group_), "n"(kThreads) : "memory");
+  }
+
+ private:
+  static constexpr int kThreads = 2 * kGroupWarps * kWarpSize;
+
+  int group_;
+};
+
+struct NoTurns {
+  __device__ explicit NoTurns(int /*group*/) {}
+  __device__ void take() const {}
+  __device__ void pass() const {}
+};
+
 template <int kRegisters>
 __device__ inline void shrink_registers_to() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
@@ -109,7 +137,7 @@ class Ring {
     __syncthreads();
   }
 
-  __device__ int stage() const {
+  __device__ int index() const {
     return stage_;
   }
 

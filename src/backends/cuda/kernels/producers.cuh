@@ -18,7 +18,7 @@ __device__ inline const u8* tile_at(const WeightParams& weight, int panel, int b
 /// first call comes after the previous kernel has ended.
 template <class Config, bool kWaits, class Jobs, class Fill>
 __device__ inline void fill_ring(Jobs for_each_job, Fill fill) {
-  auto ring = Stages<Config>::start();
+  typename Stages<Config>::template Cursor<> ring;
   for_each_job([&](Job job) {
     if constexpr (kWaits) {
       wait_for_previous_kernel();
@@ -35,11 +35,11 @@ __device__ inline void fill_ring(Jobs for_each_job, Fill fill) {
 /// `kThreads` threads copy a block's scale of each token.
 template <class Config, int kThreads>
 __device__ inline void copy_token_scales(const EpilogueParams& params, Job job, int block,
-                                         int stage) {
+                                         Stage<Config> stage) {
   const float* scales = params.token_scales + block * params.group_stride;
   for (int row = threadIdx.x % kThreads; row < Config::kTokens; row += kThreads) {
     const int token = min(job.corner.token + row, params.tokens - 1);
-    copy_word_async(shared_address(Stages<Config>::token_scales(stage) + row),
+    copy_word_async(shared_address(stage.token_scales() + row),
                     scales + token * params.token_stride);
   }
 }
@@ -59,10 +59,11 @@ struct BulkProducer {
     } else if (warp == 1 && lane_index() == 0) {
       copy_activations(params.activations, for_each_job);
     } else if (warp == 2 && Format::kTokenGroups) {
-      fill_ring<Config, true>(for_each_job, [&](Job job, int block, int stage, Barrier filled) {
-        copy_token_scales<Config, kWarpSize>(params.matmul.epilogue, job, block, stage);
-        filled.arrive_after_copies();
-      });
+      fill_ring<Config, true>(
+          for_each_job, [&](Job job, int block, Stage<Config> stage, Barrier filled) {
+            copy_token_scales<Config, kWarpSize>(params.matmul.epilogue, job, block, stage);
+            filled.arrive_after_copies();
+          });
       wait_for_all_copies();
     }
   }
@@ -72,29 +73,36 @@ struct BulkProducer {
   template <class Jobs>
   static __device__ void copy_weights(const WeightParams& weight, Jobs for_each_job) {
     constexpr int kPanels = Consumers<Config>::kTilePanels;
-    fill_ring<Config, false>(for_each_job, [&](Job job, int block, int stage, Barrier filled) {
-      filled.arrive_expecting(kPanels * Format::kTileBytes);
+    constexpr int kPanelBytes = Config::kTokenRows ? Shared::kPanelBytes : Format::kTileBytes;
+    fill_ring<Config, false>(
+        for_each_job, [&](Job job, int block, Stage<Config> stage, Barrier filled) {
+          filled.arrive_expecting(kPanels * kPanelBytes + Shared::kBlockScaleBytes);
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const u8* tile =
-            tile_at<Format>(weight, job.corner.channel / kPanelChannels + panel, block);
-        copy_bulk(shared_address(Shared::weights(stage, panel)), tile, Format::kTileBytes, filled);
-      }
-    });
+          for (int panel = 0; panel < kPanels; ++panel) {
+            const u8* tile =
+                tile_at<Format>(weight, job.corner.channel / kPanelChannels + panel, block);
+            copy_bulk(shared_address(stage.weights(panel)), tile, kPanelBytes, filled);
+            if (Config::kTokenRows && panel % Config::kPanels == 0) {
+              copy_bulk(shared_address(stage.block_scales(panel)), tile + kPanelBytes,
+                        sizeof(Words), filled);
+            }
+          }
+        });
   }
 
   template <class Jobs>
   static __device__ void copy_activations(const TensorMap& map, Jobs for_each_job) {
     prefetch_tensor_map(map);
-    fill_ring<Config, true>(for_each_job, [&](Job job, int block, int stage, Barrier filled) {
-      filled.arrive_expecting(Shared::kActivationBytes);
+    fill_ring<Config, true>(
+        for_each_job, [&](Job job, int block, Stage<Config> stage, Barrier filled) {
+          filled.arrive_expecting(Shared::kActivationBytes);
 #pragma unroll
-      for (int box = 0; box < Shared::kBoxes; ++box) {
-        const int column_byte = (block * Shared::kBoxes + box) * kLineBytes;
-        copy_box(shared_address(Shared::activations(stage)) + box * Shared::kBoxBytes, map,
-                 {.row = job.corner.token, .column_byte = column_byte}, filled);
-      }
-    });
+          for (int box = 0; box < Shared::kBoxes; ++box) {
+            const int column_byte = (block * Shared::kBoxes + box) * kLineBytes;
+            copy_box(shared_address(stage.activations()) + box * Shared::kBoxBytes, map,
+                     {.row = job.corner.token, .column_byte = column_byte}, filled);
+          }
+        });
   }
 };
 
@@ -109,19 +117,21 @@ struct PortableProducer {
 
   template <class Jobs>
   static __device__ void run(const TiledMatmulParams& params, int /*warp*/, Jobs for_each_job) {
-    fill_ring<Config, true>(for_each_job, [&](Job job, int block, int stage, Barrier filled) {
-      copy_weights(params.matmul.weight, job, block, stage);
-      copy_activations(params.matmul, job, block, stage);
-      if constexpr (Format::kTokenGroups) {
-        copy_token_scales<Config, kThreads>(params.matmul.epilogue, job, block, stage);
-      }
-      filled.arrive_after_copies();
-    });
+    fill_ring<Config, true>(
+        for_each_job, [&](Job job, int block, Stage<Config> stage, Barrier filled) {
+          copy_weights(params.matmul.weight, job, block, stage);
+          copy_activations(params.matmul, job, block, stage);
+          if constexpr (Format::kTokenGroups) {
+            copy_token_scales<Config, kThreads>(params.matmul.epilogue, job, block, stage);
+          }
+          filled.arrive_after_copies();
+        });
     wait_for_all_copies();
   }
 
  private:
-  static __device__ void copy_weights(const WeightParams& weight, Job job, int block, int stage) {
+  static __device__ void copy_weights(const WeightParams& weight, Job job, int block,
+                                      Stage<Config> stage) {
     const int own = threadIdx.x % kThreads * sizeof(Words);
 #pragma unroll
     for (int panel = 0; panel < Consumers<Config>::kTilePanels; ++panel) {
@@ -129,15 +139,14 @@ struct PortableProducer {
 #pragma unroll
       for (int start = 0; start < Format::kTileBytes; start += kThreads * sizeof(Words)) {
         if (start + own < Format::kTileBytes) {
-          copy_async(shared_address(Shared::weights(stage, panel)) + own + start,
-                     tile + own + start);
+          copy_async(shared_address(stage.weights(panel)) + own + start, tile + own + start);
         }
       }
     }
   }
 
   static __device__ void copy_activations(const MatmulParams& params, Job job, int block,
-                                          int stage) {
+                                          Stage<Config> stage) {
     constexpr int kRowPieces = Shared::kBoxes * kLineBytes / sizeof(Words);
     const int piece = threadIdx.x % kRowPieces;
     const int column_byte = (block * kRowPieces + piece) * sizeof(Words);
@@ -147,7 +156,7 @@ struct PortableProducer {
     for (int first = 0; first < Config::kTokens; first += kThreads / kRowPieces) {
       const int row = first + threadIdx.x % kThreads / kRowPieces;
       const int token = min(job.corner.token + row, params.epilogue.tokens - 1);
-      copy_piece(Shared::activations(stage) + Shared::activation_offset(row, piece),
+      copy_piece(stage.activations() + Shared::activation_offset(row, piece),
                  column + token * params.input.row_bytes, bytes_left);
     }
   }

@@ -11,6 +11,7 @@ namespace narrowgauge::device {
 template <class Config>
 class SplitEpilogue {
   using Team = Consumers<Config>;
+  using Layout = typename Team::Layout;
   using Peers = typename Team::Peers;
   using Total = Accumulator<typename Config::Operand>;
   using Pair = Vector<Total, 2>;
@@ -49,10 +50,10 @@ class SplitEpilogue {
 
   static __device__ void deposit(const typename Team::Sums& sums, Team team) {
 #pragma unroll
-    for (int panel = 0; panel < Config::kPanels; ++panel) {
+    for (int pair = 0; pair < Layout::kOwnPairs; ++pair) {
 #pragma unroll
-      for (int own = 0; own < kTokens / 4; ++own) {
-        parts()[team.slice][own_token(own)][team.channel(panel) / 2] = own_sums(sums[panel], own);
+      for (int own = 0; own < Layout::kOwnTokens; ++own) {
+        parts()[team.slice][team.token(own)][team.channel(pair) / 2] = Layout::at(sums, pair, own);
       }
     }
   }

@@ -14,8 +14,8 @@ struct GroupValues {
 
   Vector<Bits<Vector<T, 2>>, kGroups> bits;
 
-  __device__ void load(const u8* strip_values) {
-    bits = reinterpret_cast<const decltype(bits)*>(strip_values)[lane_index() / 4];
+  __device__ void load(const u8* strip_values, int pair = lane_index() / 4) {
+    bits = reinterpret_cast<const decltype(bits)*>(strip_values)[pair];
   }
 
   __device__ T raw(int group, int channel) const {
@@ -62,8 +62,13 @@ class Strip {
 
   static constexpr int kPieces = Format::kCodeBytes / (kWarpSize * sizeof(Words));
   static constexpr int kCodeBits = Format::tile().code_bits;
+  static constexpr bool kIntegersInE4m3 =
+      Format::kOrder == CodeOrder::double_pairs && kSame<Code, i4>;
 
  public:
+  /// What a 1 in `fragment<0>` stands for.
+  static constexpr float kUnit = kIntegersInE4m3 ? kSubnormalE4m3Steps : 1.0F;
+
   /// Both load from shared memory.
   __device__ void load_codes(const u8* codes) {
 #pragma unroll
@@ -81,6 +86,11 @@ class Strip {
   __device__ void load_side(const u8* side) {
     scales_.load(side);
     zeros_.load(side + Scales::kStripBytes);
+  }
+
+  /// Every thread takes the scales of the first two channels.
+  __device__ void load_first_scales(const u8* side) {
+    scales_.load(side, 0);
   }
 
   __device__ void load_from_tile(const u8* tile, int strip) {
@@ -108,6 +118,8 @@ class Strip {
         words[i] = pieces_[step][i];
       } else if constexpr (Format::kOrder == CodeOrder::pairs) {
         words[i] = scaled<Operand, kGain>(pair<Operand>(step * 4 + i, step, i % 2), step, i % 2);
+      } else if constexpr (kIntegersInE4m3 && kGain == 0) {
+        words[i] = e4m3_quad(step, i);
       } else if constexpr (Format::kOrder == CodeOrder::double_pairs) {
         words[i] = narrow_to_e4m3(scaled<f16, kGain>(wide_pair(step, i, 0), step, i % 2),
                                   scaled<f16, kGain>(wide_pair(step, i, 1), step, i % 2));
@@ -155,6 +167,12 @@ class Strip {
 
   __device__ u32 wide_pair(int step, int i, int half) const {
     return pair<f16>((step * 4 + i) * 2 + half, step, i % 2);
+  }
+
+  __device__ u32 e4m3_quad(int step, int i) const {
+    const u32 codes = word(step * 2 + i / 2);
+    const u32 in_bytes = __byte_perm(codes, codes >> 4, i % 2 == 0 ? 0x6420 : 0x7531);
+    return decode_i4_to_e4m3(in_bytes, zeros_.raw(step / Format::kGroupSteps, i % 2));
   }
 
   __device__ u32 quad(int step, int i) const {

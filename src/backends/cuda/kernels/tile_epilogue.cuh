@@ -9,12 +9,13 @@ namespace narrowgauge::device {
 template <class Config>
 class TileEpilogue {
   using Team = Consumers<Config>;
+  using Layout = typename Team::Layout;
+  using Sums = typename Team::Sums;
   using Pair = Vector<f32, 2>;
 
-  static constexpr int kTokens = Config::kTokens;
-  static constexpr int kOwnTokens = kTokens / 4;
+  static constexpr int kOwnTokens = Layout::kOwnTokens;
   static constexpr int kBatch = kOwnTokens % 16 == 0 ? 16 : kOwnTokens % 8 == 0 ? 8 : kOwnTokens;
-  static constexpr int kLaneTokens = ceil_div(kTokens, kWarpSize);
+  static constexpr int kLaneTokens = ceil_div(Config::kTokens, kWarpSize);
 
  public:
   /// The sums leave no registers for the channels' scales, so those only come as far as L2 now.
@@ -30,47 +31,50 @@ class TileEpilogue {
     }
   }
 
-  __device__ void store(const typename Team::Sums& sums, Team team) const {
-#pragma unroll
-    for (int panel = 0; panel < Config::kPanels; ++panel) {
-      store_panel(sums[panel], Epilogue<Config>(params_, corner_.channel + team.channel(panel)));
+  /// Recurses, so that the scales of all the thread's channels are on their way at once.
+  template <int kPair = 0>
+  __device__ void store(const Sums& sums, Team team) const {
+    const Epilogue<Config> epilogue(params_, corner_.channel + team.channel(kPair));
+    if constexpr (kPair + 1 < Layout::kOwnPairs) {
+      store<kPair + 1>(sums, team);
     }
+    store_pair<kPair>(sums, team, epilogue);
   }
 
  private:
-  __device__ void store_panel(const typename Team::PanelSums& sums,
-                              const Epilogue<Config>& epilogue) const {
+  template <int kPair>
+  __device__ void store_pair(const Sums& sums, Team team, const Epilogue<Config>& epilogue) const {
     const bool is_joined = !Config::kGated && __all_sync(kWholeWarp, epilogue.is_joined());
 #pragma unroll
     for (int first = 0; first < kOwnTokens; first += kBatch) {
       Pair batch[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        batch[i] = epilogue.activate(own_sums(sums, first + i), token_terms(first + i));
+        batch[i] = epilogue.activate(Layout::at(sums, kPair, first + i), token_terms(first + i));
       }
+      const auto token = [&](int i) { return corner_.token + team.token(first + i); };
       if (is_joined) {
-        store_batch<true>(epilogue, batch, first);
+        store_batch<true>(epilogue, batch, token);
       } else {
-        store_batch<false>(epilogue, batch, first);
+        store_batch<false>(epilogue, batch, token);
       }
     }
   }
 
   /// The residual may be the output, so its loads would otherwise wait for each store.
-  template <bool kJoined>
-  __device__ void store_batch(const Epilogue<Config>& epilogue, Pair (&batch)[kBatch],
-                              int first) const {
+  template <bool kJoined, class Token>
+  static __device__ void store_batch(const Epilogue<Config>& epilogue, Pair (&batch)[kBatch],
+                                     Token token) {
     if (epilogue.has_residual()) {
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const Pair residual =
-            epilogue.template load_residual<kJoined>(corner_.token + own_token(first + i));
+        const Pair residual = epilogue.template load_residual<kJoined>(token(i));
         batch[i] = {batch[i][0] + residual[0], batch[i][1] + residual[1]};
       }
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      epilogue.template store<kJoined>(corner_.token + own_token(first + i), batch[i]);
+      epilogue.template store<kJoined>(token(i), batch[i]);
     }
   }
 

@@ -13,7 +13,9 @@ struct SharedOperand {
   u32 start;
 
   /// The high bits of a shared address, which name the block in its cluster, are dropped.
-  static __device__ SharedOperand at(u32 address) { return {(address & 0x3FFFF) >> 4}; }
+  static __device__ SharedOperand at(const u8* lines) {
+    return {(shared_address(lines) & 0x3FFFF) >> 4};
+  }
 
   __device__ SharedOperand advanced(u32 bytes) const { return {start + (bytes >> 4)}; }
 

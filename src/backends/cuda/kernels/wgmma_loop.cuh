@@ -1,8 +1,6 @@
 #pragma once
 
-#include "stages.cuh"
-#include "strip.cuh"
-#include "wgmma.cuh"
+#include "accumulation.cuh"
 
 namespace narrowgauge::device {
 
@@ -14,146 +12,129 @@ class WgmmaLoop {
   using Shared = Stages<Config>;
   using Team = Consumers<Config>;
   using Sums = typename Team::Sums;
-  using PanelSums = typename Team::PanelSums;
-  using Product = Wgmma<Config::kTokens>;
+  using ProductSums = typename Team::ProductSums;
+  using Product = Wgmma<Config::kTokenRows ? Config::kPanels * kPanelChannels : Config::kTokens>;
+  using Accumulation = Select<Config::kPromotes != 0, Promotion<Config>, RunningSums<Config>>;
 
-  static constexpr int kPanels = Config::kPanels;
+  /// Decoded weights take turns in two sets of registers, as a running product still reads one.
+  static constexpr int kHalfSteps = Format::kDecoded ? Format::kSteps / 2 : Format::kSteps;
+  static constexpr int kBatchSteps =
+      kHalfSteps < Accumulation::kSteps ? kHalfSteps : Accumulation::kSteps;
+
+  /// Two groups can otherwise fall into step, and then both add while the tensor cores idle. Groups
+  /// that decode gain nothing by it.
+  static constexpr bool kTakesTurns =
+      Config::kPromotes && !Format::kDecoded && Config::kGroups == 2 && Config::kSlices == 1;
+
+  /// The weights of some steps, as the tensor cores take them.
+  struct Batch {
+    Select<Format::kDecoded, Words, SharedOperand> operands[kBatchSteps];
+  };
 
  public:
   __device__ explicit WgmmaLoop(Team team)
-      : team_(team), ring_(Shared::template start<Config::kSlices>(team.slice)) {}
+      : team_(team),
+        ring_(Shared::start_consuming(team.slice)),
+        turns_(team.first_panel / Config::kPanels) {}
 
   /// Sets `sums` to the product over this slice's next `blocks` stages, at least one.
+  ///
+  /// One batch of products is always left running while the next is decoded, so a stage is released
+  /// during the next.
   __device__ void run(Sums& sums, int blocks) {
-    __builtin_assume(blocks > 0);
-    if constexpr (Config::kPromotes) {
-      run_promoting(sums, blocks);
-    } else {
-      run_overlapped(sums, blocks);
-    }
+    Accumulation accumulation(sums, team_);
+    int block = 0;
+#pragma unroll 1
+    do {
+      ring_.wait_until_filled();
+#pragma unroll
+      for (int product = 0; product < Team::Layout::kProducts; ++product) {
+        const Strip<Format> strip = load_strip(product);
+#pragma unroll
+        for (int step = 0; step < Format::kSteps; step += kBatchSteps) {
+          const Place place = {.block = block, .product = product, .step = step};
+          const Batch batch = fetch(strip, place);
+          issue(accumulation.target(place), batch, place);
+          accumulation.take_scales(strip, ring_.stage(), place);
+          wgmma_wait<1>();
+          if (product == 0 && step == 0 && block > 0) {
+            release_previous();
+          }
+        }
+      }
+      ring_.advance();
+    } while (++block < blocks);
+    wgmma_wait<0>();
+    release_previous();
+    accumulation.finish();
   }
 
  private:
-  /// One batch of products is always left running, so a stage is released during the next. Half a
-  /// strip is decoded while the tensor cores work on the half before it.
-  __device__ void run_overlapped(Sums& sums, int blocks) {
-    constexpr int kBatchSteps = Format::kDecoded ? Format::kSteps / 2 : Format::kSteps;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      ring_.wait_until_filled();
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const Strip<Format> strip = load_strip(panel);
-#pragma unroll
-        for (int step = 0; step < Format::kSteps; step += kBatchSteps) {
-          issue<kBatchSteps, Config::kGain>(sums[panel], {strip, panel, step}, block + step > 0);
-          wgmma_wait<1>();
-          if (panel == 0 && step == 0 && block > 0) {
-            ring_.release_previous();
-          }
-        }
-      }
-      ring_.advance();
-    }
-    wgmma_wait<0>();
-    ring_.release_previous();
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      pin(sums[panel]);
-    }
-  }
-
-  /// FP8 products keep only about 13 bits of a sum, so each group's is moved into true fp32, and
-  /// takes its scales on the way. While one warp group adds, another has the tensor cores.
-  __device__ void run_promoting(Sums& sums, int blocks) {
-    Team::clear(sums);
-    PanelSums group_sums;
-#pragma unroll 1
-    for (int block = 0; block < blocks; ++block) {
-      ring_.wait_until_filled();
-#pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const Strip<Format> strip = load_strip(panel);
-#pragma unroll
-        for (int step = 0; step < Format::kSteps; step += Format::kGroupSteps) {
-          const bool is_last = panel == kPanels - 1 && step + Format::kGroupSteps == Format::kSteps;
-          pin(group_sums);
-          issue<Format::kGroupSteps, 0>(group_sums, {strip, panel, step}, false);
-          wgmma_wait<0>();
-          pin(group_sums);
-          if (is_last && !Format::kTokenGroups) {
-            ring_.release();
-          }
-          promote(sums[panel], group_sums, {strip.scale(step, 0), strip.scale(step, 1)});
-        }
-      }
-      if constexpr (Format::kTokenGroups) {
-        __syncwarp();
-        ring_.release();
-      }
-      ring_.advance();
-    }
-  }
-
-  __device__ void promote(PanelSums& sums, const PanelSums& group_sums,
-                          Vector<f32, 2> channel_scales) const {
-#pragma unroll
-    for (int i = 0; i < Config::kTokens / 2; ++i) {
-      const float token_scale = Shared::token_scale(ring_.stage(), own_token(i / 4 * 2 + i % 2));
-      sums[i] += group_sums[i] * (channel_scales[i % 4 / 2] * token_scale);
-    }
-  }
-
   /// Codes that the tensor cores read for themselves stay in shared memory.
-  __device__ Strip<Format> load_strip(int panel) const {
+  __device__ Strip<Format> load_strip(int product) const {
     Strip<Format> strip;
     if constexpr (Format::kDecoded) {
-      strip.load_from_tile(weights(panel), team_.strip);
+      strip.load_from_tile(weights(product), team_.warp);
+    } else if constexpr (Config::kTokenRows) {
+      strip.load_first_scales(ring_.stage().block_scales(team_.first_panel));
     } else {
-      strip.load_side(weights(panel) + Format::tile().side_offset(team_.strip));
+      strip.load_side(weights(product) + Format::tile().side_offset(team_.warp));
     }
     return strip;
   }
 
-  struct Batch {
-    const Strip<Format>& strip;
-    int panel;
-    int first_step;
-  };
-
-  template <int kSteps, int kGain>
-  __device__ void issue(PanelSums& sums, Batch batch, bool continues) const {
-    Select<Format::kDecoded, Words, SharedOperand> operands[kSteps];
+  __device__ Batch fetch(const Strip<Format>& strip, Place place) const {
+    Batch batch;
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      const int step = batch.first_step + i;
+    for (int i = 0; i < kBatchSteps; ++i) {
       if constexpr (Format::kDecoded) {
-        operands[i] = batch.strip.template fragment<kGain>(step);
-        pin(operands[i].items);
+        batch.operands[i] = strip.template fragment<Accumulation::kGain>(place.step + i);
+        pin(batch.operands[i].items);
       } else {
-        operands[i] = SharedOperand::at(shared_address(weights(batch.panel))).advanced(step * 32);
+        const u8* lines = weights(Config::kTokenRows ? 0 : place.product);
+        batch.operands[i] = SharedOperand::at(lines).advanced((place.step + i) * 32);
       }
     }
+    return batch;
+  }
+
+  __device__ void issue(ProductSums& sums, const Batch& batch, Place place) const {
+    turns_.take();
     wgmma_begin();
 #pragma unroll
-    for (int i = 0; i < kSteps; ++i) {
-      Product::template multiply<Operand>(sums, operands[i], activations(batch.first_step + i),
-                                          continues || i > 0);
+    for (int i = 0; i < kBatchSteps; ++i) {
+      const SharedOperand tokens = activations(place.step + i);
+      const bool continues = Accumulation::continues(place) || i > 0;
+      if constexpr (Config::kTokenRows) {
+        const SharedOperand rows = tokens.advanced(place.product * kProductRows * kLineBytes);
+        Product::template multiply<Operand>(sums, rows, batch.operands[i], continues);
+      } else {
+        Product::template multiply<Operand>(sums, batch.operands[i], tokens, continues);
+      }
     }
     wgmma_commit();
+    turns_.pass();
+  }
+
+  __device__ void release_previous() const {
+    if constexpr (Format::kTokenGroups) {
+      __syncwarp();
+    }
+    ring_.release_previous();
   }
 
   __device__ const u8* weights(int panel) const {
-    return Shared::weights(ring_.stage(), team_.first_panel + panel);
+    return ring_.stage().weights(team_.first_panel + panel);
   }
 
   __device__ SharedOperand activations(int step) const {
-    return SharedOperand::at(shared_address(Shared::activations(ring_.stage())))
+    return SharedOperand::at(ring_.stage().activations())
         .advanced(Shared::activation_offset(0, step * 2));
   }
 
   Team team_;
-  typename Shared::template Position<Config::kSlices> ring_;
+  typename Shared::ConsumerCursor ring_;
+  Select<kTakesTurns, Turns, NoTurns> turns_;
 };
 
 }  // namespace narrowgauge::device

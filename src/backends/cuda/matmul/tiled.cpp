@@ -83,6 +83,7 @@ Program program_of(const Matmul::Problem& problem, const TiledPlan& plan) {
                                  {"kGroups", plan.tile.groups},
                                  {"kPanels", plan.tile.panels},
                                  {"kSlices", plan.tile.slices},
+                                 {"kTokenRows", plan.tile.token_rows ? 1 : 0},
                                  {"kSplit", plan.is_split() ? 1 : 0},
                                  {"kStages", plan.stages},
                                  {"kPortable", plan.instructions == Instructions::portable ? 1 : 0},

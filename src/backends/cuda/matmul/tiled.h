@@ -12,6 +12,7 @@ struct TileShape {
   int groups = 1;
   int panels = 1;
   int slices = 1;
+  bool token_rows = false;
 
   [[nodiscard]] int channels() const { return groups * panels * device::kPanelChannels; }
 };

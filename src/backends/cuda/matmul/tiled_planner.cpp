@@ -25,12 +25,17 @@ constexpr auto kHopperTiles = std::to_array<TileShape>({
     {.tokens = 96, .slices = 2},
     {.tokens = 96, .groups = 2},
     {.tokens = 96, .groups = 3},
+    {.tokens = 96, .groups = 2, .panels = 2},
     {.tokens = 128, .slices = 2},
     {.tokens = 128, .groups = 2},
     {.tokens = 128, .groups = 3},
     {.tokens = 128, .groups = 2, .panels = 2},
     {.tokens = 192, .groups = 2},
     {.tokens = 256, .groups = 2},
+    {.tokens = 64, .panels = 2, .slices = 2, .token_rows = true},
+    {.tokens = 64, .groups = 2, .panels = 2, .token_rows = true},
+    {.tokens = 128, .panels = 2, .slices = 2, .token_rows = true},
+    {.tokens = 128, .groups = 2, .panels = 2, .token_rows = true},
 });
 
 constexpr auto kPortableTiles = std::to_array<TileShape>({
@@ -69,7 +74,7 @@ class Planner {
   [[nodiscard]] std::vector<TiledPlan> plans() const {
     std::vector<TiledPlan> plans;
     for (const TileShape& tile : tiles()) {
-      if (!suits_rows(tile) || !fits_registers(tile)) {
+      if (!suits_rows(tile) || !suits_scales(tile) || !fits_registers(tile)) {
         continue;
       }
       const std::int64_t bytes = stage_bytes(tile);
@@ -112,6 +117,13 @@ class Planner {
     return rows <= 64 ? tile.tokens == rows : tile.tokens >= 64 && tile.tokens < 2 * rows;
   }
 
+  [[nodiscard]] bool suits_scales(const TileShape& tile) const {
+    const device::WeightTile& weights = geometry_.tile;
+    return !tile.token_rows ||
+           (problem_.weight.has_wide_scales && problem_.token_group_columns() != 0 &&
+            !weights.is_decoded() && weights.groups() == 1);
+  }
+
   [[nodiscard]] bool fits_registers(const TileShape& tile) const {
     const auto consumer_groups = static_cast<std::size_t>(tile.groups) * tile.slices;
     const int panel_sums = tile.tokens / 2;
@@ -121,16 +133,25 @@ class Planner {
       return sums <= (consumer_groups <= 2 ? 64 : 16);
     }
     // By the number of consumer groups, and after what the main loop needs.
-    constexpr std::array kRoomForSums = {0, 192, 192, 96, 64};
-    const int promotion =
-        promotes(problem_) ? panel_sums + (geometry_.tile.is_decoded() ? 16 : 0) : 0;
-    return tile.panels * panel_sums + promotion <= kRoomForSums.at(consumer_groups);
+    constexpr std::array kRoomForSums = {0, 208, 208, 96, 64};
+    return tile.panels * panel_sums + promotion_registers(tile) <= kRoomForSums.at(consumer_groups);
+  }
+
+  /// For one product's sums, its decoded weights and the tokens' scales.
+  [[nodiscard]] int promotion_registers(const TileShape& tile) const {
+    if (tile.token_rows) {
+      return tile.panels * device::kPanelChannels / 2;
+    }
+    const int weights = geometry_.tile.is_decoded() ? 16 : 0;
+    const int scales = problem_.token_group_columns() == 0 ? 0 : tile.tokens / 4;
+    return promotes(problem_) ? tile.tokens / 2 + weights + scales : 0;
   }
 
   [[nodiscard]] bool can_split(const TiledPlan& plan) const {
     // A cluster lies within one group of multiprocessors, and those are not all of one size.
     const std::int64_t processors = hardware_.processors * (plan.cluster > 2 ? 85 : 100) / 100;
-    const bool parts_fit_ring = plan.tile.tokens <= 128 && plan.tile.panels == 1;
+    const bool parts_fit_ring =
+        plan.tile.tokens <= 128 && (plan.tile.panels == 1 || plan.tile.token_rows);
     return parts_fit_ring && tile_count(plan.tile) * plan.cluster <= processors &&
            std::int64_t{plan.cluster} * plan.tile.slices <= geometry_.blocks;
   }
@@ -147,8 +168,10 @@ class Planner {
   [[nodiscard]] std::int64_t stage_bytes(const TileShape& tile) const {
     constexpr int kBarrierBytes = 16;
     const int scale_bytes = problem_.token_group_columns() == 0 ? 0 : 4;
-    return tile.tokens * (row_bytes() + scale_bytes) +
-           std::int64_t{tile.groups} * tile.panels * geometry_.tile.shared_bytes() + kBarrierBytes;
+    const device::WeightTile& weights = geometry_.tile;
+    const std::int64_t group_bytes = tile.token_rows ? tile.panels * weights.side_offset(0) + 16
+                                                     : tile.panels * weights.shared_bytes();
+    return tile.tokens * (row_bytes() + scale_bytes) + tile.groups * group_bytes + kBarrierBytes;
   }
 
   /// One block along K is bound by what the groups issue together, by the latency of one group's
@@ -158,10 +181,21 @@ class Planner {
     constexpr double kCopyBytesPerCycle = 83;
     const TileShape& tile = plan.tile;
     const double steps = static_cast<double>(row_bytes()) / 32 * tile.panels;
-    const double token_issue = is_portable() ? 1.0 : geometry_.tile.is_decoded() ? 0.345 : 0.43;
-    const double step_issue = token_issue * tile.tokens + (geometry_.tile.is_decoded() ? 23 : 0);
+    const double step_issue =
+        token_cycles(tile) * tile.tokens + (geometry_.tile.is_decoded() ? 23 : 0);
     return overlapped({steps * tile.groups * step_issue, steps * kStepLatency / tile.slices,
                        static_cast<double>(plan.stage_bytes) / kCopyBytesPerCycle});
+  }
+
+  /// What each of a tile's tokens adds to one step.
+  [[nodiscard]] double token_cycles(const TileShape& tile) const {
+    if (is_portable()) {
+      return 1;
+    }
+    const double product = geometry_.tile.is_decoded() ? 0.345 : 0.43;
+    const double promotion = promotes(problem_) ? 0.05 : 0;
+    const double token_scales = tile.token_rows ? 0.05 : 0.55;
+    return product + promotion + (problem_.token_group_columns() == 0 ? 0 : token_scales);
   }
 
   static double finish_cycles(const TiledPlan& plan) {
