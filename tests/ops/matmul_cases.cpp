@@ -365,10 +365,10 @@ void add_channel_offsets(Table& table) {
               {.prequantized = true, .token_order = TokenOrder::shared});
   add_variant(table, "static", scheme, {.type = f32, .static_scale = true});
   add_variant(table, "int32", scheme, {.output_type = i32, .prequantized = true});
-  add_variant(table, "gated_silu", scheme,
-              {.type = f16,
-               .norm = Norm::Kind::rms,
-               .epilogue = {.activation = Activation::silu, .gated = true}});
+  table.add_both("gated_silu", scheme,
+                 {.type = f16,
+                  .norm = Norm::Kind::rms,
+                  .epilogue = {.activation = Activation::silu, .gated = true}});
   add_variant(table, "token_zeros", {.weights = weights, .activations = with_zeros(kInt8Tokens)},
               {});
 }
