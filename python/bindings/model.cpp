@@ -57,11 +57,16 @@ void bind_loading(nb::module_& module) {
 }
 
 void bind_verification(nb::module_& module) {
+  nb::class_<Deviation>(module, "Deviation")
+      .def_ro("error", &Deviation::error)
+      .def_ro("tolerance", &Deviation::tolerance)
+      .def_prop_ro("is_excessive", &Deviation::is_excessive);
+
   nb::class_<LayerCheck>(module, "LayerCheck")
       .def_ro("name", &LayerCheck::name)
-      .def_ro("error", &LayerCheck::error)
-      .def_ro("token", &LayerCheck::token)
-      .def_ro("tolerance", &LayerCheck::tolerance)
+      .def_ro("median", &LayerCheck::median)
+      .def_ro("worst", &LayerCheck::worst)
+      .def_ro("worst_token", &LayerCheck::worst_token)
       .def_ro("reference_is_finite", &LayerCheck::reference_is_finite)
       .def_prop_ro("diverges", &LayerCheck::diverges);
 

@@ -344,11 +344,16 @@ def random_model_names() -> list[str]: ...
 def make_random_model(name: str, options: LoadOptions, /) -> Model: ...
 def describe_random_model(name: str, options: LoadOptions, /) -> ModelDescription: ...
 
+class Deviation:
+    error: float
+    tolerance: float
+    is_excessive: bool
+
 class LayerCheck:
     name: str
-    error: float
-    token: int
-    tolerance: float
+    median: Deviation
+    worst: Deviation
+    worst_token: int
     reference_is_finite: bool
     diverges: bool
 

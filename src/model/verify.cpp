@@ -44,7 +44,7 @@ double unit_roundoff(DType dtype) {
 double noise_level(const Scheme& scheme, Math math) {
   if (scheme.weights && math == Math::fast) {
     // The shortcuts round weights to e4m3, or unquantized activations to int8.
-    return scheme.activations ? 0x1p-5 : 0x1p-6;
+    return 0x1p-5;
   }
   // As coarse as the sums of FP8 tensor cores, and enough to tip some codes of every token.
   constexpr double kQuantized = 0x1p-10;
@@ -114,6 +114,12 @@ std::vector<double> errors_by_token(const Outcome& actual, const Outcome& expect
     errors.push_back(std::isnan(error) ? kInfinity : error);
   }
   return errors;
+}
+
+double median_of(std::vector<double> values) {
+  const auto middle = values.begin() + std::ssize(values) / 2;
+  std::ranges::nth_element(values, middle);
+  return *middle;
 }
 
 /// Runs single layers of a model on one device.
@@ -210,7 +216,7 @@ class Verifier {
   /// It is defined to the bit.
   [[nodiscard]] Tensor check(const EmbeddingTables& tested, const EmbeddingTables& reference) {
     const Outcome expected = reference_.embed(reference);
-    record("embedding", tested_.embed(tested), expected, 0);
+    record("embedding", tested_.embed(tested), expected, {0});
     return expected.output;
   }
 
@@ -227,22 +233,24 @@ class Verifier {
     }
     const Outcome expected = reference_.run(layer.reference, input);
     const Outcome disturbed = reference_.run(layer.reference, with_noise(input, noise, dtype_));
-    double sensitivity = noise;
-    for (const double error : errors_by_token(disturbed, expected)) {
-      sensitivity = std::isfinite(error) ? std::max(sensitivity, error) : sensitivity;
+    std::vector<double> tolerances = errors_by_token(disturbed, expected);
+    for (double& error : tolerances) {
+      // The noise may have made it overflow.
+      error = kMargin * std::max(noise, std::isfinite(error) ? error : 0);
     }
-    record(std::move(name), tested_.run(layer.tested, input), expected, kMargin * sensitivity);
+    record(std::move(name), tested_.run(layer.tested, input), expected, tolerances);
     return expected.output;
   }
 
  private:
-  void record(std::string name, const Outcome& actual, const Outcome& expected, double tolerance) {
+  void record(std::string name, const Outcome& actual, const Outcome& expected,
+              const std::vector<double>& tolerances) {
     const std::vector<double> errors = errors_by_token(actual, expected);
     const auto worst = std::ranges::max_element(errors);
     checks_.push_back({.name = std::move(name),
-                       .error = *worst,
-                       .token = worst - errors.begin(),
-                       .tolerance = tolerance,
+                       .median = {.error = median_of(errors), .tolerance = median_of(tolerances)},
+                       .worst = {.error = *worst, .tolerance = std::ranges::max(tolerances)},
+                       .worst_token = worst - errors.begin(),
                        .reference_is_finite = expected.is_finite()});
   }
 

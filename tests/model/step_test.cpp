@@ -102,9 +102,20 @@ TEST_P(Step, QuantizedLogitsStayNearTheFloatOnes) {
   }
 }
 
+TinyCheckpoint with_window() {
+  TinyCheckpoint checkpoint = TinyCheckpoint::llama();
+  checkpoint.config["model_type"] = "\"qwen2\"";
+  checkpoint.config["mlp_bias"] = "false";
+  checkpoint.config["use_sliding_window"] = "true";
+  checkpoint.config["max_window_layers"] = "1";
+  checkpoint.config["sliding_window"] = "21";
+  return checkpoint;
+}
+
 TEST_P(Step, CachedTokensEqualOnePass) {
   const Tokens tokens = random_tokens(140);
-  for (const Model& model : {load(TinyCheckpoint::llama()), load(TinyCheckpoint::gpt2())}) {
+  for (const Model& model :
+       {load(TinyCheckpoint::llama()), load(TinyCheckpoint::gpt2()), load(with_window())}) {
     const Tensor expected = logits_of(model, tokens);
     Context context(GetParam());
     KvCache cache = model.make_cache({.tokens = 140});

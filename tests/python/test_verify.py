@@ -86,11 +86,25 @@ def test_a_fault_is_found_in_its_own_layer(
     assert f"{layer} diverges from the reference" in message
 
 
+def test_a_fault_in_one_token_is_enough(verify, with_fault, tiny):
+    _, sound, _ = verify(tiny("gpt2"), "--device", "cpu")
+
+    def move_one_position(table):
+        table[37] += 0.01
+        return table
+
+    with_fault("transformer.wpe.weight", move_one_position)
+    status, report, message = verify(tiny("gpt2"), "--device", "cpu")
+    assert (status, report["layers"][0]["median"]["error"]) == (1, 0)
+    assert "embedding diverges from the reference: the error of token 37" in message
+    assert report["layers"][1:] == sound["layers"][1:]
+
+
 def test_an_overflow_is_named_and_ends_the_check(verify, folder):
     change_tensor(folder, "model.layers.0.mlp.down_proj.weight", lambda x: x * 1e6)
     status, report, message = verify(folder, "--device", "cpu", "--dtype", "float16")
     assert (status, report["first_divergence"]) == (1, "block 0 mlp")
-    assert report["layers"][-1]["error"] is None
+    assert report["layers"][-1]["worst"]["error"] is None
     assert "block 0 mlp overflows float16" in message
 
 

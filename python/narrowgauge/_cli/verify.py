@@ -53,37 +53,49 @@ def _verify(arguments: argparse.Namespace) -> None:
 
 
 def _describe(check: _core.LayerCheck) -> Report:
+    def deviation(of: _core.Deviation) -> Report:
+        return {"error": of.error if math.isfinite(of.error) else None, "tolerance": of.tolerance}
+
     return {
         "name": check.name,
-        "error": check.error if math.isfinite(check.error) else None,
-        "tolerance": check.tolerance,
-        "token": check.token,
         "diverges": check.diverges,
+        "median": deviation(check.median),
+        "worst": {**deviation(check.worst), "token": check.worst_token},
     }
 
 
 def _explain(check: _core.LayerCheck, dtype: str) -> str:
+    worst_token = f"token {check.worst_token}"
     if not check.reference_is_finite:
-        return f"{check.name} overflows {dtype} at token {check.token}, on the reference too"
-    if not math.isfinite(check.error):
-        return f"{check.name} diverges from the reference: it is not finite at token {check.token}"
+        return f"{check.name} overflows {dtype} at {worst_token}, on the reference too"
+    token, deviation = (
+        (worst_token, check.worst)
+        if check.worst.is_excessive
+        else ("the median token", check.median)
+    )
     return (
-        f"{check.name} diverges from the reference: its error at token {check.token} is "
-        f"{check.error:.1e}, and {check.tolerance:.1e} is allowed"
+        f"{check.name} diverges from the reference: the error of {token} is "
+        f"{deviation.error:.1e}, and {deviation.tolerance:.1e} is allowed"
     )
 
 
+def _cells(deviation: Report) -> tuple[str, str]:
+    error = math.inf if deviation["error"] is None else deviation["error"]
+    return f"{error:.1e}", f"{deviation['tolerance']:.1e}"
+
+
 def _lines(report: Report) -> Iterator[str]:
+    header = ("layer", "result", "median error", "allowed", "worst error", "allowed")
     rows = [
         (
             layer["name"],
             "DIVERGES" if layer["diverges"] else "agrees",
-            "not finite" if layer["error"] is None else f"{layer['error']:.1e}",
-            f"{layer['tolerance']:.1e}",
+            *_cells(layer["median"]),
+            *_cells(layer["worst"]),
         )
         for layer in report["layers"]
     ]
-    yield from output.table([("layer", "result", "error", "tolerance"), *rows], text_columns=2)
+    yield from output.table([header, *rows], text_columns=2)
     if report["first_divergence"] is None:
         yield ""
         yield f"All {len(rows)} layers agree with the reference on {report['tokens']} tokens."
