@@ -35,6 +35,7 @@ void bind_checkpoints(nb::module_& module) {
       .def_rw("progress", &PlainOptions::progress);
 
   module.def("describe_checkpoint", &describe_checkpoint, WithoutGil());
+  module.def("describe_configs", &describe_configs, WithoutGil());
   module.def("write_plain_tensors", &write_plain_tensors, WithoutGil());
 }
 

@@ -59,7 +59,7 @@ def _download(name: str, revision: str | None, purpose: Purpose) -> Path:
             name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress
         )
     )
-    obstacle = _core.describe_checkpoint(folder).architecture_obstacle
+    obstacle = _core.describe_configs(folder).architecture_obstacle
     if not obstacle or purpose == "convert":
         _download_weights(name, folder)
     elif purpose != "inspect":

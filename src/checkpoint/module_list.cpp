@@ -57,7 +57,7 @@ std::optional<std::size_t> ModuleList::find(const std::string& module) const {
   look_up(exact_, module);
   for (std::size_t end = 0; end <= module.size(); ++end) {
     if (end == module.size() || module[end] == '.') {
-      look_up(parents_, std::string_view(module).substr(0, end));
+      look_up(parents_, std::string_view(module.data(), end));
     }
   }
 

@@ -92,12 +92,12 @@ OutgoingTensor carried_over(const StoredTensor& stored, DType type) {
           .produce = produce};
 }
 
-/// Masks and tables of positions are the only matrices of a plain checkpoint that hold no floats.
+/// Without floats, a matrix of a plain checkpoint is a mask, positions, or unused zero points.
 void refuse_unread_codes(const StoredTensor& stored) {
   const bool could_be_codes = stored.shape.size() >= 2 && stored.dtype &&
                               (bit_width(*stored.dtype) <= 8 || stored.dtype == DType::i32);
   const bool is_buffer = stored.name.ends_with("bias") || stored.name.ends_with("mask") ||
-                         stored.name.ends_with("_ids");
+                         stored.name.ends_with("_ids") || stored.name.ends_with("_zero_point");
   require<CheckpointError>(!could_be_codes || is_buffer, locate(stored), " is ", stored.type_name,
                            ' ', stored.shape,
                            ", so it seems quantized, but not in a way that the config declares");

@@ -17,7 +17,8 @@ namespace narrowgauge {
 namespace {
 
 namespace fs = std::filesystem;
-using Shard = std::span<const OutgoingTensor>;
+/// Of one file.
+using Contents = std::span<const OutgoingTensor>;
 
 class NewFile {
  public:
@@ -57,7 +58,7 @@ std::int64_t element_bytes(const OutgoingTensor& tensor) {
   return elements == 0 ? 0 : tensor.bytes / elements;
 }
 
-std::string header_of(Shard shard) {
+std::string header_of(Contents shard) {
   nlohmann::json header = {{"__metadata__", {{"format", "pt"}}}};
   std::int64_t offset = 0;
   for (const OutgoingTensor& tensor : shard) {
@@ -71,7 +72,7 @@ std::string header_of(Shard shard) {
   return text;
 }
 
-void write_shard(const fs::path& path, Shard shard) {
+void write_shard(const fs::path& path, Contents shard) {
   NewFile file(path);
   const std::string header = header_of(shard);
   const std::uint64_t length = header.size();
@@ -89,8 +90,8 @@ void write_shard(const fs::path& path, Shard shard) {
   file.close();
 }
 
-std::vector<Shard> split(Shard tensors, std::int64_t shard_bytes) {
-  std::vector<Shard> shards;
+std::vector<Contents> split(Contents tensors, std::int64_t shard_bytes) {
+  std::vector<Contents> shards;
   while (shards.empty() || !tensors.empty()) {
     std::size_t count = 0;
     std::int64_t bytes = 0;
@@ -109,7 +110,7 @@ void write_tensors(const fs::path& folder, std::vector<OutgoingTensor> tensors,
                    std::int64_t shard_bytes) {
   // The format allows no padding, so only this order keeps every tensor aligned.
   std::ranges::stable_sort(tensors, std::greater(), element_bytes);
-  const std::vector<Shard> shards = split(tensors, shard_bytes);
+  const std::vector<Contents> shards = split(tensors, shard_bytes);
   if (shards.size() == 1) {
     write_shard(folder / "model.safetensors", shards.front());
     return;

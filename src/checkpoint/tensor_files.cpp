@@ -54,6 +54,15 @@ bool stays_inside(const fs::path& name) {
   return !name.empty() && name.is_relative() && std::ranges::count(name, fs::path("..")) == 0;
 }
 
+/// A bad entry counts as one, so that opening the shards reports it.
+bool has_any_shard(const fs::path& index) {
+  const Json weight_map = Json::read(index)["weight_map"];
+  return std::ranges::any_of(weight_map.keys(), [&](const std::string& name) {
+    const fs::path file = weight_map[name].text();
+    return !stays_inside(file) || is_listed(index.parent_path() / file);
+  });
+}
+
 }  // namespace
 
 bool is_listed(const fs::path& path) {
@@ -62,8 +71,9 @@ bool is_listed(const fs::path& path) {
 }
 
 std::string why_no_weights(const fs::path& folder) {
-  if (find_catalogue(folder)) {
-    return "";
+  if (const std::optional<fs::path> catalogue = find_catalogue(folder)) {
+    const bool is_bare_index = catalogue->extension() == ".json" && !has_any_shard(*catalogue);
+    return is_bare_index ? catalogue->native() + ": none of the files that it lists is there" : "";
   }
   std::string problem = concat(folder.native(), ": has neither ", kSingleFile, " nor ", kIndexFile);
   for (const std::string_view ending : {".bin", ".pt", ".pth", ".ckpt"}) {

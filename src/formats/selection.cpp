@@ -11,6 +11,29 @@
 #include "formats/numbers.h"
 
 namespace narrowgauge {
+namespace {
+
+/// Act-order sends every code of a model through here, so they are spread over bytes first, where
+/// picking one needs no shift and no branch.
+void take_nibbles(std::span<const std::byte> row, const Indices& columns, std::byte filler,
+                  std::byte* target) {
+  static_assert(kPadding == -1);
+  std::vector<std::byte> spread(1 + 2 * row.size(), filler & std::byte{0xF});
+  std::byte* codes = spread.data() + 1;
+  for (std::size_t index = 0; index < row.size(); ++index) {
+    codes[2 * index] = row[index] & std::byte{0xF};
+    codes[2 * index + 1] = row[index] >> 4;
+  }
+  const std::span<const std::int64_t> picks = columns;
+  for (std::size_t pair = 0; pair < picks.size() / 2; ++pair) {
+    target[pair] = codes[picks[2 * pair]] | codes[picks[2 * pair + 1]] << 4;
+  }
+  if (picks.size() % 2 == 1) {
+    target[picks.size() / 2] = codes[picks.back()];
+  }
+}
+
+}  // namespace
 
 Indices index_range(std::int64_t first, std::int64_t count, std::int64_t limit) {
   Indices indices(count);
@@ -109,6 +132,11 @@ Tensor take_columns(const Tensor& tensor, const Indices& columns, float padding)
     parallel_for({.items = rows_of(tensor), .item_cost = count}, [&](std::int64_t row) {
       const std::byte* from = source.row(row);
       std::byte* to = target.row(row);
+      if constexpr (bits == 4) {
+        take_nibbles({from, from + bytes_of(tensor.dtype(), columns_of(tensor))}, columns,
+                     filler[0], to);
+        return;
+      }
       std::int64_t position = 0;
       for (const std::int64_t column : columns) {
         const bool pads = column == kPadding;

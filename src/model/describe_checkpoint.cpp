@@ -22,9 +22,9 @@ std::string why_no_family(const Json& config) {
 
 }  // namespace
 
-CheckpointDescription describe_checkpoint(const std::filesystem::path& folder) {
+CheckpointDescription describe_configs(const std::filesystem::path& folder) {
   CheckpointDescription description;
-  std::unique_ptr<const Reader> reader = declared_reader(folder);
+  const std::unique_ptr<const Reader> reader = declared_reader(folder);
   if (reader && !is_listed(folder / "config.json")) {
     description.architecture_obstacle = folder.native() + ": has no config.json";
   } else {
@@ -33,12 +33,19 @@ CheckpointDescription describe_checkpoint(const std::filesystem::path& folder) {
     description.architecture_obstacle = why_no_family(config);
   }
 
-  description.weights_obstacle = why_no_weights(folder);
-  if (!reader && description.weights_obstacle.empty()) {
-    reader = undeclared_reader(TensorFiles(folder));
-  }
   if (reader) {
     description.quantization = reader->summary();
+  }
+  return description;
+}
+
+CheckpointDescription describe_checkpoint(const std::filesystem::path& folder) {
+  CheckpointDescription description = describe_configs(folder);
+  description.weights_obstacle = why_no_weights(folder);
+  if (!description.quantization && description.weights_obstacle.empty()) {
+    if (const std::unique_ptr<const Reader> reader = undeclared_reader(TensorFiles(folder))) {
+      description.quantization = reader->summary();
+    }
   }
   return description;
 }

@@ -24,4 +24,7 @@ struct CheckpointDescription {
 /// Throws for a folder with no config at all, for damaged files, and for settings that are refused.
 [[nodiscard]] CheckpointDescription describe_checkpoint(const std::filesystem::path& folder);
 
+/// The same without a look at the weights, which may be still to come.
+[[nodiscard]] CheckpointDescription describe_configs(const std::filesystem::path& folder);
+
 }  // namespace narrowgauge

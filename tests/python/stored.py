@@ -139,6 +139,28 @@ def fp4_codes(n, k):
     return nibbles(codes), E2M1[codes]
 
 
+def qserve(n, k, group_size=None):
+    """W4A8, by the permutations of axes with which QServe packs it."""
+    weight = Integers.random(n, k, group_size=group_size or k)
+    tiles = weight.codes.reshape(n // 32, 2, 2, 8, k // 32, 2, 4, 4).transpose(
+        0, 4, 3, 6, 5, 2, 7, 1
+    )
+    first = weight.scales[:, 0]
+    tensors = {".qweight": nibbles(tiles).reshape(n, -1).view(np.int8), ".s1_scales": first}
+    if group_size is None:
+        tensors[".s1_szeros"] = products = (weight.zeros[:, 0] * first).astype(np.float16)
+        values = weight.codes * first[:, None].astype(np.float64) - products[:, None]
+        return Module(tensors, values.astype(np.float32))
+
+    def shuffled(table):
+        return table.T.reshape(-1, n // 32, 4, 8).swapaxes(2, 3).reshape(-1, n).astype(np.int8)
+
+    weight.scales = np.random.default_rng(0).integers(1, 9, weight.zeros.shape)
+    tensors[".s2_scales"] = shuffled(weight.scales)
+    tensors[".s2_zeros"] = shuffled(-weight.zeros * weight.scales)
+    return Module(tensors, weight.values * first[:, None])
+
+
 def write(folder, quantization, modules, config=None, plain=None):
     """`plain` are more tensors, by their whole names."""
     tensors = dict(plain or {})

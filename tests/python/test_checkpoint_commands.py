@@ -132,6 +132,13 @@ def test_inspect_describes_an_architecture_that_cannot_run(command, tmp_path):
         assert text in result.stdout
 
 
+def test_an_index_without_its_shards_is_only_an_obstacle(folder):
+    (folder / "model.safetensors").unlink()
+    index = {"weight_map": {"lm_head.weight": "model-1-of-1.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert "none of the files" in _core.describe_checkpoint(folder).weights_obstacle
+
+
 def test_a_side_file_alone_is_described(tmp_path):
     layers = {"a": "FP8", "b.experts": "W4A16_NVFP4", "c": "FP8"}
     settings = modelopt_config(

@@ -234,6 +234,16 @@ def test_ue8m0_makes_activation_scales_powers_of_two(twins, device, count):
     assert_same_tokens(logits(folder, device, TOKENS[:count]), fake_quantized(twin, round_groups))
 
 
+@pytest.mark.parametrize("group_size", [None, 32])
+def test_qserve_is_known_by_its_tensors(twins, device, group_size):
+    def make(_, n, k):
+        return stored.qserve(n, k, group_size) if n % 32 == k % 32 == 0 else None
+
+    folder, twin = twins(None, make)
+    assert describe(folder).projections[0].scheme.name.startswith("w4a8-int8")
+    assert_same_model(folder, twin, device, weight_only=True)
+
+
 def test_a_missing_input_scale_is_an_error_unless_it_is_not_needed(twins):
     folder, twin = twins(FP8_STATIC, fp8)
     with pytest.raises(CheckpointError, match=r'safetensors: .*q_proj\.input_scale" is missing'):

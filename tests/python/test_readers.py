@@ -57,6 +57,8 @@ FORMATS = {
     ),
     "fp8": lambda: (FP8, stored.fp8(N, K)),
     "fbgemm": lambda: ({"quant_method": "fbgemm_fp8"}, stored.fp8(N, K, (1, K))),
+    "qserve": lambda: (None, stored.qserve(N, K)),
+    "qserve-groups": lambda: (None, stored.qserve(N, K, 32)),
     "mxfp4": lambda: (MXFP4, mxfp4([120, 127, 131])),
 }
 
@@ -101,13 +103,35 @@ def test_a_wrong_shape_or_type_is_named(read, kind, suffix, change):
         read(config, module)
 
 
-@each_tensor(lambda suffix: "scale" in suffix)
+@each_tensor(lambda suffix: "scale" in suffix and "s2" not in suffix)
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_a_scale_that_is_not_finite_is_named(read, kind, suffix, value):
     config, module = FORMATS[kind]()
-    module.tensors[suffix][-1, -1] = 255 if kind == "mxfp4" else value
+    module.tensors[suffix].flat[-1] = 255 if kind == "mxfp4" else value
     with rejected(suffix, "must be finite"):
         read(config, module)
+
+
+def test_a_qserve_zero_must_be_a_multiple_of_its_scale(read):
+    module = stored.qserve(N, K, 32)
+    module.tensors[".s2_scales"][0, 0], module.tensors[".s2_zeros"][0, 0] = 2, -3
+    with rejected(".s2_zeros", "no zero of 0 to 15"):
+        read(None, module)
+
+
+def test_stacked_experts_come_out_transposed(tmp_path):
+    codes, values = stored.fp4_codes(3 * N, K)
+    tensors = {
+        "_blocks": codes.reshape(3, N, -1, 16),
+        "_scales": np.full((3, N, K // 32), 128, np.uint8),
+    }
+    config = {"quant_method": "mxfp4"}
+    plain, _ = stored.dequantized(stored.write(tmp_path, config, {NAME: Module(tensors, values)}))
+    np.testing.assert_equal(plain, {NAME: 2 * values.reshape(3, N, K).swapaxes(1, 2)})
+
+    tensors["_scales"] = tensors["_scales"][:2]
+    with rejected("_scales", "has shape"):
+        stored.dequantized(stored.write(tmp_path, config, {NAME: Module(tensors, values)}))
 
 
 def test_a_nan_code_is_named(read):
