@@ -313,5 +313,5 @@ def test_surplus_tensors_are_reported_but_not_biases_of_zeros(twins):
         module = with_tensors(gptq(name, n, k), bias=np.full(n, name == DOWN, np.float16))
         return with_tensors(module, extra=np.zeros(1)) if name == DOWN else module
 
-    unused = [warning.split('"')[1] for warning in describe(twins(GPTQ, make)[0]).warnings]
+    unused = describe(twins(GPTQ, make)[0]).unused_tensors
     assert unused == [f"{DOWN}.bias", f"{DOWN}.extra"]
