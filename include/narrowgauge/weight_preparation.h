@@ -13,9 +13,6 @@ namespace narrowgauge {
 /// that concerns the input: groups, multipliers and a calibrated scale.
 [[nodiscard]] QuantizedWeight join(std::span<const QuantizedWeight> parts);
 
-/// The same, but row j of `gate` becomes row 2j, and row j of `up` row 2j + 1.
-[[nodiscard]] QuantizedWeight interleave(const QuantizedWeight& gate, const QuantizedWeight& up);
-
 /// Adds zeros at the end of each axis, up to `shape`. It never truncates. New inputs that join a
 /// group with an offset are cancelled by an input multiplier of 0.
 [[nodiscard]] QuantizedWeight pad(const QuantizedWeight& weight, const Shape& shape);

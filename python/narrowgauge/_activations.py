@@ -12,7 +12,7 @@ from narrowgauge._errors import InvalidArgument
 from narrowgauge._scheme import Quantization, require_quantization
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class QuantizedTensor:
     """Quantized activations on one device, in arrays of NumPy or torch.
 

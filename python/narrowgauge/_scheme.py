@@ -30,9 +30,13 @@ class Quantization:
     scale_rule: str = "ratio_ceil"
 
     def __post_init__(self) -> None:
-        # A dtype object and its name must give equal values.
-        object.__setattr__(self, "element", _values.type_name(self.element))
-        object.__setattr__(self, "scale_type", _values.type_name(self.scale_type))
+        # A dtype object and its name must give equal values, and so must a list and a tuple.
+        native = self._native()
+        object.__setattr__(self, "element", native.element)
+        object.__setattr__(self, "scale_type", native.scale_type)
+        object.__setattr__(self, "block", tuple(self.block))
+        if self.outer_block is not None:
+            object.__setattr__(self, "outer_block", tuple(self.outer_block))
 
     def _native(self) -> _core.Quantization:
         native = _core.Quantization()

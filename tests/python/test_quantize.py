@@ -87,3 +87,10 @@ def test_an_unquantized_weight_is_a_copy():
 def test_a_scheme_is_a_name():
     with pytest.raises(narrowgauge.InvalidArgument, match=r"w4a16.*but is None"):
         narrowgauge.quantize(normal(4, 32), None)
+
+
+def test_a_quantization_is_checked_and_hashable_however_it_is_spelled():
+    spelled = narrowgauge.Quantization(np.int8, block=[1, 32], outer_block=[0, 0])
+    assert {spelled} == {narrowgauge.Quantization("int8", block=(1, 32), outer_block=(0, 0))}
+    with pytest.raises(narrowgauge.InvalidArgument, match="int3"):
+        narrowgauge.Quantization("int3")

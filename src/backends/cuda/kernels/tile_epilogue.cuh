@@ -79,6 +79,7 @@ class TileEpilogue {
   }
 
   __device__ TokenTerms token_terms(int own) const {
+    static_assert(!(Config::kTokenRows && Config::kTokenScales), "`own_token` is for channel rows");
     TokenTerms terms;
     if constexpr (Config::kTokenScales) {
       terms.scale = __shfl_sync(kWholeWarp, terms_[own / 8].scale, own_token(own));

@@ -1,0 +1,119 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "backends/cuda/kernel_lists.h"
+#include "backends/cuda/matmul/tiled.h"
+#include "layers/projection.h"
+#include "ops/matmul_data.h"
+#include "support/devices.h"
+#include "support/expect.h"
+
+// The case table reaches only the tiles that the planner picks for its sizes. This runs them all.
+namespace narrowgauge::cuda {
+namespace {
+
+using test::MatmulCase;
+
+constexpr std::int64_t kChannels = 300;
+constexpr std::int64_t kColumns = 1104;
+
+MatmulCase case_of(std::string_view scheme_name, std::int64_t rows) {
+  const Scheme scheme = Scheme::named(scheme_name);
+  const WeightSpec weight = {
+      .scheme = scheme, .element = scheme.weights.value().element, .n = kChannels, .k = kColumns};
+  const Matmul::Problem problem = {.rows = {.count = rows},
+                                   .weight = packed_spec(weight, Math::exact),
+                                   .input = DType::bf16,
+                                   .output = DType::f32};
+  return {.name = "", .problem = problem.after_prologue()};
+}
+
+/// Channel 0 is all zeros, which must not change how the scales that it shares are packed.
+QuantizedWeight weight_with_zero_channel(const MatmulCase& entry) {
+  QuantizedWeight weight = test::weight_for(entry);
+  std::ranges::fill(bytes_in(weight.codes().slice(0, 0, 1)), std::byte{0});
+  return weight;
+}
+
+/// `multiply` is given the operands, which are in the rig's memory.
+template <class Multiply>
+Tensor product_on(test::Rig& rig, const MatmulCase& entry, const Multiply& multiply) {
+  const test::Placed output = rig.output(DType::f32, {entry.problem.rows.count, kChannels});
+  Matmul::Operands operands = {
+      .input = {}, .weight = rig.input(weight_with_zero_channel(entry)), .output = output.matrix};
+  test::MatmulInput(entry).place(rig, operands);
+  multiply(operands);
+  return test::Rig::read(output);
+}
+
+void expect_every_plan_right(const MatmulCase& entry) {
+  const Matmul::Problem& problem = entry.problem;
+  test::Rig reference(Device::reference());
+  const Tensor expected = product_on(reference, entry, [&](const Matmul::Operands& operands) {
+    reference.run<Matmul>(problem, operands);
+  });
+  // Rounding a weight to bf16, or a sum to FP8's 13 bits, leaves errors well within this.
+  const std::vector<test::RowSize> sizes = test::row_sizes(expected);
+  const auto tolerance = [&](const test::Element& element) {
+    return 0x1p-5 * sizes[element.row].euclidean / std::sqrt(kChannels);
+  };
+
+  Context context(Device::cuda());
+  const Hardware& hardware = context.impl().hardware();
+  std::vector<TiledPlan> plans = tiled_plans(problem, hardware, Instructions::portable);
+  if (!wgmma_kernel().refusal(problem, hardware)) {
+    std::ranges::copy(tiled_plans(problem, hardware, Instructions::hopper),
+                      std::back_inserter(plans));
+  }
+  std::vector<Program> programs(plans.size());
+  std::ranges::transform(plans, programs.begin(),
+                         [&](const TiledPlan& plan) { return program_of(problem, plan); });
+  context.impl().runtime().load(programs);
+
+  for (const TiledPlan& plan : plans) {
+    test::Rig rig(Device::cuda());
+    const Tensor actual = product_on(rig, entry, [&](const Matmul::Operands& operands) {
+      run_plan(problem, plan, operands, context.impl().execution(0));
+      context.synchronize();
+    });
+    const TileShape& tile = plan.tile;
+    EXPECT_TRUE(test::all_near(actual, expected, tolerance))
+        << tile.tokens << " tokens, " << tile.groups << " groups, " << tile.panels << " panels, "
+        << tile.slices << " slices, a cluster of " << plan.cluster;
+  }
+}
+
+class EveryPlan : public testing::TestWithParam<std::string_view> {
+ protected:
+  void SetUp() override { test::require_device(Device::cuda()); }
+};
+
+TEST_P(EveryPlan, MatchesTheReference) {
+  for (const std::int64_t rows : {13, 250}) {
+    expect_every_plan_right(case_of(GetParam(), rows));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(cuda, EveryPlan,
+                         testing::Values("w4a16", "w8a8-int8", "w8a8-fp8", "w8a8-fp8-block",
+                                         "w4a8-fp8"));
+
+TEST(WideScales, ArePackedAlikeWhateverTheCodes) {
+  const QuantizedWeight weight = weight_with_zero_channel(case_of("w8a8-fp8-block", 1));
+  const PackedGeometry geometry(spec_of(weight));
+  std::vector<std::byte> packed(weight_layout().packed_bytes(spec_of(weight)));
+  weight_layout().pack(weight, packed);
+  for (std::int64_t block = 0; block < geometry.blocks; ++block) {
+    const auto scale_of = [&](int channel) {
+      const std::byte* tile = &packed[geometry.tile_offset(0, block)];
+      return *reinterpret_cast<const float*>(tile + geometry.tile.scale_offset(channel, 0));
+    };
+    EXPECT_EQ(scale_of(0), scale_of(2)) << "block " << block;
+  }
+}
+
+}  // namespace
+}  // namespace narrowgauge::cuda
