@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include "bench/attention.h"
 #include "bench/linear.h"
 #include "bench/norm.h"
 #include "bench/timing.h"
@@ -36,6 +37,23 @@ void bind_bench(nb::module_& module) {
       .def_ro("read_seconds", &LinearResult::read_seconds)
       .def_ro("timings", &LinearResult::timings);
 
+  nb::class_<Heads>(module, "Heads")
+      .def_rw("query", &Heads::query)
+      .def_rw("key_value", &Heads::key_value)
+      .def_rw("size", &Heads::size);
+
+  using bench::AttentionCase;
+  nb::class_<AttentionCase>(module, "AttentionCase")
+      .def(nb::init<>())
+      .def_rw("sequences", &AttentionCase::sequences)
+      .def_rw("new_tokens", &AttentionCase::new_tokens)
+      .def_rw("keys", &AttentionCase::keys)
+      .def_rw("heads", &AttentionCase::heads)
+      .def_rw("dtype", &AttentionCase::dtype)
+      .def_rw("kernel", &AttentionCase::kernel)
+      .def_prop_ro("operand_bytes", &AttentionCase::operand_bytes);
+
+  module.def("time_attention", &bench::time_attention, WithoutGil());
   module.def("prepare_linear", &bench::prepare_linear, WithoutGil());
   module.def("time_linear", &bench::time_linear, WithoutGil());
   module.def("time_norm", &bench::time_norm, WithoutGil());

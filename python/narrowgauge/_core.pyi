@@ -411,6 +411,22 @@ class LinearResult:
     read_seconds: float
     timings: list[LinearTiming]
 
+class Heads:
+    query: int
+    key_value: int
+    size: int
+
+class AttentionCase:
+    sequences: int
+    new_tokens: int
+    keys: int
+    heads: Heads
+    dtype: str
+    kernel: str
+    @property
+    def operand_bytes(self) -> int: ...
+
+def time_attention(context: Context, case: AttentionCase, /) -> float: ...
 def prepare_linear(context: Context, cases: Sequence[LinearCase], /) -> None: ...
 def time_linear(context: Context, case: LinearCase, /) -> LinearResult: ...
 def time_norm(context: Context, rows: int, columns: int, dtype: str, /) -> float: ...

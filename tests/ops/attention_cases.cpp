@@ -94,6 +94,11 @@ std::vector<AttentionCase> make_cases() {
   add("few_new_tokens", {{2000, 3}, {511, 2}, {0, 4}}, {});
   add("chunk", {{1000, 129}}, {.heads = {4, 1, 128}});
   add("long_prompt", {{0, 1030}}, {.heads = {2, 1, 64}});
+  // More tiles than a GPU has multiprocessors, some of them empty.
+  const Sequences prompts = {{0, 300}, {9, 0}, {200, 97}, {0, 33}, {64, 1}, {0, 170}};
+  add("many_tiles", prompts, {.heads = {30, 10, 64}, .page_tokens = 32});
+  add("many_tiles", prompts, {.dtype = DType::f16, .heads = {16, 16, 192}, .window = 70});
+  add("many_tiles", prompts, {.heads = {14, 14, 256}, .window = 20});
   add("long_and_short", {{5000, 1}, {3, 1}, {1023, 1}, {1024, 1}}, {});
   add("many_sequences", Sequences(600, {.cached = 18, .added = 1}),
       {.heads = {8, 8, 64}, .page_tokens = 16});

@@ -248,6 +248,16 @@ def test_bench_norm(command):
     assert "3 x 100" in table
 
 
+def test_bench_attention(command):
+    flags = ["--device=cpu", "--heads=4,2,16", "--batch=2,70,70", "--batch=1,3,100"]
+    seconds = report(command("bench", "attention", *flags, "--json"))["seconds"]
+    assert all(each > 0 for each in seconds["narrowgauge"])
+    assert seconds["torch"][0] > 0
+    assert seconds["torch"][1] is None
+    refused = command("bench", "attention", "--device=cpu", "--batch=1,9,8")
+    assert "there are 8 and 9" in refused.stderr
+
+
 def test_bench_model(command, folder):
     flags = ["--device=cpu", "--prompt-tokens=8", "--tokens=2", "--repeats=1"]
     found = report(command("bench", "model", folder, *flags, "--peers", "--json"))

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from narrowgauge import _core
 from narrowgauge._cli import (
+    bench_attention,
     bench_linear,
     bench_model,
     bench_norm,
@@ -48,6 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
     bench_linear.configure(benchmarks.add_parser("linear", help=bench_linear.__doc__))
     bench_norm.configure(benchmarks.add_parser("norm", help=bench_norm.__doc__))
+    bench_attention.configure(benchmarks.add_parser("attention", help=bench_attention.__doc__))
     bench_model.configure(benchmarks.add_parser("model", help=bench_model.__doc__))
     return parser
 

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <numbers>
 
+#include "backends/cuda/compiler.h"
 #include "backends/cuda/device_views.h"
 #include "backends/cuda/kernel_lists.h"
 #include "backends/cuda/launch.h"
@@ -13,6 +15,7 @@ namespace {
 
 using device::FlashShape;
 using device::FmaAttentionShape;
+using device::WgmmaAttentionShape;
 
 /// What a kernel's blocks look like. It never depends on the batch, so neither do programs and
 /// scratch.
@@ -80,12 +83,17 @@ class TiledKernel : public Kernel<Attention> {
     const std::int64_t tiles = row_tiles * problem.heads.key_value;
     const std::int64_t splits = splits_to_fill(execution.hardware, tiles,
                                                problem.mask.max_keys(batch) / block.min_split_keys);
-    launch(as_variant(block.program, problem),
-           {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes}, &params,
-           execution);
+    start(as_variant(block.program, problem),
+          {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes}, params,
+          execution);
   }
 
  private:
+  virtual void start(const Program& program, const LaunchShape& shape,
+                     const device::AttentionParams& params, const Execution& execution) const {
+    launch(program, shape, &params, execution);
+  }
+
   [[nodiscard]] virtual BlockPlan plan(const Problem& problem, const Hardware& hardware) const = 0;
 };
 
@@ -157,6 +165,65 @@ class FlashDecodeKernel final : public TiledKernel {
   }
 };
 
+class WgmmaKernel final : public TiledKernel {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "cuda.flash_wgmma"; }
+
+  [[nodiscard]] Refusal refusal(const Problem& problem, const Hardware& hardware) const override {
+    if (hardware.compute_capability != kHopperCapability) {
+      return "needs compute capability 9.0 (Hopper)";
+    }
+    if (problem.heads.size < kSmallestHead) {
+      return "needs a head size of 64 or more";
+    }
+    return tensor_core_refusal(problem);
+  }
+
+ private:
+  static constexpr std::int64_t kSmallestHead = 64;
+
+  [[nodiscard]] BlockPlan plan(const Problem& problem,
+                               const Hardware& /*hardware*/) const override {
+    constexpr int kMinSplitKeys = 512;
+    const WgmmaAttentionShape shape = {.head_size = static_cast<int>(problem.heads.size),
+                                       .page_tokens = static_cast<int>(problem.page_tokens)};
+    return {
+        .program = {.header = "attention_wgmma.cuh",
+                    .kernel = "WgmmaAttention",
+                    .constants = {{"Element", problem.dtype},
+                                  {"kHeadSize", shape.head_size},
+                                  {"kBoxKeys", shape.box_keys()}}},
+        .rows = WgmmaAttentionShape::kRows,
+        .channels = shape.channels(),
+        .shared_bytes = shape.shared_bytes(),
+        .min_split_keys = kMinSplitKeys,
+    };
+  }
+
+  void start(const Program& program, const LaunchShape& shape,
+             const device::AttentionParams& params, const Execution& execution) const override {
+    const device::PagedBatch& batch = params.batch;
+    const WgmmaAttentionShape block = {.head_size = batch.head_size,
+                                       .page_tokens = 1 << batch.page_shift};
+    const std::int64_t row_bytes = std::int64_t{2} * batch.head_size;
+    const auto describe = [&](void* cache, device::TensorMap& map) {
+      // Only the page table says which rows exist.
+      encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(cache), .row_bytes = row_bytes},
+                         .rows = std::numeric_limits<std::int32_t>::max(),
+                         .column_bytes = row_bytes,
+                         .box_rows = block.box_keys()},
+                        &map);
+    };
+    device::WgmmaAttentionParams with_maps = {.keys = {}, .values = {}, .attention = params};
+    describe(batch.keys, with_maps.keys);
+    describe(batch.values, with_maps.values);
+
+    LaunchShape persistent = shape;
+    persistent.grid.x = std::min<std::int64_t>(shape.grid.x, execution.hardware.processors);
+    launch(program, persistent, &with_maps, execution);
+  }
+};
+
 /// Many rows: the warps divide the rows, and take as many rows and keys as their registers hold.
 class FlashPrefillKernel final : public TiledKernel {
  public:
@@ -205,9 +272,11 @@ class FmaKernel final : public TiledKernel {
 
 KernelList<Attention> attention_kernels() {
   static const FlashDecodeKernel kDecode;
+  static const WgmmaKernel kWgmma;
   static const FlashPrefillKernel kPrefill;
   static const FmaKernel kFma;
-  static const std::array<const Kernel<Attention>*, 3> kKernels = {&kDecode, &kPrefill, &kFma};
+  static const std::array<const Kernel<Attention>*, 4> kKernels = {&kDecode, &kWgmma, &kPrefill,
+                                                                   &kFma};
   return kKernels;
 }
 

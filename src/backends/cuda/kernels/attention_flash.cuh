@@ -1,8 +1,6 @@
 #pragma once
 
-#include "async_copy.cuh"
-#include "attention_tile.cuh"
-#include "mma.cuh"
+#include "attention_band.cuh"
 
 namespace narrowgauge::device {
 
@@ -37,7 +35,6 @@ class FlashAttention {
   static constexpr int kStages = kShape.stages;
   static constexpr int kKeyWarps = kShape.key_warps;
   static constexpr int kWarpKeys = kKeys / kKeyWarps;
-  /// A band is the 16 rows of one tensor-core product. A lane has two of them, one in each half.
   static constexpr int kBands = kShape.warp_rows / 16;
   static constexpr int kRowBytes = kShape.row_bytes();
   /// A piece is 16 bytes, or 8 elements.
@@ -45,7 +42,8 @@ class FlashAttention {
 
   using Tile = AttentionTile<Config, kRows, kKeys>;
   using Mask = typename Tile::Mask;
-  using Scores = float[kBands][kWarpKeys / 8][4];
+  using Softmax = Band<Tile>;
+  using Scores = float[kBands][kWarpKeys / 2];
 
   __device__ explicit FlashAttention(const Tile& tile) : tile_(tile) {}
 
@@ -54,7 +52,9 @@ class FlashAttention {
     for (int ahead = 0; ahead < kStages - 1; ++ahead) {
       fetch_step(tile_.first_step + ahead);
       if (ahead == 0) {
-        fetch_queries();
+        fetch_queries<T, kRows, kSize, kThreads>(tile_, [](int row, int piece) {
+          return dynamic_shared_memory() + row * kRowBytes + piece * 16;
+        });
       }
       close_copy_group();
     }
@@ -62,8 +62,7 @@ class FlashAttention {
     const int warp_last_row = min(warp_row_ + kShape.warp_rows, tile_.rows) - 1;
     const int warp_first_key = tile_.first_key(warp_row_);
     const int warp_last_key = tile_.last_key(warp_last_row);
-    const int unmasked_begin = tile_.first_key(warp_last_row);
-    const int unmasked_end = tile_.last_key(warp_row_) + 1;
+    const typename Softmax::CommonKeys common_keys(tile_, warp_row_, warp_last_row);
     for (int step = tile_.first_step; step < tile_.end_step; ++step) {
       wait_for_copy_groups<kStages - 2>();
       // This step's stage is now full, and every warp has left the previous step's.
@@ -79,11 +78,7 @@ class FlashAttention {
       const u32 keys = stage_address(step) + key_part_ * kWarpKeys * kRowBytes;
       Scores scores = {};
       multiply_keys(keys, scores);
-      score(scores);
-      if (first_key + kWarpKeys > unmasked_end || Mask::precedes(first_key, unmasked_begin)) {
-        mask(first_key, scores);
-      }
-      exponentiate(scores);
+      weigh(scores, first_key, !common_keys.hold(first_key, kWarpKeys));
       multiply_values(keys + kKeys * kRowBytes, scores);
     }
     finish();
@@ -92,31 +87,6 @@ class FlashAttention {
   /// Shared memory holds the queries, then the keys and the values of each stage.
   __device__ u32 stage_address(int step) const {
     return shared_ + (kRows + step % kStages * 2 * kKeys) * kRowBytes;
-  }
-
-  __device__ int lane_row(int band, int half) const {
-    return warp_row_ + band * 16 + half * 8 + lane_ / 4;
-  }
-
-  /// Rows past the tile's end become zero.
-  __device__ void fetch_queries() const {
-    const StridedRows& queries = tile_.params.queries;
-    for (int piece = threadIdx.x; piece < kRows * kRowPieces; piece += kThreads) {
-      const int row = piece / kRowPieces;
-      const int channel = piece % kRowPieces * 8;
-      const bool wanted = row < tile_.rows;
-      const T* const source = tile_.template head_in<T>(queries, wanted ? row : 0) + channel;
-      const int offset = row * kRowBytes + channel * 2;
-      if (queries.is_aligned()) {
-        copy_or_zero_async(shared_ + offset, source, wanted);
-      } else {
-#pragma unroll
-        for (int index = 0; index < 8; ++index) {
-          reinterpret_cast<T*>(dynamic_shared_memory() + offset)[index] =
-              wanted ? source[index] : T{};
-        }
-      }
-    }
   }
 
   /// Each warp copies a run of at most 16 keys, which therefore lie together in one page. Those
@@ -174,71 +144,29 @@ class FlashAttention {
         const Words words = load_matrices(keys + across_offset() + key * kRowBytes + channel * 2);
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
-          mma<T>(scores[band][key / 8], query[band], words[0], words[1]);
-          mma<T>(scores[band][key / 8 + 1], query[band], words[2], words[3]);
+          mma<T>(&scores[band][key / 2], query[band], words[0], words[1]);
+          mma<T>(&scores[band][key / 2 + 4], query[band], words[2], words[3]);
         }
       }
     }
   }
 
-  /// Calls `visit(column, element)` on what this lane has of one row of some 16 x 8 fragments.
-  /// Columns count from the lane's first, `2 * (lane % 4)`.
-  template <int kFragments, class Visit>
-  static __device__ void for_each_in_row(float (&fragments)[kFragments][4], int half, Visit visit) {
-#pragma unroll
-    for (int fragment = 0; fragment < kFragments; ++fragment) {
-      visit(fragment * 8, fragments[fragment][2 * half]);
-      visit(fragment * 8 + 1, fragments[fragment][2 * half + 1]);
-    }
-  }
-
-  /// Calls `visit(band, half)` on each of this lane's rows.
-  template <class Visit>
-  static __device__ void for_each_row(Visit visit) {
+  /// Turns dot products into weights.
+  __device__ void weigh(Scores& scores, int first_key, bool masks) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      visit(band, 0);
-      visit(band, 1);
+      Softmax::score(tile_, scores[band]);
     }
-  }
-
-  __device__ void score(Scores& products) const {
-    for_each_row([&](int band, int half) {
-      for_each_in_row(products[band], half,
-                      [&](int, float& product) { product = tile_.score(product); });
-    });
-  }
-
-  __device__ void mask(int first_key, Scores& scores) const {
-    const int lane_key = first_key + lane_ % 4 * 2;
-    for_each_row([&](int band, int half) {
-      const int first_column = tile_.first_key(lane_row(band, half)) - lane_key;
-      const int last_column = tile_.last_key(lane_row(band, half)) - lane_key;
-      for_each_in_row(scores[band], half, [&](int column, float& score) {
-        const bool seen = !Mask::precedes(column, first_column) && column <= last_column;
-        score = seen ? score : minus_infinity();
-      });
-    });
-  }
-
-  /// Turns scores into weights. The four lanes of a row agree on its largest exponent, but each
-  /// keeps its own part of the sum until the end.
-  __device__ void exponentiate(Scores& scores) {
-    const float scale = tile_.params.score.exponent_scale;
-    for_each_row([&](int band, int half) {
-      float largest = minus_infinity();
-      for_each_in_row(scores[band], half,
-                      [&](int, float score) { largest = fmaxf(largest, score); });
-      RunningSoftmax& softmax = softmax_[band][half];
-      const float factor = softmax.raise(reduce_lanes<4>(largest, Larger{}) * scale);
-      for_each_in_row(sums_[band], half, [&](int, float& sum) { sum *= factor; });
-
-      const float offset = softmax.offset();
-      for_each_in_row(scores[band], half, [&](int, float& score) {
-        score = fast_exp2(fmaf(score, scale, -offset));
-        softmax.sum += score;
-      });
-    });
+    if (masks) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        Softmax::mask(tile_, warp_row_ + band * 16, first_key, scores[band]);
+      }
+    }
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      Softmax::rescale(sums_[band], softmax_[band].exponentiate(tile_, scores[band]));
+    }
   }
 
   __device__ void multiply_values(u32 values, const Scores& weights) {
@@ -247,10 +175,7 @@ class FlashAttention {
       Words packed[kBands];
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        const float(&left)[4] = weights[band][key / 8];
-        const float(&right)[4] = weights[band][key / 8 + 1];
-        packed[band] = {pack_pair<T>(left[0], left[1]), pack_pair<T>(left[2], left[3]),
-                        pack_pair<T>(right[0], right[1]), pack_pair<T>(right[2], right[3])};
+        packed[band] = Softmax::template operand<T>(weights[band], key);
       }
 #pragma unroll
       for (int channel = 0; channel < kSize; channel += 16) {
@@ -258,8 +183,8 @@ class FlashAttention {
             load_matrices_transposed(values + downward_offset() + key * kRowBytes + channel * 2);
 #pragma unroll
         for (int band = 0; band < kBands; ++band) {
-          mma<T>(sums_[band][channel / 8], packed[band], words[0], words[1]);
-          mma<T>(sums_[band][channel / 8 + 1], packed[band], words[2], words[3]);
+          mma<T>(&sums_[band][channel / 2], packed[band], words[0], words[1]);
+          mma<T>(&sums_[band][channel / 2 + 4], packed[band], words[2], words[3]);
         }
       }
     }
@@ -269,18 +194,11 @@ class FlashAttention {
     // The results take the place of the operands. No copy is in flight: the last groups are empty.
     __syncthreads();
     const Partials<kRows, kSize> of_warps = {reinterpret_cast<float*>(dynamic_shared_memory())};
-    for_each_row([&](int band, int half) {
-      const int row = lane_row(band, half);
-      float* const channels = of_warps.sums(key_part_, row) + lane_ % 4 * 2;
-      for_each_in_row(sums_[band], half, [&](int column, float sum) { channels[column] = sum; });
-
-      RunningSoftmax softmax = softmax_[band][half];
-      softmax.sum = reduce_lanes<4>(softmax.sum, Sum{});
-      if (lane_ % 4 == 0) {
-        of_warps.softmax(key_part_, row) = softmax;
-      }
-    });
-    finish_tile<T, kThreads, kKeyWarps>(tile_, of_warps);
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      softmax_[band].deposit(sums_[band], of_warps, key_part_, warp_row_ + band * 16);
+    }
+    merge_and_finish_tile<T, kThreads, kKeyWarps>(tile_, of_warps);
   }
 
   const Tile& tile_;
@@ -290,8 +208,8 @@ class FlashAttention {
   const int key_part_ = warp_ % kKeyWarps;
   const int warp_row_ = warp_ / kKeyWarps * kShape.warp_rows;
 
-  float sums_[kBands][kSize / 8][4] = {};
-  RunningSoftmax softmax_[kBands][2];
+  float sums_[kBands][kSize / 2] = {};
+  Softmax softmax_[kBands];
 };
 
 }  // namespace narrowgauge::device

@@ -154,7 +154,7 @@ class FmaAttention {
         of_warps.softmax(0, warp_row_ + row) = softmax_[row];
       }
     }
-    finish_tile<T, kThreads, 1>(tile_, of_warps);
+    merge_and_finish_tile<T, kThreads, 1>(tile_, of_warps);
   }
 
   const Tile& tile_;

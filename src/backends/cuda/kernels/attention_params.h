@@ -1,6 +1,7 @@
 #pragma once
 
 #include "strided_rows.h"
+#include "tensor_map.h"
 
 namespace narrowgauge::device {
 
@@ -23,10 +24,11 @@ struct PagedBatch {
     return ((page * key_value_heads) << page_shift) + (token & ((1 << page_shift) - 1));
   }
 
-  /// Where a head of that slot starts among the keys or the values, in elements.
-  [[nodiscard]] i64 offset(i64 slot, int head) const {
-    return (slot + (i64{head} << page_shift)) * head_size;
-  }
+  /// A head of that slot, with the keys or the values seen as rows of one head each.
+  [[nodiscard]] i64 row(i64 slot, int head) const { return slot + (i64{head} << page_shift); }
+
+  /// Where that row starts, in elements.
+  [[nodiscard]] i64 offset(i64 slot, int head) const { return row(slot, head) * head_size; }
 };
 
 /// See `Rotation`.
@@ -90,6 +92,14 @@ struct AttentionParams {
   u32* counters;
 };
 
+/// Unless keys are split, the grid may have fewer blocks than there are tiles.
+struct WgmmaAttentionParams {
+  /// Both as `PagedBatch::row` sees them.
+  TensorMap keys;
+  TensorMap values;
+  AttentionParams attention;
+};
+
 /// The floats in a row of a partial result: the channels, the softmax's two numbers, and padding
 /// that spreads the rows over the banks of shared memory.
 constexpr int partial_row_floats(int channels) {
@@ -118,6 +128,44 @@ struct FlashShape {
     const int operands = (rows() + stages * 2 * keys) * row_bytes();
     const int results = key_warps * rows() * partial_row_floats(head_size) * 4;
     return operands > results ? operands : results;
+  }
+};
+
+/// The same for Hopper's kernel, whose operands are swizzled lines.
+struct WgmmaAttentionShape {
+  static constexpr int kRows = 128;
+  static constexpr int kStages = 2;
+  static constexpr int kRingBarrierBytes = kStages * 2 * 8;
+
+  int head_size;
+  int page_tokens;
+
+  /// Of a head, and the channels that they have room for.
+  [[nodiscard]] constexpr int lines() const {
+    return (2 * head_size + kLineBytes - 1) / kLineBytes;
+  }
+  [[nodiscard]] constexpr int channels() const { return lines() * kLineBytes / 2; }
+
+  /// Of a step: as many as registers and shared memory hold.
+  [[nodiscard]] constexpr int keys() const { return lines() <= 2 ? 128 : 64; }
+  /// Of one copy.
+  [[nodiscard]] constexpr int box_keys() const {
+    return page_tokens < keys() ? page_tokens : keys();
+  }
+
+  [[nodiscard]] constexpr int query_bytes() const { return kRows * lines() * kLineBytes; }
+  [[nodiscard]] constexpr int stage_bytes() const { return keys() * lines() * kLineBytes; }
+  [[nodiscard]] constexpr int query_stages() const { return lines() <= 3 ? 2 : 1; }
+
+  [[nodiscard]] constexpr int keys_offset() const { return query_stages() * query_bytes(); }
+  [[nodiscard]] constexpr int values_offset() const {
+    return keys_offset() + kStages * stage_bytes();
+  }
+  [[nodiscard]] constexpr int barriers_offset() const {
+    return values_offset() + kStages * stage_bytes();
+  }
+  [[nodiscard]] constexpr int shared_bytes() const {
+    return barriers_offset() + 3 * kRingBarrierBytes;
   }
 };
 

@@ -33,11 +33,12 @@ struct AttentionTile {
   int first_step;
   int end_step;
 
-  __device__ explicit AttentionTile(const AttentionParams& params) : params(params) {
+  __device__ explicit AttentionTile(const AttentionParams& params, u32 number = blockIdx.x)
+      : params(params) {
     const PagedBatch& batch = params.batch;
-    head = blockIdx.x % batch.key_value_heads;
+    head = number % batch.key_value_heads;
     // Late rows see the most keys, so they start first.
-    const int index = params.row_tiles - 1 - blockIdx.x / batch.key_value_heads;
+    const int index = params.row_tiles - 1 - number / batch.key_value_heads;
     const bool one_each = params.row_tiles == params.sequences;
     sequence = one_each ? index : sequence_of_tile(index);
     first_token = batch.first_token[sequence];
@@ -78,6 +79,11 @@ struct AttentionTile {
   /// Where a key starts in the cache, in elements. Its page must have a key that the tile `holds`.
   __device__ i64 cache_offset(int key) const {
     return params.batch.offset(params.batch.slot(sequence, key), head);
+  }
+
+  /// The same in heads, of which no card has room for 2^31.
+  __device__ int cache_row(int key) const {
+    return static_cast<int>(params.batch.row(params.batch.slot(sequence, key), head));
   }
 
  private:
@@ -183,37 +189,52 @@ __device__ inline void store_output(const Tile& tile, int row, int channel,
   }
 }
 
-/// Takes the `kParts` results that the block's warps have just put in shared memory to the output.
-template <class T, int kThreads, int kParts, class Tile, int kRows, int kChannels>
-__device__ inline void finish_tile(const Tile& tile, Partials<kRows, kChannels> of_warps) {
-  const auto for_each_quad = [&](auto visit) {
-    constexpr int kRowQuads = kChannels / 4;
-    for (int quad = threadIdx.x; quad < tile.rows * kRowQuads; quad += kThreads) {
-      visit(quad / kRowQuads, quad % kRowQuads * 4);
-    }
-  };
-  __syncthreads();
+/// Shares out a tile's rows, four channels at a time, and calls `visit(row, channel)`.
+template <int kThreads, int kChannels, class Tile, class Visit>
+__device__ inline void for_each_quad(const Tile& tile, Visit visit) {
+  constexpr int kRowQuads = kChannels / 4;
+  for (int quad = threadIdx.x; quad < tile.rows * kRowQuads; quad += kThreads) {
+    visit(quad / kRowQuads, quad % kRowQuads * 4);
+  }
+}
+
+/// Takes a block's results to the output. `results(take)` calls `take(row, channel, quad)` on this
+/// thread's share of them. A tile that is split must be its block's only one.
+template <class T, int kThreads, int kRows, int kChannels, class Tile, class Results>
+__device__ inline void finish_tile(const Tile& tile, Results results) {
   if (tile.splits == 1) {
-    for_each_quad([&](int row, int channel) {
-      store_output<T>(tile, row, channel, of_warps.template merged<kParts>(kParts, row, channel));
+    results([&](int row, int channel, const PartialQuad& quad) {
+      store_output<T>(tile, row, channel, quad);
     });
     return;
   }
 
-  const Partials<kRows, kChannels> of_blocks = {tile.params.partials +
-                                                blockIdx.x * gridDim.y * of_warps.kPartFloats};
-  for_each_quad([&](int row, int channel) {
-    const PartialQuad own = of_warps.template merged<kParts>(kParts, row, channel);
-    of_blocks.quad(blockIdx.y, row, channel) = own.sums;
+  using OfBlocks = Partials<kRows, kChannels>;
+  const OfBlocks of_blocks = {tile.params.partials +
+                              blockIdx.x * gridDim.y * OfBlocks::kPartFloats};
+  results([&](int row, int channel, const PartialQuad& quad) {
+    of_blocks.quad(blockIdx.y, row, channel) = quad.sums;
     if (channel == 0) {
-      of_blocks.softmax(blockIdx.y, row) = own.softmax;
+      of_blocks.softmax(blockIdx.y, row) = quad.softmax;
     }
   });
   if (arrives_last(tile.params.counters + blockIdx.x, tile.splits)) {
-    for_each_quad([&](int row, int channel) {
+    for_each_quad<kThreads, kChannels>(tile, [&](int row, int channel) {
       store_output<T>(tile, row, channel, of_blocks.template merged<8>(tile.splits, row, channel));
     });
   }
+}
+
+/// The same, for `kParts` results that the block's warps have just put in shared memory.
+template <class T, int kThreads, int kParts, class Tile, int kRows, int kChannels>
+__device__ inline void merge_and_finish_tile(const Tile& tile,
+                                             Partials<kRows, kChannels> of_warps) {
+  __syncthreads();
+  finish_tile<T, kThreads, kRows, kChannels>(tile, [&](auto take) {
+    for_each_quad<kThreads, kChannels>(tile, [&](int row, int channel) {
+      take(row, channel, of_warps.template merged<kParts>(kParts, row, channel));
+    });
+  });
 }
 
 }  // namespace narrowgauge::device

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "prologue_params.h"
+#include "tensor_map.h"
 
 // What the host passes to the matmul kernels.
 namespace narrowgauge::device {
@@ -62,10 +63,6 @@ struct TileGrid {
   u32 token_tiles;
   /// How many token tiles are worked on side by side.
   u32 band;
-};
-
-struct alignas(64) TensorMap {
-  u64 opaque[16];
 };
 
 struct TiledMatmulParams {

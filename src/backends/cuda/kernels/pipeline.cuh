@@ -1,7 +1,7 @@
 #pragma once
 
-#include "matmul_params.h"
 #include "memory.cuh"
+#include "tensor_map.h"
 #include "threads.cuh"
 
 // Barriers that pace copies into shared memory, and Hopper's bulk copies.
@@ -11,6 +11,11 @@ namespace narrowgauge::device {
 template <int kThreads>
 __device__ inline void synchronize_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// A barrier across one warp group. They use barriers 4 and up.
+__device__ inline void synchronize_group(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(4 + group), "n"(kGroupWarps * kWarpSize) : "memory");
 }
 
 /// Two warp groups that take turns, starting with group 0. They use barriers 2 and 3.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "async_copy.cuh"
+#include "matmul_params.h"
 #include "stages.cuh"
 
 // The warp group that fills the tiled matmul's ring. `for_each_job(work)` calls `work` on each of

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "integers.h"
+#include "tensor_map.h"
 
 // The one packed layout, shared by the packer on the host and every matmul kernel.
 //
@@ -16,9 +16,6 @@ namespace narrowgauge::device {
 constexpr int kStripChannels = 16;
 constexpr int kPanelStrips = 4;
 constexpr int kPanelChannels = kPanelStrips * kStripChannels;
-
-/// The span of the tensor cores' shared-memory swizzle.
-constexpr int kLineBytes = 128;
 
 /// How a strip's codes lie. All but `lines` are decoded in registers, and lie as [piece][lane][4
 /// words], a lane's words holding the registers of its A fragments in order.

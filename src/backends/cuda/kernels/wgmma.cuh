@@ -19,6 +19,10 @@ struct SharedOperand {
 
   __device__ SharedOperand advanced(u32 bytes) const { return {start + (bytes >> 4)}; }
 
+  /// For an operand whose lines run along its width: the bytes from one column of lines to the
+  /// next.
+  __device__ SharedOperand across(u32 bytes) const { return {start | bytes >> 4 << 16}; }
+
   __device__ u64 descriptor() const {
     constexpr u32 kEightLinesApart = 1024 >> 4;
     constexpr u32 kSwizzle128 = 1 << 30;
@@ -27,6 +31,11 @@ struct SharedOperand {
     return joined;
   }
 };
+
+/// Orders this thread's writes to shared memory before the products that follow a barrier.
+__device__ inline void show_to_tensor_cores() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 /// Orders earlier register writes before the products that follow.
 __device__ inline void wgmma_begin() {
@@ -57,6 +66,7 @@ __device__ inline void pin(T (&sums)[kCount]) {
 }
 
 /// `multiply<T>(sums, a, b, accumulate)`, with `a` in registers or in shared memory.
+/// `add_untransposed<T>(sums, a, b)` takes a 16-bit `b[16 x kTokens]` instead.
 template <int kTokens>
 struct Wgmma;
 
@@ -123,6 +133,12 @@ struct Wgmma;
     static __device__ void multiply(Accumulator<T> (&sums)[(n) / 2], SharedOperand a,             \
                                     SharedOperand b, bool accumulate) {                           \
       NG_ISSUE_FOR_TYPE(n, flag, a0, b_name, "0, 0", "l"(a.descriptor()))                         \
+    }                                                                                             \
+    template <class T>                                                                            \
+    static __device__ void add_untransposed(Accumulator<T> (&sums)[(n) / 2], const Words& a,      \
+                                            SharedOperand b, bool accumulate = true) {            \
+      NG_ISSUE_FOR_TYPE(n, flag, "{" a0 "," a1 "," a2 "," a3 "}", b_name, "1",                    \
+                        "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))                               \
     }                                                                                             \
   };
 

@@ -1,0 +1,181 @@
+#pragma once
+
+#include "async_copy.cuh"
+#include "attention_tile.cuh"
+#include "mma.cuh"
+
+namespace narrowgauge::device {
+
+/// The softmax of 16 rows of a tile, on sums as the tensor cores leave them: in fours, for each
+/// eight columns. A lane has two of the rows, one in each half, and two of every eight columns.
+template <class Tile>
+class Band {
+  using Mask = typename Tile::Mask;
+
+ public:
+  /// By which the earlier weights of a lane's two rows have shrunk.
+  using Factors = Vector<float, 2>;
+
+  /// The keys that every row from `first_row` to `last_row` sees, and that so need no mask.
+  struct CommonKeys {
+    int begin;
+    int end;
+
+    __device__ CommonKeys(const Tile& tile, int first_row, int last_row)
+        : begin(tile.first_key(last_row)), end(tile.last_key(first_row) + 1) {}
+
+    __device__ bool hold(int first_key, int keys) const {
+      return !Mask::precedes(first_key, begin) && first_key + keys <= end;
+    }
+  };
+
+  template <int kCount>
+  static __device__ void score(const Tile& tile, float (&products)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      products[i] = tile.score(products[i]);
+    }
+  }
+
+  template <int kCount>
+  static __device__ void mask(const Tile& tile, int first_row, int first_key,
+                              float (&scores)[kCount]) {
+    const int lane_key = first_key + lane_index() % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int first_column = tile.first_key(first_row + lane_row(half)) - lane_key;
+      const int last_column = tile.last_key(first_row + lane_row(half)) - lane_key;
+      for_each_in_row(scores, half, [&](int column, float& score) {
+        const bool seen = !Mask::precedes(column, first_column) && column <= last_column;
+        score = seen ? score : minus_infinity();
+      });
+    }
+  }
+
+  /// Turns scores into weights. The four lanes of a row agree on its largest exponent, but each
+  /// keeps its own part of the sum until the end.
+  template <int kCount>
+  __device__ Factors exponentiate(const Tile& tile, float (&scores)[kCount]) {
+    const float scale = tile.params.score.exponent_scale;
+    Factors factors;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float largest = minus_infinity();
+      for_each_in_row(scores, half, [&](int, float score) { largest = fmaxf(largest, score); });
+      RunningSoftmax& softmax = softmax_[half];
+      factors[half] = softmax.raise(reduce_lanes<4>(largest, Larger{}) * scale);
+
+      const float offset = softmax.offset();
+      for_each_in_row(scores, half, [&](int, float& score) {
+        score = fast_exp2(fmaf(score, scale, -offset));
+        softmax.sum += score;
+      });
+    }
+    return factors;
+  }
+
+  template <int kCount>
+  static __device__ void rescale(float (&sums)[kCount], Factors factors) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      for_each_in_row(sums, half, [&](int, float& sum) { sum *= factors[half]; });
+    }
+  }
+
+  /// The weights of 16 keys as a product's left operand, whose layout they already have.
+  template <class T, int kCount>
+  static __device__ Words operand(const float (&weights)[kCount], int first_key) {
+    const float* const eight = &weights[first_key / 2];
+    return {pack_pair<T>(eight[0], eight[1]), pack_pair<T>(eight[2], eight[3]),
+            pack_pair<T>(eight[4], eight[5]), pack_pair<T>(eight[6], eight[7])};
+  }
+
+  template <int kCount, class Results>
+  __device__ void deposit(float (&sums)[kCount], Results results, int part, int first_row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_row(half);
+      float* const channels = results.sums(part, row) + lane_index() % 4 * 2;
+      for_each_in_row(sums, half, [&](int column, float sum) { channels[column] = sum; });
+
+      const RunningSoftmax softmax = whole_softmax(half);
+      if (lane_index() % 4 == 0) {
+        results.softmax(part, row) = softmax;
+      }
+    }
+  }
+
+  /// Calls `take(row, channel, quad)` on those of the band's results that the tile has rows for.
+  /// Neighbouring lanes trade two channels of one eight for two of the next, to have four in a row.
+  template <int kCount, class Take>
+  __device__ void hand_over(const float (&sums)[kCount], const Tile& tile, int first_row,
+                            Take take) const {
+    const bool is_odd = lane_index() % 2;
+    const int first_channel = is_odd * 8 + lane_index() % 4 / 2 * 4;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_row(half);
+      PartialQuad quad = {.softmax = whole_softmax(half)};
+#pragma unroll
+      for (int first = 2 * half; first < kCount; first += 8) {
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const float received =
+              __shfl_xor_sync(kWholeWarp, is_odd ? sums[first + i] : sums[first + 4 + i], 1);
+          quad.sums[i] = is_odd ? received : sums[first + i];
+          quad.sums[2 + i] = is_odd ? sums[first + 4 + i] : received;
+        }
+        if (row < tile.rows) {
+          take(row, first / 8 * 16 + first_channel, quad);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ RunningSoftmax whole_softmax(int half) const {
+    return {softmax_[half].largest, reduce_lanes<4>(softmax_[half].sum, Sum{})};
+  }
+
+  static __device__ int lane_row(int half) {
+    return half * 8 + lane_index() / 4;
+  }
+
+  /// Calls `visit(column, element)` on what this lane has of one row. Columns count from the lane's
+  /// first, `2 * (lane % 4)`.
+  template <int kCount, class Visit>
+  static __device__ void for_each_in_row(float (&sums)[kCount], int half, Visit visit) {
+#pragma unroll
+    for (int first = 0; first < kCount; first += 4) {
+      visit(first * 2, sums[first + 2 * half]);
+      visit(first * 2 + 1, sums[first + 2 * half + 1]);
+    }
+  }
+
+  RunningSoftmax softmax_[2];
+};
+
+/// `kThreads` threads start to copy a tile's queries to shared memory. `place_of(row, piece)` says
+/// where to put each 16 bytes. Rows past the tile's end become zero.
+template <class T, int kRows, int kSize, int kThreads, class Tile, class PlaceOf>
+__device__ inline void fetch_queries(const Tile& tile, PlaceOf place_of) {
+  constexpr int kRowPieces = kSize / 8;
+  const StridedRows& queries = tile.params.queries;
+  for (int index = threadIdx.x % kThreads; index < kRows * kRowPieces; index += kThreads) {
+    const int row = index / kRowPieces;
+    const int piece = index % kRowPieces;
+    const bool wanted = row < tile.rows;
+    const T* const source = tile.template head_in<T>(queries, wanted ? row : 0) + piece * 8;
+    u8* const destination = place_of(row, piece);
+    if (queries.is_aligned()) {
+      copy_or_zero_async(shared_address(destination), source, wanted);
+    } else {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        reinterpret_cast<T*>(destination)[i] = wanted ? source[i] : T{};
+      }
+    }
+  }
+}
+
+}  // namespace narrowgauge::device

@@ -1,0 +1,190 @@
+#pragma once
+
+#include "attention_streams.cuh"
+
+namespace narrowgauge::device {
+
+/// Attention for many rows on Hopper. One warp group fetches, also ahead into the block's next
+/// tile, and two take 64 rows each.
+///
+/// The exponentials take half as long as the products, so they are hidden twice: a group works on
+/// one step's scores while the step before meets its values, and the groups take turns at the
+/// tensor cores.
+template <class Config>
+class WgmmaAttention {
+  using T = typename Config::Element;
+  using Streams = AttentionStreams<Config>;
+  using Tile = typename Streams::Tile;
+  using Softmax = Band<Tile>;
+
+  static constexpr int kKeys = Streams::kKeys;
+  static constexpr int kChannels = Streams::kChannels;
+  static constexpr int kGroupThreads = kGroupWarps * kWarpSize;
+  static constexpr int kConsumerWarps = 2 * kGroupWarps;
+  static constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+
+ public:
+  using Params = WgmmaAttentionParams;
+  static constexpr int kThreads = kConsumerThreads + kGroupThreads;
+  static constexpr int kBlocksPerSm = 1;
+
+  static __device__ void run(const Params& params) {
+    allow_next_kernel();
+    Streams streams;
+    streams.initialize(kConsumerWarps);
+    wait_for_previous_kernel();
+
+    const int warp = warp_index();
+    if (warp >= kConsumerWarps) {
+      shrink_registers_to<40>();
+      for_each_tile(params.attention,
+                    [&](const Tile& tile) { streams.fetch(params, tile, warp - kConsumerWarps); });
+    } else {
+      grow_registers_to<232>();
+      const Turns turns(warp / kGroupWarps);
+      for_each_tile(params.attention,
+                    [&](const Tile& tile) { WgmmaAttention(tile, streams, warp).attend(turns); });
+    }
+  }
+
+ private:
+  /// Tiles shorten as their numbers rise, so the blocks take them back and forth.
+  template <class Work>
+  static __device__ void for_each_tile(const AttentionParams& params, Work work) {
+    const u32 tiles = params.row_tiles * params.batch.key_value_heads;
+#pragma unroll 1
+    for (u32 round = 0; round * gridDim.x < tiles; ++round) {
+      const u32 place = round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+      if (const u32 number = round * gridDim.x + place; number < tiles) {
+        if (const Tile tile(params, number); !tile.is_idle()) {
+          work(tile);
+        }
+      }
+    }
+  }
+
+  __device__ WgmmaAttention(const Tile& tile, Streams& streams, int warp)
+      : tile_(tile),
+        streams_(streams),
+        group_(warp / kGroupWarps),
+        first_row_(warp * 16),
+        common_keys_(tile, first_row_, first_row_ + 15) {}
+
+  __device__ void attend(const Turns& turns) {
+    streams_.queries.wait_until_filled();
+    streams_.keys.wait_until_filled();
+    multiply_keys();
+    wgmma_wait<0>();
+    weigh(tile_.first_step);
+
+    // The loop ends with the exponentials. If the wait for the values' product came after them, the
+    // assembler would move it ahead of them.
+#pragma unroll 1
+    for (int step = tile_.first_step + 1; step < tile_.end_step; ++step) {
+      prepare_values(step - 1);
+      streams_.keys.wait_until_filled();
+      turns.take();
+      multiply_keys();
+      multiply_values();
+      turns.pass();
+      wgmma_wait<1>();
+      weigh(step);
+    }
+    streams_.queries.release_and_advance();
+
+    prepare_values(tile_.end_step - 1);
+    multiply_values();
+    finish_values();
+    finish_tile<T, kConsumerThreads, Streams::kRows, kChannels>(
+        tile_, [&](auto take) { softmax_.hand_over(sums_, tile_, first_row_, take); });
+  }
+
+  __device__ void multiply_keys() {
+    pin(scores_);
+    wgmma_begin();
+#pragma unroll
+    for (int byte = 0; byte < Config::kHeadSize * 2; byte += 32) {
+      const SharedOperand queries =
+          streams_.queries.operand(byte).advanced(group_ * 64 * kLineBytes);
+      Wgmma<kKeys>::template multiply<T>(scores_, queries, streams_.keys.operand(byte), byte > 0);
+    }
+    wgmma_commit();
+  }
+
+  /// Turns a step's finished dot products into weights.
+  __device__ void weigh(int step) {
+    pin(scores_);
+    streams_.keys.release_and_advance();
+    Softmax::score(tile_, scores_);
+    if (!common_keys_.hold(step * kKeys, kKeys)) {
+      Softmax::mask(tile_, first_row_, step * kKeys, scores_);
+    }
+    factors_ = softmax_.exponentiate(tile_, scores_);
+    pin(scores_);
+  }
+
+  /// Readies all that a step's product with the values needs, once the one before has ended.
+  __device__ void prepare_values(int step) {
+    wgmma_wait<0>();
+    pin(sums_);
+    if (step > tile_.first_step) {
+      streams_.values.release_and_advance();
+    }
+    Softmax::rescale(sums_, factors_);
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      weights_[key / 16] = Softmax::template operand<T>(scores_, key);
+      pin(weights_[key / 16].items);
+    }
+    pin(sums_);
+    streams_.values.wait_until_filled();
+    if (!tile_.holds(step * kKeys) || !tile_.holds(step * kKeys + kKeys - 1)) {
+      clear_other_values(step);
+    }
+  }
+
+  /// Values that the tile does not hold become zero: a weight of zero would not cancel a NaN. Each
+  /// group clears them all, so that neither waits for the other.
+  __device__ void clear_other_values(int step) const {
+    constexpr int kPieces = Streams::Cache::kStageBytes / sizeof(Words);
+    Words* const pieces = reinterpret_cast<Words*>(streams_.values.stage());
+    for (int piece = threadIdx.x % kGroupThreads; piece < kPieces; piece += kGroupThreads) {
+      if (!tile_.holds(step * kKeys + piece / 8 % kKeys)) {
+        pieces[piece] = {};
+      }
+    }
+    show_to_tensor_cores();
+    synchronize_group(group_);
+  }
+
+  __device__ void multiply_values() {
+    const SharedOperand values = streams_.values.operand(0).across(Streams::Cache::kColumnBytes);
+    wgmma_begin();
+#pragma unroll
+    for (int key = 0; key < kKeys; key += 16) {
+      Wgmma<kChannels>::template add_untransposed<T>(sums_, weights_[key / 16],
+                                                     values.advanced(key * kLineBytes));
+    }
+    wgmma_commit();
+  }
+
+  __device__ void finish_values() {
+    wgmma_wait<0>();
+    pin(sums_);
+    streams_.values.release_and_advance();
+  }
+
+  const Tile& tile_;
+  Streams& streams_;
+  const int group_;
+  const int first_row_;
+  const typename Softmax::CommonKeys common_keys_;
+
+  Softmax softmax_;
+  typename Softmax::Factors factors_;
+  float scores_[kKeys / 2];
+  Words weights_[kKeys / 16];
+  float sums_[kChannels / 2] = {};
+};
+
+}  // namespace narrowgauge::device
