@@ -227,7 +227,7 @@ class Verifier {
   };
 
   template <class Layer>
-  Tensor check(std::string name, Twins<Layer> layer, const Tensor& input, double noise) {
+  Tensor check(const std::string& name, Twins<Layer> layer, const Tensor& input, double noise) {
     if (!can_go_on()) {
       return input;
     }
@@ -238,7 +238,7 @@ class Verifier {
       // The noise may have made it overflow.
       error = kMargin * std::max(noise, std::isfinite(error) ? error : 0);
     }
-    record(std::move(name), tested_.run(layer.tested, input), expected, tolerances);
+    record(name, tested_.run(layer.tested, input), expected, tolerances);
     return expected.output;
   }
 
