@@ -9,20 +9,19 @@ namespace {
 using Family = families::Named<DecoderConfig (*)(const Json&)>;
 
 Family family_of(const Json& config) {
-  using namespace families;
   static constexpr auto kFamilies = std::to_array<Family>({
-      {"llama", read_llama},
-      {"mistral", read_mistral},
-      {"ministral", read_mistral},
-      {"qwen2", read_qwen2},
-      {"qwen3", read_qwen3},
-      {"phi3", read_phi3},
-      {"gemma2", read_gemma2},
-      {"gemma3_text", read_gemma3_text},
-      {"gemma3", read_gemma3},
-      {"gpt2", read_gpt2},
+      {"llama", families::read_llama},
+      {"mistral", families::read_mistral},
+      {"ministral", families::read_mistral},
+      {"qwen2", families::read_qwen2},
+      {"qwen3", families::read_qwen3},
+      {"phi3", families::read_phi3},
+      {"gemma2", families::read_gemma2},
+      {"gemma3_text", families::read_gemma3_text},
+      {"gemma3", families::read_gemma3},
+      {"gpt2", families::read_gpt2},
   });
-  return look_up(kFamilies, config["model_type"]);
+  return families::look_up(kFamilies, config["model_type"]);
 }
 
 }  // namespace
