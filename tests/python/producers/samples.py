@@ -39,8 +39,6 @@ class Sample:
     dequantized: transformers.PreTrainedModel
     # The same, rounding its activations as the checkpoint asks. None if it does not ask.
     fake_quantized: transformers.PreTrainedModel | None = None
-    # Allowed between weights, where the producer combines two scales in another order than we do.
-    roundings: int = 0
 
 
 def write_source(folder, dtype, **settings):
@@ -97,8 +95,7 @@ def check_values(sample, command):
     result = command("dequantize", sample.folder, "-o", output, "--dtype", "float32")
     assert result.returncode == 0, result.stderr
     ours, theirs = stored_tensors(output), sample.dequantized.state_dict()
-    tolerance = sample.roundings * torch.finfo(torch.float32).eps / 2
-    torch.testing.assert_close(ours, dict(theirs), rtol=tolerance, atol=0)
+    torch.testing.assert_close(ours, dict(theirs), rtol=0, atol=0)
 
 
 def check_weight_only_logits(sample):

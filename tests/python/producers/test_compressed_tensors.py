@@ -187,7 +187,6 @@ def write(name, folder, dtype=torch.bfloat16):
         folder / "model",
         dequantized,
         fake_quantized=fake_quantized(model, dequantized, config),
-        roundings=4 if unrounded else 0,
     )
 
 

@@ -40,7 +40,11 @@ CONFIGS = {
     "nvfp4": quantization.NVFP4_DEFAULT_CFG,
     "w4a16-nvfp4": quantization.W4A16_NVFP4_CFG,
     "nvfp4-awq": quantization.NVFP4_AWQ_LITE_CFG,
+    "w4a8-nvfp4-fp8": quantization.W4A8_NVFP4_FP8_CFG,
     "mxfp8": quantization.MXFP8_DEFAULT_CFG,
+    "mxfp4": quantization.MXFP4_DEFAULT_CFG,
+    "w4a16-mxfp4": quantization.MXFP4_MLP_WEIGHT_ONLY_CFG,
+    "w4a8-mxfp4-fp8": quantization.W4A8_MXFP4_FP8_CFG,
     "mixed-precision": extended(
         quantization.FP8_DEFAULT_CFG,
         [
@@ -62,12 +66,14 @@ def decode_int4(packed, scales):
 
 def decode(parts, shape):
     codes, scales = parts["weight"], parts["weight_scale"]
+    blocks = {-1: shape.numel() // scales.numel()}
     if scales.dtype == torch.float8_e4m3fn:
         return qtensor.NVFP4QTensor(shape, torch.float32, codes).dequantize(
-            scale=scales, double_scale=parts["weight_scale_2"], block_sizes={-1: 16}
+            scale=scales, double_scale=parts["weight_scale_2"], block_sizes=blocks
         )
     if scales.dtype == torch.uint8:
-        return qtensor.MXFP8QTensor(shape, torch.float32, codes).dequantize(scale=scales)
+        kind = qtensor.MXFP4QTensor if codes.dtype == torch.uint8 else qtensor.MXFP8QTensor
+        return kind(shape, torch.float32, codes).dequantize(scale=scales, block_sizes=blocks)
     if codes.dtype == torch.uint8:
         return decode_int4(codes, scales)
     kind = qtensor.INT8QTensor if codes.dtype == torch.int8 else qtensor.FP8QTensor
@@ -77,17 +83,22 @@ def decode(parts, shape):
     return tensor.dequantize(scale=scales.reshape(-1, 1))
 
 
-def round_blocks(x, block_size, amax, bits, *_, **__):
+def round_blocks(x, block_size, amax, bits, _exponent_bits, _scale_bits, scale_exponent_bits, *_):
     """Stands in for ModelOpt's CUDA kernel, with its own tensor classes."""
     if bits == 8:
         codes, scales = qtensor.MXFP8QTensor.quantize(x)
         return codes.dequantize(scale=scales)
+    if scale_exponent_bits == 8:
+        codes, scales = qtensor.MXFP4QTensor.quantize(x, block_size)
+        return codes.dequantize(scale=scales, block_sizes={-1: block_size})
     outer = amax.float().max() / (6 * 448)
     codes, scales, _ = qtensor.NVFP4QTensor.quantize(x, block_size, weights_scaling_factor_2=outer)
     return codes.dequantize(scale=scales, double_scale=outer, block_sizes={-1: block_size})
 
 
-tensor_quant.dynamic_block_quantize_op = round_blocks
+@pytest.fixture(autouse=True)
+def _without_cuda(monkeypatch):
+    monkeypatch.setattr(tensor_quant, "dynamic_block_quantize_op", round_blocks)
 
 
 def round_input(x, quantizer, multipliers):
@@ -125,7 +136,6 @@ def write(name, folder):
         folder / "model",
         dequantized,
         fake_quantized=samples.with_rounded_inputs(dequantized, roundings) if roundings else None,
-        roundings=4 if samples.modules_with("weight_scale_2", tensors) and "w4a8" not in name else 0,
     )
 
 
