@@ -6,6 +6,7 @@ list(TRANSFORM NARROWGAUGE_TEST_FOLDERS APPEND /*.cpp OUTPUT_VARIABLE test_patte
 
 # One executable, so that it can be carried to a machine with a GPU as a single file.
 file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS ${test_patterns})
+list(FILTER test_sources EXCLUDE REGEX "_fuzzer\\.cpp$")
 add_executable(narrowgauge_tests ${test_sources})
 target_include_directories(narrowgauge_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(narrowgauge_tests PRIVATE
@@ -33,3 +34,9 @@ endif()
 add_executable(example_linear "${PROJECT_SOURCE_DIR}/examples/linear.cpp")
 target_link_libraries(example_linear PRIVATE narrowgauge::narrowgauge)
 add_test(NAME example_linear COMMAND example_linear)
+
+# scripts/fuzz links and runs these. Compiling them here keeps them in step with the library.
+file(GLOB fuzzer_sources CONFIGURE_DEPENDS fuzz/*_fuzzer.cpp)
+add_library(fuzzers OBJECT ${fuzzer_sources})
+target_include_directories(fuzzers PRIVATE "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(fuzzers PRIVATE narrowgauge nlohmann_json::nlohmann_json)
