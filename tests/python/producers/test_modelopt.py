@@ -11,6 +11,7 @@ from modelopt.torch.export.quant_utils import pack_int4_in_uint8
 from modelopt.torch.quantization import qtensor, tensor_quant
 
 import oracles
+import rounding
 import samples
 
 
@@ -89,8 +90,8 @@ def round_blocks(x, block_size, amax, bits, _exponent_bits, _scale_bits, scale_e
         codes, scales = qtensor.MXFP8QTensor.quantize(x)
         return codes.dequantize(scale=scales)
     if scale_exponent_bits == 8:
-        codes, scales = qtensor.MXFP4QTensor.quantize(x, block_size)
-        return codes.dequantize(scale=scales, block_sizes={-1: block_size})
+        # Its MXFP4 class is for weights, and sends ties toward zero. Activations have many ties.
+        return torch.from_numpy(rounding.mx(x.float().numpy(), rounding.E2M1)).to(x.dtype)
     outer = amax.float().max() / (6 * 448)
     codes, scales, _ = qtensor.NVFP4QTensor.quantize(x, block_size, weights_scaling_factor_2=outer)
     return codes.dequantize(scale=scales, double_scale=outer, block_sizes={-1: block_size})
