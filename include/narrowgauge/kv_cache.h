@@ -37,6 +37,10 @@ class KvCache {
   /// Empties a sequence, so that its number can serve another.
   void release(std::int64_t sequence) { truncate(sequence, 0); }
 
+  /// Makes `destination` hold what `source` holds, in place of its own tokens. The two share their
+  /// pages, and a step copies a shared page before it writes to it.
+  void fork(std::int64_t source, std::int64_t destination);
+
   class Impl;
   /// For the library's own use.
   explicit KvCache(std::unique_ptr<Impl> impl);

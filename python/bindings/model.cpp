@@ -6,7 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "model/check_generation.h"
+#include "model/generation/check.h"
 #include "model/random_model.h"
 #include "model/verify.h"
 #include "narrowgauge/generation.h"
@@ -82,23 +82,33 @@ void bind_generation(nb::module_& module) {
       .def_rw("top_p", &GenerationOptions::top_p)
       .def_rw("seed", &GenerationOptions::seed)
       .def_rw("stop_tokens", &GenerationOptions::stop_tokens)
-      .def_rw("ignore_model_stop_tokens", &GenerationOptions::ignore_model_stop_tokens);
+      .def_rw("ignore_model_stop_tokens", &GenerationOptions::ignore_model_stop_tokens)
+      .def_rw("beams", &GenerationOptions::beams)
+      .def_rw("length_penalty", &GenerationOptions::length_penalty)
+      .def_rw("draft", &GenerationOptions::draft)
+      .def_rw("draft_tokens", &GenerationOptions::draft_tokens);
 
   module.def("check_generation_options", &check_generation_options);
   module.def("check_generation",
-             [](const ModelDescription& model, const Tokens& prompt,
-                const GenerationOptions& options) { check_generation(model, prompt, options); });
+             [](const ModelDescription& model, const std::vector<Tokens>& prompts,
+                const GenerationOptions& options) { check_generation(model, prompts, options); });
 
   nb::enum_<FinishReason>(module, "FinishReason")
       .value("stop_token", FinishReason::stop_token)
       .value("max_tokens", FinishReason::max_tokens)
       .value("context_full", FinishReason::context_full);
 
+  nb::class_<DraftCounts>(module, "DraftCounts")
+      .def_ro("proposed", &DraftCounts::proposed)
+      .def_ro("accepted", &DraftCounts::accepted);
+
   nb::class_<Generator>(module, "Generator")
-      .def(nb::init<const Model&, Context&, const Tokens&, const GenerationOptions&>(),
+      .def(nb::init<const Model&, Context&, const std::vector<Tokens>&, const GenerationOptions&>(),
            nb::keep_alive<1, 3>(), WithoutGil())
       .def("next", &Generator::next, WithoutGil())
-      .def_prop_ro("finish_reason", &Generator::finish_reason);
+      .def("poll", &Generator::poll, WithoutGil())
+      .def("finish_reason", &Generator::finish_reason)
+      .def("draft_counts", &Generator::draft_counts);
 }
 
 }  // namespace

@@ -370,10 +370,14 @@ class GenerationOptions:
     seed: int
     stop_tokens: list[int]
     ignore_model_stop_tokens: bool
+    beams: int
+    length_penalty: float
+    draft: Model | None
+    draft_tokens: int
 
 def check_generation_options(options: GenerationOptions, /) -> None: ...
 def check_generation(
-    model: ModelDescription, prompt: Sequence[int], options: GenerationOptions, /
+    model: ModelDescription, prompts: Sequence[Sequence[int]], options: GenerationOptions, /
 ) -> None: ...
 
 class FinishReason(enum.Enum):
@@ -381,12 +385,23 @@ class FinishReason(enum.Enum):
     max_tokens = 1
     context_full = 2
 
+class DraftCounts:
+    proposed: int
+    accepted: int
+
 class Generator:
-    finish_reason: FinishReason | None
     def __init__(
-        self, model: Model, context: Context, prompt: Sequence[int], options: GenerationOptions, /
+        self,
+        model: Model,
+        context: Context,
+        prompts: Sequence[Sequence[int]],
+        options: GenerationOptions,
+        /,
     ) -> None: ...
-    def next(self) -> int | None: ...
+    def next(self, prompt: int, /) -> int | None: ...
+    def poll(self, prompt: int, /) -> bool: ...
+    def finish_reason(self, prompt: int, /) -> FinishReason | None: ...
+    def draft_counts(self, prompt: int, /) -> DraftCounts: ...
 
 # Benchmarks
 

@@ -1,6 +1,7 @@
 """One run of a model, as it happens."""
 
 import dataclasses
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
@@ -18,19 +19,43 @@ class _Record:
     finish_reason: str | None = None
     prompt_seconds: float = 0.0
     generation_seconds: float = 0.0
+    proposed_tokens: int = 0
+    accepted_tokens: int = 0
 
 
-def _generate(generator: _core.Generator, record: _Record) -> Iterator[int]:
-    start = time.perf_counter()
-    token = generator.next()
-    first_token_time = time.perf_counter()
-    record.prompt_seconds = first_token_time - start
-    while token is not None:
-        record.tokens.append(token)
-        record.generation_seconds = time.perf_counter() - first_token_time
-        yield token
-        token = generator.next()
-    record.finish_reason = generator.finish_reason and generator.finish_reason.name
+class Run:
+    """The generator that the prompts of a batch share. Threads may each follow one of them."""
+
+    def __init__(self, generator: _core.Generator, seed: int) -> None:
+        self.seed = seed
+        self._generator = generator
+        self._lock = threading.Lock()
+        self._start: float | None = None
+        self._prompts_end: float | None = None
+
+    def tokens(self, prompt: int, record: _Record) -> Iterator[int]:
+        while record.finish_reason is None:
+            with self._lock:
+                token = self._poll(prompt, record)
+            if token is not None:
+                yield token
+
+    def _poll(self, prompt: int, record: _Record) -> int | None:
+        """One step at most, so that Python can notice Ctrl-C during a beam search."""
+        self._start = self._start or time.perf_counter()
+        has_answer = self._generator.poll(prompt)
+        self._prompts_end = self._prompts_end or time.perf_counter()
+        record.prompt_seconds = self._prompts_end - self._start
+        counts = self._generator.draft_counts(prompt)
+        record.proposed_tokens, record.accepted_tokens = counts.proposed, counts.accepted
+
+        token = self._generator.next(prompt) if has_answer else None
+        if token is not None:
+            record.tokens.append(token)
+            record.generation_seconds = time.perf_counter() - self._prompts_end
+        elif reason := self._generator.finish_reason(prompt):
+            record.finish_reason = reason.name
+        return token
 
 
 class Generation(Generic[Piece]):
@@ -38,15 +63,15 @@ class Generation(Generic[Piece]):
 
     def __init__(
         self,
-        generator: _core.Generator,
+        run: Run,
+        index: int,
         prompt: list[int],
-        seed: int,
         present: Callable[[Iterator[int]], Iterator[Piece]],
     ) -> None:
         self._prompt = prompt
-        self._seed = seed
+        self._seed = run.seed
         self._record = _Record()
-        self._pieces = present(_generate(generator, self._record))
+        self._pieces = present(run.tokens(index, self._record))
 
     def __iter__(self) -> Iterator[Piece]:
         return self
@@ -76,10 +101,20 @@ class Generation(Generic[Piece]):
 
     @property
     def prompt_seconds(self) -> float:
-        """The wall time to the first token. Kernels are compiled before it starts."""
+        """The wall time of the first step, which reads the prompts. Kernels are compiled before."""
         return self._record.prompt_seconds
 
     @property
     def generation_seconds(self) -> float:
-        """The wall time from the first token to the latest."""
+        """The wall time from then to the latest token."""
         return self._record.generation_seconds
+
+    @property
+    def proposed_tokens(self) -> int:
+        """How many tokens the draft has guessed."""
+        return self._record.proposed_tokens
+
+    @property
+    def accepted_tokens(self) -> int:
+        """How many of those the model has kept."""
+        return self._record.accepted_tokens

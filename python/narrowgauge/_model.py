@@ -15,7 +15,7 @@ import numpy.typing as npt
 from narrowgauge import _arrays, _core, _locate, _options, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
-from narrowgauge._request import Request, Text, text_request
+from narrowgauge._request import Request, Text, start, text_request
 from narrowgauge._scheme import Scheme
 
 if TYPE_CHECKING:
@@ -33,6 +33,10 @@ class GenerationKeywords(TypedDict, total=False):
     top_p: float
     seed: int | None
     stop_tokens: Iterable[int]
+    beams: int
+    length_penalty: float
+    draft: Model | None
+    draft_tokens: int
 
 
 class Model:
@@ -93,8 +97,7 @@ class Model:
     def generate(self, prompt: TokenIds, **options: Unpack[GenerationKeywords]) -> list[int]: ...
     def generate(self, prompt: Any, *, chat: bool = True, **options: Any) -> str | list[int]:
         """The whole of what `stream` yields: text for text or messages, ids for ids."""
-        pieces: list[Any] = list(self.stream(prompt, chat=chat, **options))
-        return "".join(pieces) if _is_text(prompt) else pieces
+        return _whole(prompt, self.stream(prompt, chat=chat, **options))
 
     @overload
     def stream(
@@ -116,17 +119,49 @@ class Model:
             top_p: Of those, samples among the likeliest that hold this much probability.
             seed: The same seed gives the same sample. By default a fresh one is drawn.
             stop_tokens: Token ids that end generation, besides the model's own.
+            beams: Above 1, searches with so many beams. The result comes all at the end.
+            length_penalty: Finished beams are ranked by log-probability over length to this power.
+            draft: A cheaper model with the same tokenizer, on the same device, whose guesses this
+                one checks several at a time. It changes the speed and not the tokens.
+            draft_tokens: The most that it guesses ahead; 4 by default.
         """
+        return self.stream_batch([prompt], chat=chat, **options)[0]
+
+    @overload
+    def generate_batch(
+        self, prompts: Iterable[Text], *, chat: bool = True, **options: Unpack[GenerationKeywords]
+    ) -> list[str]: ...
+    @overload
+    def generate_batch(
+        self, prompts: Iterable[TokenIds], **options: Unpack[GenerationKeywords]
+    ) -> list[list[int]]: ...
+    def generate_batch(self, prompts: Any, *, chat: bool = True, **options: Any) -> list[Any]:
+        """What `generate` gives for each prompt, from steps that they share."""
+        prompts = _prompt_list(prompts)
+        return list(map(_whole, prompts, self.stream_batch(prompts, chat=chat, **options)))
+
+    @overload
+    def stream_batch(
+        self, prompts: Iterable[Text], *, chat: bool = True, **options: Unpack[GenerationKeywords]
+    ) -> list[Generation[str]]: ...
+    @overload
+    def stream_batch(
+        self, prompts: Iterable[TokenIds], **options: Unpack[GenerationKeywords]
+    ) -> list[Generation[int]]: ...
+    def stream_batch(
+        self, prompts: Any, *, chat: bool = True, draft: object = None, **options: Any
+    ) -> list[Generation[Any]]:
+        """What `stream` gives for each prompt. Reading from any of them advances them all."""
+        prompts = _prompt_list(prompts)
         native = _options.generation_options(**options)
-        request: Request[Any]
-        if _is_text(prompt):
-            vocabulary = self.vocabulary_size
-            request = text_request(
-                prompt, native, chat=chat, tokenizer=self._tokenizer, vocabulary=vocabulary
-            )
-        else:
-            request = Request(_values.token_ids(prompt), native, iter)
-        return request.start(self._model, self._context())
+        if isinstance(draft, Model):
+            native.draft = draft._model
+        elif draft is not None:
+            raise InvalidArgument(f"draft must be a Model from load, but is {draft!r:.80}")
+        if len({_is_text(prompt) for prompt in prompts}) > 1:
+            raise InvalidArgument("a batch must be all text and messages, or all token ids")
+        requests = [self._request(prompt, native, chat) for prompt in prompts]
+        return start(requests, native, self._model, self._context()) if requests else []
 
     def __repr__(self) -> str:
         return f"Model({str(self._folder)!r}, device={self.device!r}, dtype={self.dtype!r})"
@@ -137,12 +172,31 @@ class Model:
 
         return Tokenizer(self._folder)
 
+    def _request(self, prompt: Any, options: _core.GenerationOptions, chat: bool) -> Request[Any]:
+        if not _is_text(prompt):
+            return Request(_values.token_ids(prompt), iter)
+        return text_request(
+            prompt, options, chat=chat, tokenizer=self._tokenizer, vocabulary=self.vocabulary_size
+        )
+
     def _token_ids(self, text: str | TokenIds) -> list[int]:
         return self.encode(text) if isinstance(text, str) else _values.token_ids(text)
 
     def _context(self) -> _core.Context:
         """Each run has its own, so that runs can overlap."""
         return _core.Context(self._model.description.device, self._threads)
+
+
+def _prompt_list(prompts: object) -> list[Any]:
+    if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+        raise InvalidArgument(
+            f"a batch must be a list of prompts, but is a {type(prompts).__name__}"
+        )
+    return list(prompts)
+
+
+def _whole(prompt: object, generation: Generation[Any]) -> str | list[int]:
+    return "".join(generation) if _is_text(prompt) else list(generation)
 
 
 def _is_text(prompt: object) -> bool:

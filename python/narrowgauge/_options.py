@@ -69,6 +69,9 @@ class GenerationOptions:
     top_p: float = 1.0
     seed: int | None = None
     stop_tokens: Iterable[int] = ()
+    beams: int = 1
+    length_penalty: float = 1.0
+    draft_tokens: int = 4
 
     def native(self) -> _core.GenerationOptions:
         options = _core.GenerationOptions()
@@ -80,6 +83,9 @@ class GenerationOptions:
             secrets.randbits(64) if self.seed is None else integer("seed", self.seed, UINT64)
         )
         options.stop_tokens = token_ids(self.stop_tokens)
+        options.beams = integer("beams", self.beams)
+        options.length_penalty = real("length_penalty", self.length_penalty)
+        options.draft_tokens = integer("draft_tokens", self.draft_tokens)
         return options
 
 
@@ -88,7 +94,7 @@ def generation_options(**keywords: Any) -> _core.GenerationOptions:
     known = [field.name for field in dataclasses.fields(GenerationOptions)]
     if unknown := [name for name in keywords if name not in known]:
         raise InvalidArgument(
-            f"unknown keyword {unknown[0]!r}; choose from chat, {', '.join(known)}"
+            f"unknown keyword {unknown[0]!r}; choose from chat, {', '.join(known)}, draft"
         )
     options = GenerationOptions(**keywords).native()
     _core.check_generation_options(options)

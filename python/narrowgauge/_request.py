@@ -1,4 +1,4 @@
-"""A prompt and its options as the library takes them. Making one needs no loaded model."""
+"""A prompt as the library takes it. Making one needs no loaded model."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Generic
 
 from narrowgauge import _core, _values
 from narrowgauge._errors import InvalidArgument
-from narrowgauge._generation import Generation, Piece
+from narrowgauge._generation import Generation, Piece, Run
 
 if TYPE_CHECKING:
     from narrowgauge._tokenizer import Tokenizer
@@ -20,12 +20,22 @@ Text = str | Sequence[Mapping[str, Any]]
 @dataclasses.dataclass(frozen=True)
 class Request(Generic[Piece]):
     prompt: list[int]
-    options: _core.GenerationOptions
     present: Callable[[Iterator[int]], Iterator[Piece]]
 
-    def start(self, model: _core.Model, context: _core.Context) -> Generation[Piece]:
-        generator = _core.Generator(model, context, self.prompt, self.options)
-        return Generation(generator, self.prompt, self.options.seed, self.present)
+
+def start(
+    requests: Sequence[Request[Piece]],
+    options: _core.GenerationOptions,
+    model: _core.Model,
+    context: _core.Context,
+) -> list[Generation[Piece]]:
+    """As one batch."""
+    prompts = [request.prompt for request in requests]
+    run = Run(_core.Generator(model, context, prompts, options), options.seed)
+    return [
+        Generation(run, index, request.prompt, request.present)
+        for index, request in enumerate(requests)
+    ]
 
 
 def text_request(
@@ -37,12 +47,13 @@ def text_request(
     vocabulary: int,
 ) -> Request[str]:
     """Adds the tokenizer's stop tokens to `options`."""
-    options.stop_tokens += [token for token in tokenizer.stop_tokens if token < vocabulary]
+    own_stops = (token for token in tokenizer.stop_tokens if token < vocabulary)
+    options.stop_tokens = list({*options.stop_tokens, *own_stops})
     if isinstance(prompt, str) and chat and tokenizer.chat_template is not None:
         prompt = [{"role": "user", "content": _values.text("a prompt", prompt)}]
     if isinstance(prompt, str):
         tokens = tokenizer.encode(prompt)
-        return Request(tokens, options, functools.partial(tokenizer.decode_stream, after=tokens))
+        return Request(tokens, functools.partial(tokenizer.decode_stream, after=tokens))
     if not chat:
         raise InvalidArgument("messages need the chat template, but chat is False")
-    return Request(tokenizer.encode_chat(prompt), options, tokenizer.decode_stream)
+    return Request(tokenizer.encode_chat(prompt), tokenizer.decode_stream)

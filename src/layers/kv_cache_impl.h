@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
+#include "narrowgauge/context.h"
 #include "narrowgauge/kv_cache.h"
 #include "ops/attention.h"
 
@@ -34,11 +36,18 @@ class KvCache::Impl {
   static constexpr std::int64_t kMaxTokens = std::int64_t{1} << 30;
   static constexpr std::int64_t kMaxSequences = std::int64_t{1} << 16;
 
+  /// A sequence's own page that stands in for a shared one, and has yet to get its contents.
+  struct PageCopy {
+    std::int32_t source;
+    std::int32_t destination;
+  };
+
   Impl(const CacheLayout& layout, const CacheOptions& options);
 
   [[nodiscard]] const CacheLayout& layout() const { return layout_; }
   [[nodiscard]] std::int64_t sequences() const { return std::ssize(sequences_); }
   [[nodiscard]] std::int64_t pages() const { return pages_; }
+  [[nodiscard]] std::int64_t free_pages() const { return std::ssize(free_pages_); }
   [[nodiscard]] std::int64_t bytes() const { return 2 * layout_.layers * pool_bytes(); }
   [[nodiscard]] CachePages layer(std::int64_t index) const;
 
@@ -53,11 +62,20 @@ class KvCache::Impl {
     sequences_[sequence].rope_length = length;
   }
 
-  /// Makes room for more tokens, or throws and changes nothing.
-  void extend(std::int64_t sequence, std::int64_t tokens);
+  /// Makes room for more tokens, or throws and changes nothing. If the first would go to a shared
+  /// page, the sequence gets another in its place.
+  std::optional<PageCopy> extend(std::int64_t sequence, std::int64_t tokens);
+
+  /// In every layer, in stream order.
+  void copy_page(Context& context, const PageCopy& copy) const;
+
+  /// Makes a sequence's last page the shared one again.
+  void abandon(std::int64_t sequence, const PageCopy& copy) noexcept;
 
   /// To a length that the sequence has reached.
   void shrink(std::int64_t sequence, std::int64_t length) noexcept;
+
+  void fork(std::int64_t source, std::int64_t destination);
 
  private:
   struct Sequence {
@@ -69,10 +87,16 @@ class KvCache::Impl {
   /// Of one layer's keys, or of its values.
   [[nodiscard]] std::int64_t pool_bytes() const;
 
+  void check_sequence(std::int64_t sequence) const;
+  [[nodiscard]] std::int32_t take_page() noexcept;
+  void give_back(std::int32_t page) noexcept;
+
   CacheLayout layout_;
   std::int64_t pages_ = 0;
   std::shared_ptr<void> memory_;
   std::vector<Sequence> sequences_;
+  /// For each page, how many sequences hold it.
+  std::vector<std::int32_t> holders_;
   /// Taken from the back. Its capacity is always `pages_`, so giving pages back cannot fail.
   std::vector<std::int32_t> free_pages_;
 };
@@ -86,6 +110,8 @@ class CacheTransaction {
   ~CacheTransaction();
 
   void extend(std::int64_t sequence, std::int64_t tokens, std::int64_t rope_length);
+  /// Fills the pages that stand in for shared ones. It must come before anything is written.
+  void copy_pages(Context& context);
   void commit() { undo_.clear(); }
 
  private:
@@ -93,6 +119,7 @@ class CacheTransaction {
     std::int64_t sequence;
     std::int64_t length;
     std::int64_t rope_length;
+    std::optional<KvCache::Impl::PageCopy> pending_copy = {};
   };
 
   KvCache::Impl& cache_;

@@ -37,6 +37,17 @@ std::vector<std::int64_t> rope_switches(const std::vector<BlockPlan>& blocks) {
   return {lengths.begin(), lengths.end()};
 }
 
+std::int64_t steady_rope_length(const std::vector<BlockPlan>& blocks) {
+  std::int64_t length = INT64_MAX;
+  for (const BlockPlan& block : blocks) {
+    const std::optional<Rope>& rope = block.attention.rope;
+    if (const auto* rule = rope ? std::get_if<Rope::Dynamic>(&rope->scaling) : nullptr) {
+      length = std::min(length, rule->original_context);
+    }
+  }
+  return length;
+}
+
 std::optional<HeadNormWeights> read_head_norm(const BlockPlan& plan, const WeightSource& source) {
   if (!plan.query_norm || !plan.key_norm) {
     return std::nullopt;
@@ -106,6 +117,7 @@ Model build_model(const DecoderPlan& plan, const WeightSource& source, const Loa
       .distinct_blocks = distinct_blocks(plan.blocks),
       .head = std::move(head),
       .rope_switches = rope_switches(plan.blocks),
+      .steady_rope_length = steady_rope_length(plan.blocks),
   }));
 }
 

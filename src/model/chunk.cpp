@@ -31,6 +31,8 @@ struct Offsets {
   std::int64_t end;
 };
 
+}  // namespace
+
 BatchShape shape_of(const Chunk& chunk) {
   BatchShape shape = {.sequences = std::ssize(chunk)};
   for (const Run& run : chunk) {
@@ -41,8 +43,6 @@ BatchShape shape_of(const Chunk& chunk) {
   }
   return shape;
 }
-
-}  // namespace
 
 std::int64_t rope_length(const Batch::Sequence& sequence, const KvCache::Impl& cache) {
   return std::max(sequence.planned_length,

@@ -23,6 +23,8 @@ struct Run {
 /// The part of a batch that goes through the layers together.
 using Chunk = std::vector<Run>;
 
+[[nodiscard]] BatchShape shape_of(const Chunk& chunk);
+
 /// The length for which a sequence's new tokens are rotated. The cache does not hold them yet.
 [[nodiscard]] std::int64_t rope_length(const Batch::Sequence& sequence, const KvCache::Impl& cache);
 

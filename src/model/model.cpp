@@ -92,15 +92,42 @@ std::optional<std::int64_t> Model::Impl::rope_switch_between(std::int64_t first,
   return found != rope_switches.end() ? std::optional(*found) : std::nullopt;
 }
 
-void prepare_sequence(const Model::Impl& model, Preparation& preparation,
-                      std::int64_t prompt_tokens, std::int64_t max_length) {
-  const std::int64_t first_chunk = std::min(prompt_tokens, chunk_tokens(model.description.device));
-  const std::int64_t last_chunk = (prompt_tokens - 1) % first_chunk + 1;
-  for (const std::int64_t tokens : {first_chunk, last_chunk, std::int64_t{1}}) {
-    Pass::prepare_blocks(
-        model, preparation,
-        {.sequences = 1, .tokens = tokens, .max_new_tokens = tokens, .max_keys = max_length});
-    Pass::prepare_head(model, preparation, {.count = 1, .gathered = tokens > 1});
+void prepare_steps(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
+                   const StepLimits& limits) {
+  const BatchShape largest = largest_chunk(model.description, cache.impl(), limits);
+  Pass::prepare_blocks(model, preparation, largest);
+  for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
+    // Attention depends on how the tokens are shared out, so both extremes are added.
+    BatchShape concentrated = largest;
+    concentrated.tokens = tokens;
+    concentrated.max_new_tokens = std::min(tokens, largest.max_new_tokens);
+    concentrated.sequences = ceil_div(tokens, concentrated.max_new_tokens);
+    Pass::prepare_blocks(model, preparation, concentrated);
+
+    BatchShape spread = concentrated;
+    spread.sequences = std::min(tokens, largest.sequences);
+    spread.max_new_tokens = ceil_div(tokens, spread.sequences);
+    if (spread != concentrated) {
+      Pass::prepare_blocks(model, preparation, spread);
+    }
+
+    if (tokens <= largest.sequences) {
+      Pass::prepare_head(model, preparation, {.count = tokens, .gathered = true});
+    }
+    if (tokens <= largest.sequences || limits.logits == LogitRows::all) {
+      Pass::prepare_head(model, preparation, {.count = tokens});
+    }
+  }
+}
+
+void prepare_prompts(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
+                     const Batch& batch) {
+  for (const Chunk& chunk : split_batch(batch, cache.impl(), chunk_tokens(cache.device()))) {
+    const BatchShape shape = shape_of(chunk);
+    Pass::prepare_blocks(model, preparation, shape);
+    if (const std::int64_t rows = std::ranges::count(chunk, true, &Run::is_last); rows > 0) {
+      Pass::prepare_head(model, preparation, {.count = rows, .gathered = rows != shape.tokens});
+    }
   }
 }
 
@@ -145,33 +172,8 @@ void Model::step(Context& context, const Batch& batch, KvCache& cache, const Ten
 void Model::prepare(Context& context, const KvCache& cache, const StepLimits& limits) const {
   check_companions("prepare", *impl_, context, cache);
   require(limits.tokens >= 1, "prepare: tokens must be at least 1, but is ", limits.tokens);
-  const Impl& model = *impl_;
-  const BatchShape largest = largest_chunk(description(), cache.impl(), limits);
-
   Preparation preparation(context.impl().hardware());
-  Pass::prepare_blocks(model, preparation, largest);
-  for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
-    // Attention depends on how the tokens are shared out, so both extremes are added.
-    BatchShape concentrated = largest;
-    concentrated.tokens = tokens;
-    concentrated.max_new_tokens = std::min(tokens, largest.max_new_tokens);
-    concentrated.sequences = ceil_div(tokens, concentrated.max_new_tokens);
-    Pass::prepare_blocks(model, preparation, concentrated);
-
-    BatchShape spread = concentrated;
-    spread.sequences = std::min(tokens, largest.sequences);
-    spread.max_new_tokens = ceil_div(tokens, spread.sequences);
-    if (spread != concentrated) {
-      Pass::prepare_blocks(model, preparation, spread);
-    }
-
-    if (tokens <= largest.sequences) {
-      Pass::prepare_head(model, preparation, {.count = tokens, .gathered = true});
-    }
-    if (tokens <= largest.sequences || limits.logits == LogitRows::all) {
-      Pass::prepare_head(model, preparation, {.count = tokens});
-    }
-  }
+  prepare_steps(*impl_, preparation, cache, limits);
   preparation.finish(context);
 }
 

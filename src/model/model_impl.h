@@ -43,16 +43,22 @@ struct Model::Impl {
   /// The lengths beyond which a layer rotates by another table, so that keys from before are of no
   /// use after.
   std::vector<std::int64_t> rope_switches;
+  /// Beyond this length dynamic RoPE rotates each step by a table of its own.
+  std::int64_t steady_rope_length = 0;
 
-  /// Such a length that lies between these two, if there is one.
+  /// A switch that lies between these two, if there is one.
   [[nodiscard]] std::optional<std::int64_t> rope_switch_between(std::int64_t first,
                                                                 std::int64_t second) const;
 };
 
-/// Adds the steps of one sequence: its prompt, and then single tokens up to `max_length`. That is
-/// far less to compile, and to look through, than every step of up to the prompt's size.
-void prepare_sequence(const Model::Impl& model, Preparation& preparation,
-                      std::int64_t prompt_tokens, std::int64_t max_length);
+/// Adds every step within `limits`.
+void prepare_steps(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
+                   const StepLimits& limits);
+
+/// Adds the one step that gives the last logits of this batch. For prompts that is far less to
+/// compile, and to look through, than every step of up to their size.
+void prepare_prompts(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
+                     const Batch& batch);
 
 void check_context(std::string_view operation, const ModelDescription& model,
                    const Context& context);

@@ -50,6 +50,7 @@ void Pass::for_each(const ModelDescription& model, Context& context, const Batch
       transaction.extend(sequence.index, std::ssize(sequence.tokens), rope_length(sequence, cache));
     }
   }
+  transaction.copy_pages(context);
   for (const Chunk& chunk : chunks) {
     visit(Pass(model, context, chunk, cache));
   }

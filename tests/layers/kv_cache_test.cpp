@@ -59,6 +59,37 @@ TEST(KvCache, UndoesATransactionThatIsNotCommitted) {
   EXPECT_EQ(cache.impl().pages_of(0).size(), 1U);
 }
 
+TEST(KvCache, SharesPagesUntilOneIsWritten) {
+  KvCache cache = make_cache({.tokens = 192, .sequences = 3});
+  KvCache::Impl& pool = cache.impl();
+  const auto used = [&] { return pool.pages() - pool.free_pages(); };
+  pool.extend(0, 130);
+  pool.extend(1, 10);
+  cache.fork(0, 1);
+  cache.fork(0, 2);
+  cache.fork(2, 2);
+  EXPECT_EQ(cache.length(1), 130);
+  EXPECT_EQ(used(), 3);
+
+  {
+    CacheTransaction transaction(pool);
+    transaction.extend(0, 1, 131);
+    transaction.extend(1, 1, 131);
+    EXPECT_EQ(used(), 5);
+    EXPECT_REFUSED(transaction.extend(2, 64, 194), "full");
+  }
+  EXPECT_EQ(used(), 3);
+
+  EXPECT_TRUE(pool.extend(0, 1));
+  EXPECT_TRUE(pool.extend(1, 1));
+  EXPECT_FALSE(pool.extend(2, 1));
+  cache.release(0);
+  cache.release(1);
+  EXPECT_EQ(used(), 3);
+  cache.release(2);
+  EXPECT_EQ(used(), 0);
+}
+
 TEST(KvCache, AlignsEveryPool) {
   const KvCache cache = make_cache({.tokens = 1});
   for (int layer = 0; layer < 3; ++layer) {
@@ -76,6 +107,8 @@ TEST(KvCache, RefusesBadArguments) {
   KvCache cache = make_cache({.tokens = 1, .sequences = 2});
   EXPECT_REFUSED(cache.length(2), "from 0 to 1, but is 2");
   EXPECT_REFUSED(cache.release(-1), "from 0 to 1, but is -1");
+  EXPECT_REFUSED(cache.fork(2, 0), "from 0 to 1, but is 2");
+  EXPECT_REFUSED(cache.fork(0, 3), "from 0 to 1, but is 3");
   EXPECT_REFUSED(cache.truncate(0, 1), "holds 0 tokens");
 }
 

@@ -1,5 +1,10 @@
+#include <random>
+
 #include "formats/numbers.h"
+#include "layers/context_impl.h"
+#include "layers/kv_cache_impl.h"
 #include "model/tiny_checkpoint.h"
+#include "narrowgauge/error.h"
 #include "support/data.h"
 #include "support/devices.h"
 #include "support/expect.h"
@@ -235,6 +240,64 @@ TEST_P(Step, NeighboursAndPageOrderDoNotMatter) {
 
   EXPECT_LT(relative_error(row_of(logits, 0), row_of(logits_of(model, second), 65)), kReordering);
   EXPECT_LT(relative_error(row_of(logits, 1), row_of(logits_of(model, first), 129)), kReordering);
+}
+
+/// Makes every slot NaN.
+void poison(Context& context, const KvCache& cache) {
+  const std::span memory(cache.impl().layer(0).keys, cache.bytes());
+  context.impl().runtime().fill(memory, std::byte{0xFF}, context.impl().stream());
+}
+
+TEST_P(Step, AnyScheduleOnATightCacheEqualsEachTextAlone) {
+  constexpr std::int64_t kSequences = 4;
+  const Model model = load();
+  Context context(GetParam());
+  KvCache cache = model.make_cache({.tokens = 256, .sequences = kSequences});
+  poison(context, cache);
+  std::vector<Tokens> texts(kSequences);
+  std::mt19937 random(5);  // NOLINT(cert-msc32-c, cert-msc51-cpp)
+  const auto below = [&](std::int64_t end) { return static_cast<std::int64_t>(random() % end); };
+
+  int refusals = 0;
+  for (int round = 0; round < 30; ++round) {
+    SCOPED_TRACE(round);
+    const std::int64_t changed = below(kSequences);
+    const std::int64_t source = below(kSequences);
+    cache.fork(source, changed);
+    texts[changed] = texts[source];
+    if (below(2) == 0) {
+      texts[changed].resize(below(cache.length(changed) + 1));
+      cache.truncate(changed, std::ssize(texts[changed]));
+    }
+
+    const Tokens few = random_tokens(1 + below(3), round);
+    const Tokens many = random_tokens(1 + below(90), 100 + round);
+    const std::int64_t neighbour = (changed + 1 + below(kSequences - 1)) % kSequences;
+    const Batch batch = {.sequences = {{changed, few}, {neighbour, many}}};
+    try {
+      const Tensor logits = step(model, context, batch, cache);
+      for (const std::int64_t row : {0, 1}) {
+        const Batch::Sequence& sequence = batch.sequences[row];
+        Tokens& text = texts[sequence.index];
+        text.insert(text.end(), sequence.tokens.begin(), sequence.tokens.end());
+        const Tensor alone = row_of(logits_of(model, text), std::ssize(text) - 1);
+        EXPECT_LT(relative_error(row_of(logits, row), alone), kReordering);
+      }
+    } catch (const InvalidArgument& error) {
+      EXPECT_TRUE(std::string_view(error.what()).starts_with("cache: it is full")) << error.what();
+      ++refusals;
+    }
+    for (std::int64_t index = 0; index < kSequences; ++index) {
+      ASSERT_EQ(cache.length(index), std::ssize(texts[index]));
+    }
+  }
+  EXPECT_GT(refusals, 0);
+  EXPECT_LT(refusals, 15);
+
+  for (std::int64_t index = 0; index < kSequences; ++index) {
+    cache.release(index);
+  }
+  EXPECT_EQ(cache.impl().free_pages(), cache.impl().pages());
 }
 
 TEST_P(Step, ARefusedStepLeavesTheCacheAsItWas) {

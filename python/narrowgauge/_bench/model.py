@@ -8,8 +8,7 @@ import numpy as np
 
 from narrowgauge import _core
 from narrowgauge._errors import InvalidArgument
-from narrowgauge._generation import Generation
-from narrowgauge._request import Request
+from narrowgauge._request import Request, start
 
 _MAX_READ_BYTES = 1 << 30
 
@@ -53,7 +52,8 @@ def measure_model(model: _core.Model, context: _core.Context, workload: Workload
     options.ignore_model_stop_tokens = True
 
     def run() -> tuple[float, float]:
-        generation: Generation[int] = Request(workload.prompt, options, iter).start(model, context)
+        request: Request[int] = Request(workload.prompt, iter)
+        (generation,) = start([request], options, model, context)
         list(generation)
         return generation.prompt_seconds, generation.generation_seconds
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "narrowgauge/generation.h"
 
@@ -11,8 +12,9 @@ namespace narrowgauge {
 /// The rules that hold for any model.
 void check_generation_options(const GenerationOptions& options);
 
-/// Those, and the rules that depend on the vocabulary and the context.
-void check_generation(const ModelDescription& model, std::span<const std::int32_t> prompt,
+/// Those, and the rules that depend on the device, the vocabulary and the context.
+void check_generation(const ModelDescription& model,
+                      std::span<const std::vector<std::int32_t>> prompts,
                       const GenerationOptions& options);
 
 }  // namespace narrowgauge
