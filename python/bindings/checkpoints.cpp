@@ -4,6 +4,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <tuple>
+
 #include "bindings.h"
 #include "checkpoint/plain_tensors.h"
 #include "model/describe_checkpoint.h"
@@ -36,6 +38,10 @@ void bind_checkpoints(nb::module_& module) {
 
   module.def("describe_checkpoint", &describe_checkpoint, WithoutGil());
   module.def("describe_configs", &describe_configs, WithoutGil());
+  module.def(
+      "check_quantization",
+      [](const std::filesystem::path& folder) { std::ignore = declared_reader(folder); },
+      WithoutGil());
   module.def("write_plain_tensors", &write_plain_tensors, WithoutGil());
 }
 

@@ -13,7 +13,12 @@ from narrowgauge._files import read_json_object
 
 _CONFIG = "config.json"
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
-_QUANTIZATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_OUTDATED_FILES = (
+    "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    "adapter_config.json",
+)
 # Tokenizers, templates, licences, and the code that other loaders need for a custom architecture.
 _COPIED_SUFFIXES = (".json", ".jinja", ".model", ".tiktoken", ".txt", ".py")
 
@@ -53,7 +58,7 @@ def _staging(output: Path) -> Iterator[Path]:
 
 
 def _is_companion(path: Path) -> bool:
-    if path.name in (_CONFIG, *_QUANTIZATION_FILES) or path.name.endswith(".index.json"):
+    if path.name in (_CONFIG, *_OUTDATED_FILES) or path.name.endswith(".index.json"):
         return False
     is_notice = path.name.upper().startswith(("LICENSE", "NOTICE"))
     return path.is_file() and (path.suffix in _COPIED_SUFFIXES or is_notice)

@@ -59,11 +59,13 @@ def _download(name: str, revision: str | None, purpose: Purpose) -> Path:
             name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress
         )
     )
-    obstacle = _core.describe_configs(folder).architecture_obstacle
-    if not obstacle or purpose == "convert":
-        _download_weights(name, folder)
-    elif purpose != "inspect":
+    if purpose == "convert":
+        _core.check_quantization(folder)
+    elif obstacle := _core.describe_configs(folder).architecture_obstacle:
+        if purpose == "inspect":
+            return folder
         raise CheckpointError(obstacle)
+    _download_weights(name, folder)
     return folder
 
 

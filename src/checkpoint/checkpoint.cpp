@@ -55,6 +55,10 @@ Checkpoint::Checkpoint(const fs::path& folder) : reader_(declared_reader(folder)
   if (!reader_) {
     reader_ = undeclared_reader(files_);
   }
+  // transformers applies it unasked.
+  if (const fs::path adapter = folder / "adapter_config.json"; is_listed(adapter)) {
+    warnings_.push_back(adapter.native() + ": the adapter is not applied, unless it was merged");
+  }
 }
 
 bool Checkpoint::contains(const std::string& name) const {
@@ -131,12 +135,19 @@ std::set<std::string> Checkpoint::quantized_modules() const {
 }
 
 StoredWeight Checkpoint::weight(const WeightRequest& request) const {
-  if (is_quantized(request.module)) {
-    ModuleReading module(files_, request);
-    reader_->read(module);
-    return module.finish();
-  }
+  StoredWeight weight =
+      is_quantized(request.module) ? quantized_weight(request) : float_weight(request);
+  weight.warnings.insert(weight.warnings.end(), warnings_.begin(), warnings_.end());
+  return weight;
+}
 
+StoredWeight Checkpoint::quantized_weight(const WeightRequest& request) const {
+  ModuleReading module(files_, request);
+  reader_->read(module);
+  return module.finish();
+}
+
+StoredWeight Checkpoint::float_weight(const WeightRequest& request) const {
   const std::string name = request.module + ".weight";
   for (const std::string& codes : {request.module + ".qweight", name + "_packed"}) {
     require<CheckpointError>(contains(name) || !contains(codes), locate(codes),
@@ -148,6 +159,11 @@ StoredWeight Checkpoint::weight(const WeightRequest& request) const {
   }
   StoredWeight weight = WeightSource::weight(request);
   weight.file = files_.at(name).file;
+  if (reader_ && reader_->simulates(request)) {
+    weight.warnings.emplace_back(
+        "the config quantizes modules that are stored as floats; their weights and activations "
+        "stay unquantized");
+  }
   return weight;
 }
 

@@ -44,9 +44,14 @@ class Checkpoint final : public WeightSource {
   [[nodiscard]] std::set<std::string> quantized_modules() const;
 
  private:
+  [[nodiscard]] StoredWeight quantized_weight(const WeightRequest& request) const;
+  [[nodiscard]] StoredWeight float_weight(const WeightRequest& request) const;
+
   /// Null for a float checkpoint.
   std::unique_ptr<const Reader> reader_;
   TensorFiles files_;
+  /// About the folder as a whole, and so about each of its weights.
+  std::vector<std::string> warnings_;
 };
 
 }  // namespace narrowgauge

@@ -57,8 +57,7 @@ const StoredTensor& ModuleReading::peek(std::string_view suffix) const {
   return files_.at(name() + std::string(suffix));
 }
 
-const StoredTensor& ModuleReading::take_typed(std::string_view suffix, Types types) {
-  const StoredTensor& stored = peek(suffix);
+const StoredTensor& ModuleReading::take_typed(const StoredTensor& stored, Types types) {
   if (std::ranges::count(types, stored.dtype) == 0) {
     throw CheckpointError(concat(locate(stored), " is ", stored.type_name,
                                  ", but the quantization config implies ",
@@ -69,7 +68,12 @@ const StoredTensor& ModuleReading::take_typed(std::string_view suffix, Types typ
 }
 
 const StoredTensor& ModuleReading::take(std::string_view suffix, Types types, const Shape& shape) {
-  const StoredTensor& stored = take_typed(suffix, types);
+  return take(peek(suffix), types, shape);
+}
+
+const StoredTensor& ModuleReading::take(const StoredTensor& stored, Types types,
+                                        const Shape& shape) {
+  take_typed(stored, types);
   if (squeezed(stored.shape) != squeezed(shape)) {
     const std::string codes =
         codes_ ? concat(" for \"", codes_->name, "\" of shape ", codes_->shape) : "";
@@ -81,7 +85,7 @@ const StoredTensor& ModuleReading::take(std::string_view suffix, Types types, co
 
 const StoredTensor& ModuleReading::take_any(std::string_view suffix, Types types,
                                             std::size_t axes) {
-  const StoredTensor& stored = take_typed(suffix, types);
+  const StoredTensor& stored = take_typed(peek(suffix), types);
   const auto is_sane = [](std::int64_t extent) { return 1 <= extent && extent <= kMaxExtent; };
   if (stored.shape.size() != axes || !std::ranges::all_of(stored.shape, is_sane)) {
     throw CheckpointError(concat(locate(stored), " must have ", axes,
@@ -184,9 +188,8 @@ void ModuleReading::take_groups(std::string_view suffix) {
   }
 }
 
-void ModuleReading::take_multipliers(std::string_view suffix) {
-  weight_.input.multipliers =
-      load_factors(take(suffix, kFloatTypes, {k()}), k(), ScaleSense::multiplies);
+void ModuleReading::take_multipliers(const StoredTensor& stored, ScaleSense sense) {
+  weight_.input.multipliers = load_factors(take(stored, kFloatTypes, {k()}), k(), sense);
 }
 
 void ModuleReading::set_activations(const std::optional<Quantization>& format,
@@ -202,6 +205,8 @@ void ModuleReading::take_input_scale(std::string_view suffix, ScaleSense sense) 
     skip(suffix);
     return;
   }
+  require<CheckpointError>(has(suffix), files_.locate(concat(name(), suffix)),
+                           " is missing; only a weight-only load can do without it");
   const StoredTensor& stored = take(suffix, kFloatTypes, {});
   const float scale = load_factors(stored, 1, sense).front();
   require<CheckpointError>(scale > 0, locate(stored), " must be positive, but stands for ", scale);

@@ -32,6 +32,7 @@ class ModuleReading {
   ModuleReading(const TensorFiles& files, WeightRequest request);
 
   [[nodiscard]] const std::string& name() const { return request_.module; }
+  [[nodiscard]] const TensorFiles& files() const { return files_; }
   [[nodiscard]] bool has(std::string_view suffix) const;
   /// Looks at a tensor without taking it.
   [[nodiscard]] const StoredTensor& peek(std::string_view suffix) const;
@@ -61,7 +62,8 @@ class ModuleReading {
   /// One for the tensor, or for each row, as the format says.
   void take_outer_scales(std::string_view suffix, ScaleSense sense = ScaleSense::multiplies);
   void take_groups(std::string_view suffix);
-  void take_multipliers(std::string_view suffix);
+  /// One for each input. The tensor may belong to another module.
+  void take_multipliers(const StoredTensor& stored, ScaleSense sense = ScaleSense::multiplies);
   void set_experts(std::int64_t count) { weight_.experts = count; }
 
   // These three have no effect on a weight-only request.
@@ -76,7 +78,8 @@ class ModuleReading {
   [[nodiscard]] StoredWeight finish();
 
  private:
-  const StoredTensor& take_typed(std::string_view suffix, Types types);
+  const StoredTensor& take_typed(const StoredTensor& stored, Types types);
+  const StoredTensor& take(const StoredTensor& stored, Types types, const Shape& shape);
   [[nodiscard]] Quantization& format() { return weight_.spec.scheme.weights.value(); }
   void settle_groups();
   void settle_activations();

@@ -94,13 +94,23 @@ OutgoingTensor carried_over(const StoredTensor& stored, DType type) {
 
 /// Without floats, a matrix of a plain checkpoint is a mask, positions, or unused zero points.
 void refuse_unread_codes(const StoredTensor& stored) {
-  const bool could_be_codes = stored.shape.size() >= 2 && stored.dtype &&
-                              (bit_width(*stored.dtype) <= 8 || stored.dtype == DType::i32);
+  constexpr auto kOtherTypes =
+      std::to_array<std::string_view>({"F16", "BF16", "F32", "F64", "C64", "I64", "BOOL"});
+  const bool could_be_codes =
+      stored.shape.size() >= 2 && std::ranges::count(kOtherTypes, stored.type_name) == 0;
   const bool is_buffer = stored.name.ends_with("bias") || stored.name.ends_with("mask") ||
                          stored.name.ends_with("_ids") || stored.name.ends_with("_zero_point");
   require<CheckpointError>(!could_be_codes || is_buffer, locate(stored), " is ", stored.type_name,
                            ' ', stored.shape,
                            ", so it seems quantized, but not in a way that the config declares");
+}
+
+/// Whether a tensor that no reader took has no place in a plain checkpoint.
+bool is_stray(const std::string& name, const std::set<std::string>& quantized_modules) {
+  constexpr auto kScales = std::to_array({".scales", ".weight_scale", ".pre_quant_scale"});
+  const bool is_in_module = quantized_modules.contains(name.substr(0, name.rfind('.')));
+  return (is_in_module && !name.ends_with(".bias")) ||
+         std::ranges::any_of(kScales, [&](const char* end) { return name.ends_with(end); });
 }
 
 void report_progress(std::vector<OutgoingTensor>& tensors, const PlainOptions& options,
@@ -132,7 +142,8 @@ std::vector<std::string> write_plain_tensors(const std::filesystem::path& source
   std::vector<OutgoingTensor> tensors;
   std::set<std::string> used;
   std::set<std::string> warnings;
-  for (const std::string& module : checkpoint.quantized_modules()) {
+  const std::set<std::string> modules = checkpoint.quantized_modules();
+  for (const std::string& module : modules) {
     const StoredWeight weight = checkpoint.weight({.module = module, .weight_only = true});
     tensors.push_back(
         dequantized(module, weight, is_stored_transposed(model_type, module), options.dtype));
@@ -147,11 +158,20 @@ std::vector<std::string> write_plain_tensors(const std::filesystem::path& source
     warnings.insert(source.native() + ": no module is quantized");
   }
 
+  std::vector<std::string> strays;
   for (const auto& [name, stored] : checkpoint.files().all()) {
     if (!used.contains(name) && !is_cache_scale(name)) {
       refuse_unread_codes(stored);
       tensors.push_back(carried_over(stored, options.dtype));
+      if (is_stray(name, modules)) {
+        strays.push_back(name);
+      }
     }
+  }
+  if (!strays.empty()) {
+    warnings.insert(concat(checkpoint.locate(strays.front()),
+                           " is copied but not applied, as the config has no use for it",
+                           strays.size() > 1 ? concat(", with ", strays.size() - 1, " more") : ""));
   }
   std::int64_t done = 0;
   if (options.progress) {

@@ -101,9 +101,20 @@ def test_dequantize_keeps_other_tensors_and_drops_cache_scales(tmp_path):
     np.testing.assert_equal(tensors, plain)
 
 
-def test_dequantize_refuses_codes_that_it_cannot_read(tmp_path):
-    stack = {"experts.gate_up_proj": torch.zeros(2, 8, 8).to(torch.float8_e4m3fn)}
-    with pytest.raises(CheckpointError, match=r'experts\.gate_up_proj" is F8_E4M3'):
+@pytest.mark.parametrize("name", ["layer.weight_zero_point", "mlp.act.scales"])
+def test_dequantize_warns_of_a_tensor_that_it_does_not_apply(tmp_path, name):
+    plain = {name: np.ones(8, np.float32), "layer.bias": np.ones(8, np.float32)}
+    source = stored.write(tmp_path, FP8, {"layer": stored.fp8(8, 8)}, plain=plain)
+    tensors, (warning,) = stored.dequantized(source)
+    assert f'"{name}" is copied but not applied' in warning
+    assert "more" not in warning
+    assert name in tensors
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.int16])
+def test_dequantize_refuses_codes_that_it_cannot_read(tmp_path, dtype):
+    stack = {"experts.gate_up_proj": torch.zeros(2, 8, 8).to(dtype)}
+    with pytest.raises(CheckpointError, match=r'experts\.gate_up_proj" is .* seems quantized'):
         stored.dequantized(stored.write(tmp_path, FP8, {}, plain=stack))
 
 

@@ -77,6 +77,22 @@ def test_takes_only_the_configs_on_request(folder, download):
     assert {path.name for path in snapshot.iterdir()} == {p.name for p in folder.glob("*.json")}
 
 
+def test_converts_a_model_whose_settings_do_not_run(folder, download):
+    config = {"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 64}}
+    (folder / "config.json").write_text(json.dumps(config))
+    download(folder)
+    assert (find_model("someone/model", None, purpose="convert") / "model.safetensors").exists()
+
+
+def test_refuses_an_unknown_quantization_before_the_weights(folder, download):
+    config = {"quantization_config": {"quant_method": "hqq"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    snapshot = download(folder)
+    with pytest.raises(narrowgauge.CheckpointError, match="hqq"):
+        find_model("someone/model", None, purpose="convert")
+    assert not (snapshot / "model.safetensors").exists()
+
+
 def test_takes_the_only_weights_under_any_name(folder, download):
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
     download(folder)

@@ -136,6 +136,16 @@ def test_unlike_pre_quant_scales_are_kept_apart(twins, device):
     assert_same_model(*twins(modelopt_config("W4A16_AWQ", group_size=32), make), device)
 
 
+def test_a_pre_quant_scale_that_only_one_block_lacks_is_named(twins):
+    def make(name, n, k):
+        module = stored.modelopt_int4(integers(name, n, k, symmetric=True))
+        has_one = name.endswith("down_proj") and name != DOWN
+        return with_tensors(module, pre_quant_scale=np.ones(k, np.float32)) if has_one else module
+
+    (warning,) = describe(twins(modelopt_config("W4A16_AWQ", group_size=32), make)[0]).warnings
+    assert f'{DOWN}.pre_quant_scale" is missing' in warning
+
+
 def test_gate_and_up_may_be_one_module(tmp_path, device):
     settings = {**checkpoints.TINY["llama"], "model_type": "phi3", "pad_token_id": None}
     source = checkpoints.write_random(tmp_path / "source", settings)
@@ -265,6 +275,24 @@ def test_activations_that_no_product_takes_stay_floats_with_a_warning(twins):
     folders = twins(config, lambda *module: stored.compressed(integers(*module)))
     with pytest.warns(UserWarning, match="stay unquantized: .*int4 activations"):
         assert_same_model(*folders)
+
+
+def test_floats_that_the_config_would_round_stay_floats_with_a_warning(twins):
+    inputs = {"type": "float", "strategy": "token", "dynamic": True}
+    folders = twins(compressed_config(None, inputs), lambda *_: None)
+    with pytest.warns(UserWarning, match="stored as floats"):
+        assert_same_model(*folders)
+    assert_same_model(*folders, weight_only=True)
+
+    folder, _ = twins(compressed_config(INT4, format="dense"), lambda *_: None)
+    with pytest.warns(UserWarning, match="stored as floats"):
+        logits(folder, weight_only=True)
+
+
+def test_an_adapter_beside_the_weights_is_reported(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    (warning,) = describe(folder).warnings
+    assert "adapter_config.json: the adapter is not applied" in warning
 
 
 @pytest.mark.parametrize("scheme", ["w8a16", "w8a8-fp8"])

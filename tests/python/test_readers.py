@@ -198,6 +198,19 @@ def test_symmetric_zeros_give_a_wrong_label_away(read, label, version):
     np.testing.assert_array_equal(values, module.values)
 
 
+def test_the_side_file_of_gptq_counts_beside_the_config(read, tmp_path):
+    module = stored.gptq(Integers.random(N, K), version=2)
+    side_file = tmp_path / "quantize_config.json"
+    side_file.write_text(json.dumps({"checkpoint_format": "gptq_v2"}))
+    np.testing.assert_array_equal(read(GPTQ, module), module.values)
+    with pytest.raises(CheckpointError, match=r'quantize_config\.json: "checkpoint_format".*agree'):
+        read({**GPTQ, "format": "gptq"}, module)
+
+    side_file.write_text(json.dumps({"rotation": "hadamard"}))
+    with pytest.raises(CheckpointError, match=r'quantize_config\.json: "rotation"'):
+        read(GPTQ, module)
+
+
 def test_the_first_dynamic_rule_that_matches_the_start_wins(read, tmp_path):
     module = stored.gptq(Integers.random(N, K, bits=8, group_size=64))
     rules = {
@@ -245,6 +258,13 @@ def test_scales_multiply_in_any_shape_and_type(read, shape, dtype, name):
     np.testing.assert_array_equal(read(FP8, module), module.values)
 
 
+def test_a_scale_under_both_of_its_names_is_refused(read):
+    module = stored.fp8(N, K)
+    module.tensors[".weight_scale_inv"] = 1 / module.tensors[".weight_scale"]
+    with rejected(".weight_scale_inv", "two scales"):
+        read(FP8, module)
+
+
 def test_one_global_scale_divides_and_the_other_multiplies(read):
     divided, multiplied = nvfp4(".weight_global_scale", 4), nvfp4(".weight_scale_2", 4)
     np.testing.assert_array_equal(read(compressed_config(NVFP4), divided), divided.values / 4)
@@ -270,6 +290,18 @@ def test_a_pre_quant_scale_is_folded_in(read):
     factors = np.linspace(0.5, 2, K).astype(np.float16)
     module.tensors[".pre_quant_scale"] = factors
     np.testing.assert_array_equal(read(config, module), module.values * factors)
+
+
+@pytest.mark.parametrize(
+    ("last", "activation"), [("c_proj", "act"), ("dense_4h_to_h", "gelu_impl")]
+)
+def test_the_scales_of_an_awq_activation_are_folded_in(tmp_path, last, activation):
+    module = stored.awq(Integers.random(N, K))
+    scales = np.resize(np.float16([0.5, 1, 4]), K)
+    modules = {"mlp.first": module, f"mlp.{last}": module}
+    folder = stored.write(tmp_path, AWQ, modules, plain={f"mlp.{activation}.scales": scales})
+    expected = {"mlp.first.weight": module.values, f"mlp.{last}.weight": module.values / scales}
+    np.testing.assert_equal(stored.dequantized(folder), (expected, []))
 
 
 @pytest.mark.parametrize("bits", [3, 5, 6, 7])
@@ -319,6 +351,10 @@ def test_a_preset_stands_for_a_group(read):
         ({**GPTQ, "pack_dtype": "int16"}, "pack_dtype"),
         ({**GPTQ, "bits": 5}, "bits"),
         ({**GPTQ, "group_size": 0}, "group_size"),
+        ({**GPTQ, "checkpoint_format": "gptq", "format": "gptq_v2"}, "format"),
+        ({**GPTQ, "rotation": "hadamard"}, "rotation"),
+        ({**GPTQ, "adapter": {"name": "lora", "rank": 8}}, "adapter"),
+        ({**AWQ, "rotation": "random"}, "rotation"),
         ({**AWQ, "version": "gemv"}, "version"),
         ({**FP8, "weight_block_size": [128]}, "weight_block_size"),
         (modelopt_config("NVFP4_SVD"), "quant_algo"),

@@ -1,5 +1,8 @@
 // AutoAWQ's GEMM layout: unsigned 4-bit codes and zeros in int32 words along N, in AWQ's order.
 
+#include <algorithm>
+#include <array>
+
 #include "checkpoint/packed_codes.h"
 #include "checkpoint/readers/producers.h"
 #include "formats/numbers.h"
@@ -24,6 +27,23 @@ Quantization read_format(const Json& settings) {
           .block = {.columns = read_group_size(group_size, 128)},
           .scale_type = DType::f16,
           .zero_points = ZeroPoints::integer};
+}
+
+/// In an MLP without a gate, as in Falcon and StarCoder2, no weight can absorb the scaling of the
+/// last module's inputs. So the activation before it divides by scales of its own.
+void read_activation_scales(ModuleReading& module) {
+  constexpr auto kLastModules =
+      std::to_array<std::string_view>({"c_proj", "dense_4h_to_h", "down_proj", "fc_out"});
+  const std::size_t leaf = module.name().rfind('.') + 1;
+  if (std::ranges::count(kLastModules, module.name().substr(leaf)) == 0) {
+    return;
+  }
+  for (const std::string_view scales : {"act.scales", "gelu_impl.scales"}) {
+    const std::string name = concat(module.name().substr(0, leaf), scales);
+    if (module.files().contains(name)) {
+      module.take_multipliers(module.files().at(name), ScaleSense::divides);
+    }
+  }
 }
 
 class AwqReader final : public Reader {
@@ -57,6 +77,7 @@ class AwqReader final : public Reader {
     module.set_zeros([&zeros, shape] {
       return convert(unpack_awq_rows(reshaped(zeros.load(), shape).transposed()), DType::i8);
     });
+    read_activation_scales(module);
   }
 
  private:
@@ -67,6 +88,7 @@ class AwqReader final : public Reader {
 }  // namespace
 
 std::unique_ptr<const Reader> awq_reader(const Declaration& declaration) {
+  refuse_extra_steps(declaration);
   return std::make_unique<AwqReader>(declaration.settings);
 }
 

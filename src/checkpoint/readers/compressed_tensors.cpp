@@ -182,8 +182,16 @@ class CompressedTensorsReader final : public Reader {
 
   [[nodiscard]] bool covers(const std::string& module) const override {
     const Group* group = group_of(module);
-    return group != nullptr && group->weights && !skipped_.contains(module) &&
-           !skipped_.contains(class_of(module));
+    return group != nullptr && group->weights && !is_skipped(module);
+  }
+
+  [[nodiscard]] bool simulates(const WeightRequest& request) const override {
+    const Group* group = group_of(request.module);
+    if (group == nullptr || group->weights || is_skipped(request.module)) {
+      return false;
+    }
+    return group->simulates_weights ||
+           (!request.weight_only && (group->inputs || group->quantizes_outputs));
   }
 
   void read(ModuleReading& module) const override {
@@ -219,6 +227,10 @@ class CompressedTensorsReader final : public Reader {
         named_groups_[key.second] = group;
       }
     }
+  }
+
+  [[nodiscard]] bool is_skipped(const std::string& module) const {
+    return skipped_.contains(module) || skipped_.contains(class_of(module));
   }
 
   [[nodiscard]] const Group* group_of(const std::string& module) const {

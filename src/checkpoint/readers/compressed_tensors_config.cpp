@@ -123,10 +123,6 @@ std::optional<Arguments> read_arguments(const Json& json, Operand operand,
                    .act_order = is_on(json["actorder"], {"group", "dynamic"})};
 }
 
-bool is_empty(const Json& object) {
-  return !object.present() || object.keys().empty();
-}
-
 Json preset_named(const std::string& name, const Json& group) {
   const auto* preset = std::ranges::find(kPresets, lower_case(name), &Preset::name);
   group.expect(preset != kPresets.end(), "be an object, unless its key names a known preset");
@@ -145,6 +141,7 @@ Group read_group(const std::string& name, const Json& json, const std::string& u
     group.weights = read_arguments(scheme["weights"], Operand::weights, storage);
   }
   group.inputs = read_arguments(scheme["input_activations"], Operand::inputs, storage);
+  group.simulates_weights = !group.weights && scheme["weights"].present();
   group.quantizes_outputs = scheme["output_activations"].present();
   return group;
 }

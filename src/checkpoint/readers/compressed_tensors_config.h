@@ -24,6 +24,8 @@ struct Group {
   /// None if its modules' weights are stored as floats.
   std::optional<Arguments> weights = {};
   std::optional<Arguments> inputs = {};
+  /// Whether such floats are meant to be rounded each time that they are used.
+  bool simulates_weights = false;
   bool quantizes_outputs = false;
 };
 

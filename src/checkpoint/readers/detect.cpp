@@ -66,7 +66,7 @@ std::unique_ptr<const Reader> declared_reader(const fs::path& folder) {
   const Json config = is_listed(path) ? Json::read(path) : Json::parse("{}", path);
   for (const std::string_view key : {"quantization_config", "compression_config"}) {
     for (const Json& settings : {config[key], config["text_config"][key]}) {
-      if (settings.present() && !settings.keys().empty()) {
+      if (!is_empty(settings)) {
         return reader_for({.settings = settings, .config = config, .folder = folder}, {});
       }
     }

@@ -10,7 +10,12 @@ namespace {
 /// The first of two names for a tensor, unless only the other is there.
 std::string_view either(const ModuleReading& module, std::string_view usual,
                         std::string_view other) {
-  return !module.has(usual) && module.has(other) ? other : usual;
+  if (!module.has(other)) {
+    return usual;
+  }
+  require<CheckpointError>(!module.has(usual), locate(module.peek(other)), " and \"", module.name(),
+                           usual, "\" are two scales for the same values");
+  return other;
 }
 
 class Fp8Reader final : public Reader {

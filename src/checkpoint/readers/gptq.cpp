@@ -60,16 +60,35 @@ bool subtracts_by_word(const Json& quantizers) {
   return std::ranges::any_of(items_of(quantizers), is_recent);
 }
 
-ZeroStorage read_zero_storage(const Json& settings) {
+/// Loaders differ in which of four places they believe, and zeros seldom tell, so all must agree.
+bool is_second_format(const Json& settings, const Json& side_settings) {
+  std::optional<std::string> format;
+  for (const Json& place : {settings, side_settings}) {
+    for (const Json& label : {place["checkpoint_format"], place["format"]}) {
+      if (label.present()) {
+        const std::string named = read_choice(label, {"gptq", "gptq_v2"});
+        label.expect(named == format.value_or(named),
+                     concat("agree with the other label of the format, ", format.value_or("")));
+        format = named;
+      }
+    }
+  }
+  return format == "gptq_v2";
+}
+
+ZeroStorage read_zero_storage(const Declaration& declaration) {
+  const Json& settings = declaration.settings;
   const Json marlin = settings["is_marlin_format"];
   marlin.expect(!marlin.boolean(false), "be false, as Marlin's layout is not read");
   read_choice(settings["pack_dtype"], {"int32", "torch.int32"}, "int32");
-  const Json format = settings["checkpoint_format"].or_else(settings["format"]);
-  if (read_choice(format, {"gptq", "gptq_v2"}, "gptq") == "gptq_v2") {
+
+  const Json side_settings = declaration.side_settings();
+  if (is_second_format(settings, side_settings)) {
     return ZeroStorage::plain;
   }
-  return subtracts_by_word(settings["meta"]["quantizer"]) ? ZeroStorage::less_one_by_word
-                                                          : ZeroStorage::less_one_by_field;
+  const Json quantizers = settings["meta"]["quantizer"].or_else(side_settings["meta"]["quantizer"]);
+  return subtracts_by_word(quantizers) ? ZeroStorage::less_one_by_word
+                                       : ZeroStorage::less_one_by_field;
 }
 
 std::vector<std::string> sorted_keys(const Json& object) {
@@ -82,14 +101,10 @@ std::vector<std::string> sorted_keys(const Json& object) {
 /// it.
 Json dynamic_rules(const Declaration& declaration) {
   const Json rules = declaration.settings["dynamic"];
-  const std::filesystem::path side_file = declaration.folder / "quantize_config.json";
-  if (rules.present() && is_listed(side_file)) {
-    const Json ordered = Json::read(side_file)["dynamic"];
-    if (ordered.present() && sorted_keys(ordered) == sorted_keys(rules)) {
-      return ordered;
-    }
-  }
-  return rules;
+  const Json ordered = declaration.side_settings()["dynamic"];
+  const bool are_alike =
+      rules.present() && ordered.present() && sorted_keys(ordered) == sorted_keys(rules);
+  return are_alike ? ordered : rules;
 }
 
 std::span<std::int8_t> numbers_in(const Tensor& zeros) {
@@ -129,7 +144,7 @@ std::optional<int> common_zero(const Tensor& zeros) {
 class GptqReader final : public Reader {
  public:
   explicit GptqReader(const Declaration& declaration)
-      : storage_(read_zero_storage(declaration.settings)),
+      : storage_(read_zero_storage(declaration)),
         settings_(read_settings(declaration.settings, {})),
         static_groups_(declaration.settings["static_groups"]
                            .or_else(declaration.settings["meta"]["static_groups"])
@@ -250,6 +265,7 @@ class GptqReader final : public Reader {
 }  // namespace
 
 std::unique_ptr<const Reader> gptq_reader(const Declaration& declaration) {
+  refuse_extra_steps(declaration);
   return std::make_unique<GptqReader>(declaration);
 }
 

@@ -1,6 +1,7 @@
 // NVIDIA's ModelOpt, whose `quant_algo` names a format, for the model or for each module.
 
 #include <algorithm>
+#include <charconv>
 
 #include "checkpoint/packed_codes.h"
 #include "checkpoint/readers/producers.h"
@@ -74,6 +75,21 @@ Json settings_of(const Declaration& declaration) {
   return settings["quantization"].or_else(settings);
 }
 
+/// The same module in the blocks before and after. Experts have none, as each is calibrated apart.
+std::vector<std::string> neighbours_of(const std::string& module) {
+  const std::size_t begin = module.find_first_of("0123456789");
+  if (begin == std::string::npos || module.find(".experts.") != std::string::npos) {
+    return {};
+  }
+  std::int32_t block = 0;
+  const char* rest =
+      std::from_chars(module.data() + begin, module.data() + module.size(), block).ptr;
+  const auto in_block = [&](std::int64_t step) {
+    return concat(module.substr(0, begin), block + step, rest);
+  };
+  return {in_block(-1), in_block(1)};
+}
+
 class ModelOptReader final : public Reader {
  public:
   explicit ModelOptReader(const Json& settings)
@@ -126,10 +142,7 @@ class ModelOptReader final : public Reader {
     } else if (algorithm->name == "W4A8_AWQ") {
       module.skip(".weight_scale_2");  // only a kernel that rounds weights to e4m3 needs it
     }
-    // It is absent where it was folded into the norm before.
-    if (module.has(".pre_quant_scale")) {
-      module.take_multipliers(".pre_quant_scale");
-    }
+    read_pre_quant_scale(module, *algorithm);
     module.set_activations(algorithm->activations);
     if (algorithm->is_static) {
       module.take_input_scale(".input_scale");
@@ -154,6 +167,26 @@ class ModelOptReader final : public Reader {
   [[nodiscard]] const Algorithm* algorithm_for(const std::string& module) const {
     const std::size_t index = is_mixed() ? layers_.find(module).value_or(algorithms_.size()) : 0;
     return index < algorithms_.size() ? &algorithms_[index] : nullptr;
+  }
+
+  /// It is absent where it was folded into the layer before, which no config records. But that is
+  /// done alike in all blocks.
+  void read_pre_quant_scale(ModuleReading& module, const Algorithm& algorithm) const {
+    constexpr std::string_view kScale = ".pre_quant_scale";
+    if (module.has(kScale)) {
+      module.take_multipliers(module.peek(kScale));
+      return;
+    }
+    const auto has_one = [&](const std::string& neighbour) {
+      const Algorithm* other = algorithm_for(neighbour);
+      return module.files().contains(concat(neighbour, kScale)) && other != nullptr &&
+             other->name == algorithm.name;
+    };
+    if (std::ranges::any_of(neighbours_of(module.name()), has_one)) {
+      module.warn(concat(module.files().locate(concat(module.name(), kScale)),
+                         " is missing, though a neighbouring block has it; unless calibration "
+                         "passed over this module, the results are wrong"));
+    }
   }
 
   static DeclaredFormat declared(const Algorithm& algorithm) {

@@ -9,6 +9,24 @@
 
 namespace narrowgauge {
 
+Json Declaration::side_settings() const {
+  const std::filesystem::path path = folder / "quantize_config.json";
+  return is_listed(path) ? Json::read(path) : Json::parse("{}", path);
+}
+
+void refuse_extra_steps(const Declaration& declaration) {
+  for (const Json& settings : {declaration.settings, declaration.side_settings()}) {
+    const Json rotation = settings["rotation"];
+    rotation.expect(!rotation.present(), "be absent, as activations are not rotated");
+    const Json adapter = settings["adapter"];
+    adapter.expect(is_empty(adapter), "be absent, as adapters are not applied");
+  }
+}
+
+bool is_empty(const Json& object) {
+  return !object.present() || object.keys().empty();
+}
+
 std::string lower_case(std::string text) {
   std::ranges::transform(text, text.begin(), [](unsigned char byte) { return std::tolower(byte); });
   return text;

@@ -22,7 +22,13 @@ struct Declaration {
   /// All of config.json, or an empty object.
   Json config;
   std::filesystem::path folder;
+
+  /// GPTQModel's own copy of the settings, which it trusts before config.json. Empty if absent.
+  [[nodiscard]] Json side_settings() const;
 };
+
+/// Throws if GPTQModel would do more to a module than multiply by its weight.
+void refuse_extra_steps(const Declaration& declaration);
 
 [[nodiscard]] std::unique_ptr<const Reader> gptq_reader(const Declaration& declaration);
 [[nodiscard]] std::unique_ptr<const Reader> awq_reader(const Declaration& declaration);
@@ -39,6 +45,8 @@ constexpr Quantization kFp8PerToken = {.element = DType::e4m3};
 constexpr Quantization kFp8PerTensor = {.element = DType::e4m3, .block = kPerTensor};
 
 constexpr std::string_view kStaticActivations = "static activations";
+
+[[nodiscard]] bool is_empty(const Json& object);
 
 [[nodiscard]] std::string lower_case(std::string text);
 

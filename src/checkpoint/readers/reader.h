@@ -46,6 +46,9 @@ class Reader {
   [[nodiscard]] virtual bool covers(const std::string& module) const = 0;
 
   virtual void read(ModuleReading& module) const = 0;
+
+  /// Whether the config wants a module that is stored as floats to be quantized as it runs.
+  [[nodiscard]] virtual bool simulates(const WeightRequest& /*request*/) const { return false; }
 };
 
 /// The reader for the quantization that a folder's config files declare; null if they declare
