@@ -122,6 +122,13 @@ def test_a_rule_added_to_a_new_config_keeps_its_base(family, tmp_path):
     np.testing.assert_array_equal(load(mixed).logits(TOKENS), expected)
 
 
+def test_gemma_3_prefers_the_base_of_a_layer_type(family, tmp_path):
+    ropes = {"full_attention": {"rope_theta": 50.0}, "sliding_attention": {"rope_theta": 70.0}}
+    mixed = with_config(family("gemma3"), tmp_path, {**CONFIGS["gemma3"], "rope_parameters": ropes})
+    expected = oracles.logits(families.load(mixed), TOKENS)
+    assert relative_error(load(mixed).logits(TOKENS), expected) < 1e-5
+
+
 def test_scaling_rules_extend_the_context(family):
     contexts = [load(family(name)).max_context for name in ("llama-dynamic", "qwen2-yarn")]
     assert contexts == [400, 160]
@@ -174,6 +181,7 @@ def _within(name, key, **change):
         ("gemma2", {"sliding_window": None}, "sliding_window"),
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"original_max_position_embeddings": 20}, "original_max_position_embeddings"),
         ("gemma3", {"rope_parameters": {"rope_theta": 10.0}}, "rope_parameters.rope_theta"),
         (*_within("gemma3-multimodal", "text_config", is_causal=False), "text_config.is_causal"),
         ("gemma3-multimodal", {"text_config": None}, "text_config"),

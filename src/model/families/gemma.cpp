@@ -68,8 +68,9 @@ DecoderConfig read_gemma2(const Json& config) {
 
 DecoderConfig read_gemma3_text(const Json& config) {
   DecoderConfig decoder = read_gemma(config, 262208, 131072);
-  // transformers reads this one and then does not apply it, so its meaning is in doubt.
+  // transformers keeps these two and does not apply them, so their meaning is in doubt.
   expect_absent(config["attn_logit_softcapping"]);
+  expect_absent(config["original_max_position_embeddings"]);
   decoder.logit_softcap = read_softcap(config, "final_logit_softcapping", std::nullopt);
   decoder.names.query_norm = "self_attn.q_norm";
   decoder.names.key_norm = "self_attn.k_norm";
@@ -85,8 +86,13 @@ DecoderConfig read_gemma3_text(const Json& config) {
                   .parameters = local,
                   .scaling = local,
                   .base = config["rope_local_base_freq"]};
+  // Unlike in other families, a rule in rope_scaling leaves the base in rope_parameters in force.
+  const Json global = ropes["full_attention"];
   read_positions(decoder,
-                 {.config = config, .parameters = ropes["full_attention"], .default_base = 1e6F},
+                 {.config = config,
+                  .parameters = global,
+                  .base = global["rope_theta"].or_else(config["rope_theta"]),
+                  .default_base = 1e6F},
                  sliding);
   return decoder;
 }
