@@ -22,8 +22,9 @@ std::string file_from(std::string_view lines) {
     std::string name;
     std::string type;
     std::uint64_t bits = 0;
-    std::uint32_t fill = 0;
+    std::uint64_t fill = 0;
     fields >> name >> type >> bits >> std::hex >> fill >> std::dec;
+    const std::uint64_t word_bits = bits > 32 ? 64 : 32;
     Shape shape;
     for (std::int64_t extent = 0; fields >> extent; bits *= extent) {
       shape.push_back(extent);
@@ -31,7 +32,7 @@ std::string file_from(std::string_view lines) {
 
     const std::size_t begin = data.size();
     for (std::uint64_t bit = 0; bit < std::min(bits, kMaxTensorBits); bit += 8) {
-      data += static_cast<char>(fill >> (bit % 32));
+      data += static_cast<char>(fill >> (bit % word_bits));
     }
     entries.push_back(concat('"', name, R"(": {"dtype": ")", type, R"(", "shape": )", shape,
                              R"(, "data_offsets": [)", begin, ", ", data.size(), "]}"));
