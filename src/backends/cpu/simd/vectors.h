@@ -120,7 +120,7 @@ HWY_INLINE Ints magnitude_bits(Floats values) {
 }
 
 /// How far ahead of a sequential read its prefetches run, to cover the latency of memory.
-inline constexpr std::int64_t kPrefetchDistance = 1024;
+inline constexpr std::int64_t kPrefetchDistance = 2048;
 
 /// Asks for `bytes` at `distance` from `base`, which need not be inside any allocation.
 HWY_INLINE void prefetch(const void* base, std::int64_t distance, std::int64_t bytes) {
