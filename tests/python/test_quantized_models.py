@@ -1,5 +1,6 @@
 """Models whose checkpoints are quantized, against twins that hold the same values as floats."""
 
+import re
 import warnings
 import zlib
 
@@ -190,58 +191,66 @@ def test_scales_keep_their_type_in_a_model_of_another(tmp_path):
     assert_same_model(folder, twin)
 
 
-def fake_quantized(twin, round_input):
-    """The logits of transformers, with `round_input(name, x)` before each projection."""
+def is_first_qkv(name):
+    return re.search(r"layers\.0\.self_attn\.[qkv]_proj$", name) is not None
+
+
+def assert_rounds_input(twins, device, config, make, round_input):
+    """Against transformers, with `round_input(name, x)` before the first block's q, k and v.
+
+    Only those are quantized. Behind them, the last bits of a sum would flip later codes, and the
+    flips multiply until they are as large as the rounding that is being tested.
+    """
+    folder, twin = twins(config, make, wanted=is_first_qkv)
     model = oracles.load(twin)
+    unrounded = oracles.logits(model, TOKENS)
     for name, module in model.named_modules():
-        if stored.is_projection(name):
+        if is_first_qkv(name):
             module.register_forward_pre_hook(lambda _, x, name=name: round_input(name, x[0]))
-    return oracles.logits(model, TOKENS)
+    expected = oracles.logits(model, TOKENS)
+    assert oracles.relative_error(unrounded, expected) > 1e-2
+    for count in (1, len(TOKENS)):
+        with pytest.warns(UserWarning, match="floats"):
+            actual = logits(folder, device, TOKENS[:count])
+        assert oracles.relative_error(actual, expected[:count]) < 1e-3
 
 
 def e4m3(x, scale):
     return (x / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
 
-def assert_same_tokens(actual, expected):
-    """A value that falls on the other side of a tie spoils its token and all later ones."""
-    assert oracles.relative_error(actual[0], expected[0]) < 1e-3
-
-
 def test_each_part_has_its_own_input_scale(twins, device):
     def scale(name):
-        return np.float32(2.0 ** -(4 + seed_of(name) % 5))
+        return np.float32({"q": 0.011, "k": 0.003, "v": 0.007}[name.removesuffix("_proj")[-1]])
 
-    folder, twin = twins(
-        FP8_STATIC, lambda name, n, k: with_tensors(fp8(name, n, k), input_scale=scale(name))
-    )
-    assert products(folder) != MERGED
-    expected = fake_quantized(twin, lambda name, x: e4m3(x, scale(name)))
-    assert_same_tokens(logits(folder, device), expected)
+    def make(name, n, k):
+        return with_tensors(fp8(name, n, k), input_scale=scale(name))
+
+    assert_rounds_input(twins, device, FP8_STATIC, make, lambda name, x: e4m3(x, scale(name)))
 
 
-@pytest.mark.parametrize("count", [1, len(TOKENS)])
-def test_an_upper_bound_saturates_activations(twins, device, count):
+def test_an_upper_bound_saturates_activations(twins, device):
+    def make(name, n, k):
+        return stored.fp8(n, k, (1, k), seed=seed_of(name))
+
+    def round_tokens(_, x):
+        return e4m3(x, x.abs().amax(-1, True).clamp(max=0.75) / 448)
+
     config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 0.75}
-    folder, twin = twins(config, lambda name, n, k: stored.fp8(n, k, (1, k), seed=seed_of(name)))
-    expected = fake_quantized(
-        twin, lambda _, x: e4m3(x, x.abs().amax(-1, True).clamp(max=0.75) / 448)
-    )
-    assert_same_tokens(logits(folder, device, TOKENS[:count]), expected)
+    assert_rounds_input(twins, device, config, make, round_tokens)
 
 
-@pytest.mark.parametrize("count", [1, len(TOKENS)])
-def test_ue8m0_makes_activation_scales_powers_of_two(twins, device, count):
+def test_ue8m0_makes_activation_scales_powers_of_two(twins, device):
+    def make(name, n, k):
+        return stored.fp8(n, k, (128, 128), seed=seed_of(name))
+
     def round_groups(_, x):
         groups = x.split(128, -1)
         scales = (2 ** (group.abs().amax(-1, True) / 448).log2().ceil() for group in groups)
         return torch.cat(list(map(e4m3, groups, scales)), -1)
 
     config = {**FP8, "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
-    folder, twin = twins(
-        config, lambda name, n, k: stored.fp8(n, k, (128, 128), seed=seed_of(name))
-    )
-    assert_same_tokens(logits(folder, device, TOKENS[:count]), fake_quantized(twin, round_groups))
+    assert_rounds_input(twins, device, config, make, round_groups)
 
 
 @pytest.mark.parametrize("group_size", [None, 32])
