@@ -7,7 +7,9 @@
 #include <string_view>
 
 #include "core/matrix.h"
+#include "ops/mask.h"
 #include "ops/rotation.h"
+#include "ops/score.h"
 
 namespace narrowgauge {
 
@@ -94,36 +96,11 @@ struct CacheAppend {
   };
 };
 
-/// What becomes of the dot product of a query and a key, on its way to the softmax.
-struct Score {
-  /// Multiplies it; positive.
-  float scale = 1;
-  /// Then x becomes softcap x tanh(x / softcap).
-  std::optional<float> softcap = {};
-
-  bool operator==(const Score&) const = default;
-};
-
-/// The keys that a token sees: those from `first_key` to its own.
-struct Mask {
-  /// The most keys, its own included; 1 to 2^30.
-  std::optional<std::int64_t> window = {};
-
-  /// For the token with this index in its sequence.
-  [[nodiscard]] std::int64_t first_key(std::int64_t index) const {
-    return window ? std::max<std::int64_t>(0, index + 1 - *window) : 0;
-  }
-
-  /// The most keys that the new tokens of one sequence see between them.
-  [[nodiscard]] std::int64_t max_keys(const BatchShape& batch) const {
-    return window ? std::min(batch.max_keys, *window + batch.max_new_tokens - 1) : batch.max_keys;
-  }
-
-  bool operator==(const Mask&) const = default;
-};
-
-/// Softmax attention of the new tokens over a cache that already holds them. Keys that no new token
-/// sees count as unused slots, and the page table is not read for a page of nothing else.
+/// Softmax attention of the new tokens over a cache that already holds their keys, if they have
+/// any. A token that sees no key gives zeros.
+///
+/// Keys that the window hides from every new token count as unused slots, and the page table is not
+/// read for a page of nothing else. Keys that only a pattern hides must have finite values.
 struct Attention {
   static constexpr std::string_view kName = "attention";
 
@@ -135,6 +112,12 @@ struct Attention {
     Score score = {};
     Mask mask = {};
 
+    /// The most keys that the new tokens of one sequence see between them.
+    [[nodiscard]] std::int64_t max_seen_keys() const {
+      return mask.window ? std::min(batch.max_keys, *mask.window + batch.max_new_tokens - 1)
+                         : batch.max_keys;
+    }
+
     [[nodiscard]] bool empty() const { return batch.tokens == 0; }
     bool operator==(const Problem&) const = default;
   };
@@ -145,6 +128,8 @@ struct Attention {
     BatchTables batch;
     CachePages cache;
     Matrix output;
+    ScoreTables score = {};
+    MaskTables mask = {};
   };
 };
 

@@ -1,11 +1,16 @@
+#include <array>
 #include <cmath>
 
 #include "core/check.h"
 #include "ops/paged_batch.h"
+#include "support/data.h"
 
 namespace narrowgauge::test {
 namespace {
 
+using Bias = Score::Bias;
+using Custom = Mask::Custom;
+using Extent = Mask::Extent;
 using Sequences = std::vector<Sequence>;
 
 struct Variation {
@@ -17,8 +22,9 @@ struct Variation {
   std::int64_t spare_keys = 0;
   /// Times the usual 1 / sqrt(size).
   float sharpness = 1;
-  std::optional<float> softcap = {};
-  std::optional<std::int64_t> window = {};
+  /// But for its scale.
+  Score score = {};
+  Mask mask = {};
 };
 
 AttentionCase make_case(const std::string& label, const Sequences& sequences,
@@ -26,18 +32,103 @@ AttentionCase make_case(const std::string& label, const Sequences& sequences,
   const Heads& heads = variation.heads;
   BatchShape batch = shape_of(sequences);
   batch.max_keys += variation.spare_keys;
+  Score score = variation.score;
+  score.scale = variation.sharpness / std::sqrt(static_cast<float>(heads.size));
   return {.name = case_name({label, concat(heads.query, "x", heads.key_value, "x", heads.size),
                              concat(variation.dtype)}),
           .problem = {.batch = batch,
                       .heads = heads,
                       .dtype = variation.dtype,
                       .page_tokens = variation.page_tokens,
-                      .score = {.scale =
-                                    variation.sharpness / std::sqrt(static_cast<float>(heads.size)),
-                                .softcap = variation.softcap},
-                      .mask = {.window = variation.window}},
+                      .score = score,
+                      .mask = variation.mask},
           .sequences = sequences,
           .spacing = variation.spacing};
+}
+
+/// Each option is on about half the time, unless cross attention excludes it.
+Variation random_variation(Random& random) {
+  const auto heads_or_tails = [&] { return random.below(2) == 0; };
+  constexpr std::array kHeads = {Heads{6, 2, 64}, Heads{4, 1, 128}, Heads{3, 3, 96},
+                                 Heads{2, 1, 256}};
+  Variation variation = {.dtype = heads_or_tails() ? DType::bf16 : DType::f16,
+                         .heads = kHeads[random.below(std::ssize(kHeads))],
+                         .page_tokens = heads_or_tails() ? 16 : 64};
+  Score& score = variation.score;
+  Mask& mask = variation.mask;
+  score.softcap = heads_or_tails() ? std::optional(8.0F) : std::nullopt;
+  score.learned_sinks = heads_or_tails();
+  mask.extent = static_cast<Extent>(random.below(4));
+  mask.padded = heads_or_tails();
+  mask.custom = static_cast<Custom>(random.below(mask.extent == Extent::cross ? 2 : 3));
+  if (mask.extent == Extent::cross) {
+    return variation;
+  }
+  score.bias = static_cast<Bias>(random.below(4));
+  if (heads_or_tails()) {
+    score.logn_length = 100;
+  }
+  if (heads_or_tails()) {
+    mask.window = 20 + random.below(200);
+    mask.sink_tokens = random.below(*mask.window);
+  }
+  if (heads_or_tails()) {
+    mask.sparsity = {.block_tokens = 48, .local_blocks = 2, .stride = 5, .head_step = 1};
+  }
+  return variation;
+}
+
+/// A variant costs a program for each GPU kernel, which all of its batches share.
+void add_variants(std::vector<AttentionCase>& cases) {
+  const Sequences decode = {{0, 1}, {16, 1}, {63, 1}, {40, 0}, {128, 1}, {31, 1}, {700, 1}};
+  const Sequences drafts = {{0, 5}, {61, 5}, {126, 4}, {9, 0}, {540, 3}};
+  const Sequences ragged = {{0, 150}, {0, 0}, {130, 1}, {61, 5}, {420, 70}};
+  const Sequences split = {{2100, 1}, {5, 1}, {1500, 1}};
+  const auto add = [&](const std::string& label, const Variation& variation) {
+    cases.push_back(make_case("decode " + label, decode, variation));
+    cases.push_back(make_case("drafts " + label, drafts, variation));
+    cases.push_back(make_case("ragged " + label, ragged, variation));
+    if (variation.score.bias != Bias::by_pair) {
+      cases.push_back(make_case("split " + label, split, variation));
+    }
+  };
+
+  add("learned_sinks", {.score = {.learned_sinks = true}, .mask = {.window = 1200}});
+  add("alibi_logn", {.score = {.logn_length = 100, .bias = Bias::alibi}});
+  add("t5_encoder",
+      {.score = {.bias = Bias::by_distance}, .mask = {.extent = Extent::all, .padded = true}});
+  add("explicit_prefix", {.score = {.bias = Bias::by_pair}, .mask = {.extent = Extent::prefix}});
+  add("cross", {.mask = {.extent = Extent::cross}});
+  for (const auto& [window, sinks] : {std::pair(37, 4), {200, 130}, {1400, 16}}) {
+    add(concat("sink_tokens ", sinks),
+        {.page_tokens = 16, .mask = {.window = window, .sink_tokens = sinks}});
+  }
+  for (const std::int32_t head_step : {0, 1}) {
+    const BlockSparsity sparsity = {.local_blocks = 1, .head_step = head_step};
+    add(concat("sparse ", head_step), {.heads = {4, 2, 128}, .mask = {.sparsity = sparsity}});
+  }
+  add("custom", {.mask = {.extent = Extent::all, .custom = Custom::all_keys}});
+  add("tree", {.mask = {.custom = Custom::new_keys}});
+  add("everything",
+      {.dtype = DType::f32,
+       .heads = {4, 2, 20},
+       .score = {.logn_length = 100, .softcap = 8, .bias = Bias::alibi, .learned_sinks = true},
+       .mask = {.window = 300,
+                .sink_tokens = 21,
+                .extent = Extent::prefix,
+                .sparsity = {{.block_tokens = 16, .local_blocks = 3, .stride = 3}},
+                .padded = true,
+                .custom = Custom::new_keys}});
+
+  // Blocks of Hopper's kernel that go from tiles with keys to tiles without, and back.
+  const Sequences encoded = {{300, 200}, {0, 300}, {1, 33}, {0, 1}, {130, 170}};
+  cases.push_back(make_case("many_tiles cross", encoded,
+                            {.heads = {30, 10, 64}, .mask = {.extent = Extent::cross}}));
+
+  Random random(5);
+  for (int draw = 0; draw < 10; ++draw) {
+    add(concat("random ", draw), random_variation(random));
+  }
 }
 
 std::vector<AttentionCase> make_cases() {
@@ -74,21 +165,24 @@ std::vector<AttentionCase> make_cases() {
   add_both("loose_bound", {.spare_keys = 8000});
   add_both("sharp", {.sharpness = 40});
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
-    add_both("capped", {.dtype = dtype, .softcap = 4});
-    add_both("window", {.dtype = dtype, .page_tokens = 16, .window = 37});
-    add_both("capped_window", {.dtype = dtype, .heads = {4, 2, 256}, .softcap = 50, .window = 50});
+    add_both("capped", {.dtype = dtype, .score = {.softcap = 4}});
+    add_both("window", {.dtype = dtype, .page_tokens = 16, .mask = {.window = 37}});
+    add_both(
+        "capped_window",
+        {.dtype = dtype, .heads = {4, 2, 256}, .score = {.softcap = 50}, .mask = {.window = 50}});
   }
   for (const std::int64_t window : {1, 2, 16, 64, 65, 256, 1 << 30}) {
-    add_both(concat("window ", window), {.window = window});
+    add_both(concat("window ", window), {.mask = {.window = window}});
   }
   for (const Heads heads : {Heads{3, 3, 96}, {4, 2, 128}, {2, 1, 21}}) {
-    add_both("capped_window", {.heads = heads, .softcap = 6, .window = 20});
+    add_both("capped_window", {.heads = heads, .score = {.softcap = 6}, .mask = {.window = 20}});
   }
-  add_both("saturated_cap", {.sharpness = 40, .softcap = 50});
-  add_both("far_cap", {.dtype = DType::f32, .softcap = 1e6F});
-  add("window_prompt", {{0, 700}}, {.heads = {2, 1, 64}, .window = 200});
-  add("window_splits", {{9000, 1}, {2047, 1}}, {.heads = {8, 2, 128}, .window = 2000});
-  add("window_chunk", {{3000, 70}}, {.heads = {2, 1, 96}, .page_tokens = 256, .window = 1500});
+  add_both("saturated_cap", {.sharpness = 40, .score = {.softcap = 50}});
+  add_both("far_cap", {.dtype = DType::f32, .score = {.softcap = 1e6F}});
+  add("window_prompt", {{0, 700}}, {.heads = {2, 1, 64}, .mask = {.window = 200}});
+  add("window_splits", {{9000, 1}, {2047, 1}}, {.heads = {8, 2, 128}, .mask = {.window = 2000}});
+  add("window_chunk", {{3000, 70}},
+      {.heads = {2, 1, 96}, .page_tokens = 256, .mask = {.window = 1500}});
   add("no_tokens", {{7, 0}}, {});
   add("first_token", {{0, 1}}, {});
   add("few_new_tokens", {{2000, 3}, {511, 2}, {0, 4}}, {});
@@ -97,11 +191,12 @@ std::vector<AttentionCase> make_cases() {
   // More tiles than a GPU has multiprocessors, some of them empty.
   const Sequences prompts = {{0, 300}, {9, 0}, {200, 97}, {0, 33}, {64, 1}, {0, 170}};
   add("many_tiles", prompts, {.heads = {30, 10, 64}, .page_tokens = 32});
-  add("many_tiles", prompts, {.dtype = DType::f16, .heads = {16, 16, 192}, .window = 70});
-  add("many_tiles", prompts, {.heads = {14, 14, 256}, .window = 20});
+  add("many_tiles", prompts, {.dtype = DType::f16, .heads = {16, 16, 192}, .mask = {.window = 70}});
+  add("many_tiles", prompts, {.heads = {14, 14, 256}, .mask = {.window = 20}});
   add("long_and_short", {{5000, 1}, {3, 1}, {1023, 1}, {1024, 1}}, {});
   add("many_sequences", Sequences(600, {.cached = 18, .added = 1}),
       {.heads = {8, 8, 64}, .page_tokens = 16});
+  add_variants(cases);
   return cases;
 }
 

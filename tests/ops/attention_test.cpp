@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "formats/numbers.h"
+#include "ops/attention_tables.h"
 #include "ops/paged_batch.h"
 #include "ops/trial.h"
 #include "support/data.h"
@@ -23,6 +24,9 @@ struct Query {
 /// the last that the token sees. Those just beyond these two must be masked.
 std::int64_t edge_key(Random& random, const Mask& mask, std::int64_t token) {
   const std::int64_t first = mask.first_key(token);
+  if (mask.sink_tokens > 0 && random.below(3) == 0) {
+    return random.below(2) == 0 ? 0 : mask.sink_tokens - 1 + random.below(2);
+  }
   if (random.below(2) == 0) {
     return (random.below(2) == 0 ? first : token) - 1 + random.below(3);
   }
@@ -36,6 +40,7 @@ class AttentionTrial : public Trial {
       : case_(entry),
         heads_(entry.problem.heads),
         batch_(entry.sequences, heads_, entry.problem.page_tokens, entry.problem.mask),
+        tables_(entry),
         keys_(make_pool(1)),
         values_(make_pool(2)),
         queries_(make_queries()) {
@@ -73,9 +78,7 @@ class AttentionTrial : public Trial {
     std::vector<float> pool(batch_.pool_shape()[0] * heads_.size,
                             std::numeric_limits<float>::quiet_NaN());
     for (std::int64_t sequence = 0; sequence < std::ssize(case_.sequences); ++sequence) {
-      const auto [cached, added] = case_.sequences[sequence];
-      for (std::int64_t token = case_.problem.mask.first_key(cached); token < cached + added;
-           ++token) {
+      for (const std::int64_t token : held_keys(case_.sequences[sequence], case_.problem.mask)) {
         for (std::int64_t head = 0; head < heads_.key_value; ++head) {
           std::generate_n(&pool[batch_.slot(sequence, head, token) * heads_.size], heads_.size,
                           [&] { return random.bell(); });
@@ -87,17 +90,19 @@ class AttentionTrial : public Trial {
 
   /// Among thousands of like keys, a lost one would not show. So each query is turned towards a few
   /// keys, until each of them weighs about as much as all the ordinary ones.
-  [[nodiscard]] std::vector<float> make_query(Random& random, const Query& query) const {
-    const Sequence& sequence = case_.sequences[query.sequence];
+  [[nodiscard]] std::vector<float> make_query(Random& random, const Query& query,
+                                              const std::vector<std::int64_t>& held) const {
     const Mask& mask = case_.problem.mask;
     const float score =
         std::log(static_cast<float>(query.token + 2 - mask.first_key(query.token))) + 1;
     std::vector<float> channels = random.bells(heads_.size);
+    if (held.empty()) {
+      return channels;
+    }
     for (std::int64_t planted = 0; planted < std::min<std::int64_t>(1 + heads_.size / 32, 4);
          ++planted) {
-      const std::int64_t token = std::clamp<std::int64_t>(edge_key(random, mask, query.token),
-                                                          mask.first_key(sequence.cached),
-                                                          sequence.cached + sequence.added - 1);
+      const std::int64_t wanted = std::min(edge_key(random, mask, query.token), held.back());
+      const std::int64_t token = *std::ranges::lower_bound(held, wanted);
       const float* key =
           &keys_[batch_.slot(query.sequence, query.head / heads_.group(), token) * heads_.size];
       const float gain = score * std::sqrt(static_cast<float>(heads_.size)) /
@@ -114,10 +119,11 @@ class AttentionTrial : public Trial {
     std::vector<float> queries;
     for (std::int64_t sequence = 0; sequence < std::ssize(case_.sequences); ++sequence) {
       const auto [cached, added] = case_.sequences[sequence];
+      const std::vector<std::int64_t> held = held_keys({cached, added}, case_.problem.mask);
       for (std::int64_t token = cached; token < cached + added; ++token) {
         for (std::int64_t head = 0; head < heads_.query; ++head) {
           const std::vector<float> query =
-              make_query(random, {.sequence = sequence, .token = token, .head = head});
+              make_query(random, {.sequence = sequence, .token = token, .head = head}, held);
           queries.insert(queries.end(), query.begin(), query.end());
         }
       }
@@ -137,13 +143,16 @@ class AttentionTrial : public Trial {
     rig.run<Attention>(problem, {.queries = rig.input(convert(queries_, dtype), case_.spacing),
                                  .batch = batch_.place(rig, 1000),
                                  .cache = {.keys = place_pool(keys_), .values = place_pool(values)},
-                                 .output = output.matrix});
+                                 .output = output.matrix,
+                                 .score = tables_.place_score(rig),
+                                 .mask = tables_.place_mask(rig)});
     return Rig::read(output);
   }
 
   const AttentionCase& case_;
   Heads heads_;
   PagedBatch batch_;
+  AttentionTables tables_;
   std::vector<float> keys_;
   std::vector<float> values_;
   Tensor queries_;

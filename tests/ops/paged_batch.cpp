@@ -16,6 +16,18 @@ BatchShape shape_of(const std::vector<Sequence>& sequences) {
   return shape;
 }
 
+std::vector<std::int64_t> held_keys(const Sequence& sequence, const Mask& mask) {
+  const std::int64_t end =
+      sequence.cached + (mask.extent == Mask::Extent::cross ? 0 : sequence.added);
+  std::vector<std::int64_t> keys;
+  for (std::int64_t key = 0; key < end; ++key) {
+    if (key < mask.sink_tokens || key >= mask.first_key(sequence.cached)) {
+      keys.push_back(key);
+    }
+  }
+  return keys;
+}
+
 PagedBatch::PagedBatch(const std::vector<Sequence>& sequences, const Heads& heads,
                        std::int64_t page_tokens, const Mask& mask)
     : heads_(heads),
@@ -28,7 +40,8 @@ PagedBatch::PagedBatch(const std::vector<Sequence>& sequences, const Heads& head
   std::vector<std::int32_t> free_pages = Random(21).permutation(pages_);
 
   // Following an unused entry leads far outside the pool.
-  page_table_.assign(sequences.size() * table_stride_, 1 << 30);
+  constexpr std::int32_t kNoPage = 1 << 30;
+  page_table_.assign(sequences.size() * table_stride_, kNoPage);
   for (std::int32_t index = 0; index < std::ssize(sequences); ++index) {
     const auto [cached, added] = sequences[index];
     first_token_.push_back(first_token_.back() + added);
@@ -38,10 +51,12 @@ PagedBatch::PagedBatch(const std::vector<Sequence>& sequences, const Heads& head
       sequence_of_.push_back(index);
       indices_.push_back(token);
     }
-    for (std::int64_t page = mask.first_key(cached) / page_tokens;
-         page < ceil_div(cached + added, page_tokens); ++page) {
-      page_table_[index * table_stride_ + page] = free_pages.back();
-      free_pages.pop_back();
+    for (const std::int64_t key : held_keys(sequences[index], mask)) {
+      if (std::int32_t& page = page_table_[index * table_stride_ + key / page_tokens];
+          page == kNoPage) {
+        page = free_pages.back();
+        free_pages.pop_back();
+      }
     }
   }
 }

@@ -9,6 +9,9 @@ namespace narrowgauge::test {
 
 [[nodiscard]] BatchShape shape_of(const std::vector<Sequence>& sequences);
 
+/// The keys that the cache must hold for a sequence's new tokens, in ascending order.
+[[nodiscard]] std::vector<std::int64_t> held_keys(const Sequence& sequence, const Mask& mask);
+
 /// The tables of a batch whose pages lie shuffled in a pool with some to spare.
 class PagedBatch {
  public:

@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <numbers>
+#include <utility>
 
+#include "backends/cuda/attention_variant.h"
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/device_views.h"
 #include "backends/cuda/kernel_lists.h"
@@ -26,22 +27,9 @@ struct BlockPlan {
   int channels = 0;
   int shared_bytes = 0;
   int min_split_keys = 0;
+  /// Of one copy, if the copy engine makes them.
+  int box_keys = 0;
 };
-
-/// Adds the constants of `attention_variant.cuh`.
-Program as_variant(Program program, const Attention::Problem& problem) {
-  program.constants.push_back(flag("kCapsScores", problem.score.softcap.has_value()));
-  program.constants.push_back(flag("kWindowed", problem.mask.window.has_value()));
-  return program;
-}
-
-device::ScoreParams score_params(const Score& score) {
-  return {
-      .exponent_scale =
-          static_cast<float>(score.softcap.value_or(score.scale) * std::numbers::log2e),
-      .cap_scale = score.scale / score.softcap.value_or(1),
-  };
-}
 
 /// The kernels of `attention_tile.cuh`, which differ only within a block.
 class TiledKernel : public Kernel<Attention> {
@@ -60,7 +48,8 @@ class TiledKernel : public Kernel<Attention> {
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const final {
-    const BlockPlan block = plan(problem, execution.hardware);
+    BlockPlan block = plan(problem, execution.hardware);
+    block.program = as_variant(std::move(block.program), problem);
     const BatchShape& batch = problem.batch;
     const std::int64_t group = problem.heads.group();
     const bool one_tile_each = batch.max_new_tokens * group <= block.rows;
@@ -75,23 +64,22 @@ class TiledKernel : public Kernel<Attention> {
         .group = static_cast<int>(group),
         .row_tiles = static_cast<int>(row_tiles),
         .min_split_keys = block.min_split_keys,
-        .score = score_params(problem.score),
-        .mask = {.window = static_cast<int>(problem.mask.window.value_or(0))},
+        .score = score_params(problem.score, operands.score),
+        .mask = mask_params(problem.mask, operands.mask),
         .partials = reinterpret_cast<float*>(execution.scratch),
         .counters = execution.counters,
     };
     const std::int64_t tiles = row_tiles * problem.heads.key_value;
-    const std::int64_t splits = splits_to_fill(execution.hardware, tiles,
-                                               problem.mask.max_keys(batch) / block.min_split_keys);
-    start(as_variant(block.program, problem),
-          {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes}, params,
+    const std::int64_t splits =
+        splits_to_fill(execution.hardware, tiles, problem.max_seen_keys() / block.min_split_keys);
+    start(block, {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes}, params,
           execution);
   }
 
  private:
-  virtual void start(const Program& program, const LaunchShape& shape,
+  virtual void start(const BlockPlan& block, const LaunchShape& shape,
                      const device::AttentionParams& params, const Execution& execution) const {
-    launch(program, shape, &params, execution);
+    launch(block.program, shape, &params, execution);
   }
 
   [[nodiscard]] virtual BlockPlan plan(const Problem& problem, const Hardware& hardware) const = 0;
@@ -186,32 +174,33 @@ class WgmmaKernel final : public TiledKernel {
                                const Hardware& /*hardware*/) const override {
     constexpr int kMinSplitKeys = 512;
     const WgmmaAttentionShape shape = {.head_size = static_cast<int>(problem.heads.size),
-                                       .page_tokens = static_cast<int>(problem.page_tokens)};
+                                       .page_tokens = static_cast<int>(problem.page_tokens),
+                                       .busy_hooks = has_busy_hooks(problem)};
     return {
         .program = {.header = "attention_wgmma.cuh",
                     .kernel = "WgmmaAttention",
                     .constants = {{"Element", problem.dtype},
                                   {"kHeadSize", shape.head_size},
-                                  {"kBoxKeys", shape.box_keys()}}},
+                                  {"kBoxKeys", shape.box_keys()},
+                                  flag("kBusyHooks", shape.busy_hooks)}},
         .rows = WgmmaAttentionShape::kRows,
         .channels = shape.channels(),
         .shared_bytes = shape.shared_bytes(),
         .min_split_keys = kMinSplitKeys,
+        .box_keys = shape.box_keys(),
     };
   }
 
-  void start(const Program& program, const LaunchShape& shape,
+  void start(const BlockPlan& block, const LaunchShape& shape,
              const device::AttentionParams& params, const Execution& execution) const override {
     const device::PagedBatch& batch = params.batch;
-    const WgmmaAttentionShape block = {.head_size = batch.head_size,
-                                       .page_tokens = 1 << batch.page_shift};
     const std::int64_t row_bytes = std::int64_t{2} * batch.head_size;
     const auto describe = [&](void* cache, device::TensorMap& map) {
       // Only the page table says which rows exist.
       encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(cache), .row_bytes = row_bytes},
                          .rows = std::numeric_limits<std::int32_t>::max(),
                          .column_bytes = row_bytes,
-                         .box_rows = block.box_keys()},
+                         .box_rows = block.box_keys},
                         &map);
     };
     device::WgmmaAttentionParams with_maps = {.keys = {}, .values = {}, .attention = params};
@@ -220,7 +209,7 @@ class WgmmaKernel final : public TiledKernel {
 
     LaunchShape persistent = shape;
     persistent.grid.x = std::min<std::int64_t>(shape.grid.x, execution.hardware.processors);
-    launch(program, persistent, &with_maps, execution);
+    launch(block.program, persistent, &with_maps, execution);
   }
 };
 
@@ -241,7 +230,7 @@ class FlashPrefillKernel final : public TiledKernel {
     const auto head_size = static_cast<int>(problem.heads.size);
     const FlashShape shape = {.head_size = head_size,
                               .key_warps = 1,
-                              .warp_rows = head_size <= 128 ? 32 : 16,
+                              .warp_rows = head_size <= 128 && !has_busy_hooks(problem) ? 32 : 16,
                               .keys = head_size <= 80 ? 64 : 32,
                               .stages = 2};
     return flash_plan(problem.dtype, shape, kMinSplitKeys);

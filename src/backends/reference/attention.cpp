@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
@@ -92,9 +93,67 @@ void append_row(const CacheAppend::Problem& problem, const CacheAppend::Operands
   }
 }
 
-double score_of(double dot_product, const Score& score) {
-  const double scaled = score.scale * dot_product;
-  return score.softcap ? soft_capped(scaled, *score.softcap) : scaled;
+/// One head of one new token.
+struct Query {
+  std::int64_t row = 0;
+  std::int64_t head = 0;
+  std::int64_t sequence = 0;
+  /// Within that sequence.
+  std::int64_t index = 0;
+};
+
+double bias_of(Score::Bias bias, const ScoreTables& tables, const Query& query, std::int64_t key) {
+  const std::int64_t reach = tables.reach;
+  const std::int64_t distance = key - query.index;
+  switch (bias) {
+    case Score::Bias::none:
+      break;
+    case Score::Bias::alibi:
+      return tables.bias[query.head] * static_cast<double>(distance);
+    case Score::Bias::by_distance:
+      return tables
+          .bias[query.head * (2 * reach + 1) + reach + std::clamp(distance, -reach, reach)];
+    case Score::Bias::by_pair:
+      return tables.bias[(query.head * reach + query.index) * reach + key];
+  }
+  return 0;
+}
+
+bool is_set(const BitRows& bits, std::int64_t row, std::int64_t bit) {
+  return (bits.row(row)[bit / 32] >> bit % 32 & 1) != 0;
+}
+
+bool passes(const BlockSparsity& sparsity, const Query& query, std::int64_t key) {
+  const std::int64_t block = key / sparsity.block_tokens;
+  return query.index / sparsity.block_tokens - block < sparsity.local_blocks ||
+         (block + query.head * sparsity.head_step + 1) % sparsity.stride == 0;
+}
+
+std::vector<std::int64_t> seen_keys(const Mask& mask, const Attention::Operands& operands,
+                                    const Query& query) {
+  const BatchTables& batch = operands.batch;
+  const MaskTables& tables = operands.mask;
+  const std::int64_t cached = batch.cached[query.sequence];
+  const std::int64_t added =
+      batch.first_token[query.sequence + 1] - batch.first_token[query.sequence];
+  const std::int64_t length = mask.extent == Mask::Extent::cross ? cached : cached + added;
+  const std::int64_t first_bit_key = mask.custom == Mask::Custom::new_keys ? cached : 0;
+
+  std::vector<std::int64_t> keys;
+  for (std::int64_t key = 0; key < length; ++key) {
+    const bool in_extent =
+        key <= query.index || mask.extent == Mask::Extent::all ||
+        (mask.extent == Mask::Extent::prefix && key < tables.prefix_lengths[query.sequence]);
+    const bool in_window = key < mask.sink_tokens || key >= mask.first_key(query.index);
+    const bool in_blocks = !mask.sparsity || passes(*mask.sparsity, query, key);
+    const bool is_real = !mask.padded || is_set(tables.padding, query.sequence, key);
+    const bool is_chosen = mask.custom == Mask::Custom::none || key < first_bit_key ||
+                           is_set(tables.custom, query.row, key - first_bit_key);
+    if (in_extent && in_window && in_blocks && is_real && is_chosen) {
+      keys.push_back(key);
+    }
+  }
+  return keys;
 }
 
 void attend(const Attention::Problem& problem, const Attention::Operands& operands,
@@ -102,31 +161,46 @@ void attend(const Attention::Problem& problem, const Attention::Operands& operan
   const std::int64_t size = problem.heads.size;
   const std::int64_t head_offset = bytes_of(problem.dtype, head * size);
   const CachedHead cached = cached_head(problem, operands.batch, row, head / problem.heads.group());
-  const std::vector<float> query =
+  const std::vector<float> query_channels =
       read(operands.queries.row(row) + head_offset, problem.dtype, size);
+  const Query query = {.row = row,
+                       .head = head,
+                       .sequence = operands.batch.sequence_of[row],
+                       .index = index_in_sequence(operands.batch, row)};
+  const std::vector<std::int64_t> keys = seen_keys(problem.mask, operands, query);
   std::vector<float> channels(size);
 
-  const std::int64_t last = index_in_sequence(operands.batch, row);
-  const std::int64_t first = problem.mask.first_key(last);
+  const Score& score = problem.score;
+  const double scale = score.scale_at(query.index);
   std::vector<double> scores;
-  for (std::int64_t token = first; token <= last; ++token) {
-    load_numbers(operands.cache.keys + cached.offset(token), problem.dtype, channels);
-    scores.push_back(score_of(dot(query, channels), problem.score));
+  for (const std::int64_t key : keys) {
+    load_numbers(operands.cache.keys + cached.offset(key), problem.dtype, channels);
+    const double scaled = scale * dot(query_channels, channels);
+    scores.push_back((score.softcap ? soft_capped(scaled, *score.softcap) : scaled) +
+                     bias_of(score.bias, operands.score, query, key));
+  }
+  if (score.learned_sinks) {
+    scores.push_back(operands.score.sinks[head]);
   }
 
-  const double best = std::ranges::max(scores);
+  double best = std::numeric_limits<double>::lowest();
+  for (const double value : scores) {
+    best = std::max(best, value);
+  }
   double total = 0;
+  std::vector<double> weights;
+  for (const double value : scores) {
+    total += weights.emplace_back(std::exp(value - best));
+  }
   std::vector<double> sums(size);
-  for (std::int64_t token = first; token <= last; ++token) {
-    const double weight = std::exp(scores[token - first] - best);
-    total += weight;
-    load_numbers(operands.cache.values + cached.offset(token), problem.dtype, channels);
+  for (std::size_t seen = 0; seen < keys.size(); ++seen) {
+    load_numbers(operands.cache.values + cached.offset(keys[seen]), problem.dtype, channels);
     for (std::int64_t i = 0; i < size; ++i) {
-      sums[i] += weight * channels[i];
+      sums[i] += weights[seen] * channels[i];
     }
   }
   for (std::int64_t i = 0; i < size; ++i) {
-    channels[i] = static_cast<float>(sums[i] / total);
+    channels[i] = total == 0 ? 0 : static_cast<float>(sums[i] / total);
   }
   store_numbers(operands.output.row(row) + head_offset, problem.dtype, channels);
 }

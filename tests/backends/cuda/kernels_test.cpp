@@ -185,6 +185,27 @@ TEST_F(KernelsCompileCleanly, ForTheAttentionOfEachFamilyOnHopper) {
   expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
 }
 
+/// Hooks take the most registers when all are on, or all that leave a step its full length.
+TEST_F(KernelsCompileCleanly, ForTheHeaviestAttentionOnHopper) {
+  const Hardware hardware = Hardware::named("h100");
+  Preparation preparation(hardware);
+  Attention::Problem problem = {
+      .batch = {.sequences = 1, .tokens = 4096, .max_new_tokens = 4096, .max_keys = 4096},
+      .heads = {.size = 128},
+      .dtype = DType::bf16,
+      .score = {.logn_length = 100, .softcap = 50, .learned_sinks = true},
+      .mask = {.window = 100, .sink_tokens = 4, .extent = Mask::Extent::prefix}};
+  preparation.add<Attention>(problem);
+
+  problem.heads.size = 256;
+  problem.score.bias = Score::Bias::by_distance;
+  problem.mask.sparsity.emplace();
+  problem.mask.padded = true;
+  problem.mask.custom = Mask::Custom::new_keys;
+  preparation.add<Attention>(problem);
+  expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
+}
+
 TEST_F(KernelsCompileCleanly, ForALargeModelOnOtherCards) {
   for (const std::string_view card : {"a100", "l40s", "rtx5090"}) {
     SCOPED_TRACE(card);

@@ -1,7 +1,6 @@
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/simd/functions.h"
+#include "backends/cpu/simd/attention_variant.h"
 #include "backends/cpu/simd/kernels.h"
-#include "backends/cpu/simd/paged_cache.h"
 #include "backends/cpu/simd/tile.h"
 
 // Attention for one new token per sequence, which is bound by reading the cache. A task reads a
@@ -14,12 +13,12 @@ namespace {
 constexpr std::int64_t kMinRangeKeys = 256;
 constexpr std::int64_t kMaxRanges = 32;
 
-/// The keys that a token sees, cut at multiples of `kMaxBlockKeys`.
+/// The run of keys that a token sees, cut at multiples of `kMaxBlockKeys`.
 class KeyRanges {
  public:
-  KeyRanges(const Mask& mask, std::int64_t index)
-      : first_(mask.first_key(index)),
-        end_(index + 1),
+  explicit KeyRanges(const KeyRun& run)
+      : first_(run.begin),
+        end_(run.end),
         origin_(first_ - first_ % kMaxBlockKeys),
         keys_(std::max(kMinRangeKeys,
                        round_up(ceil_div(end_ - origin_, kMaxRanges), kMaxBlockKeys))) {}
@@ -27,7 +26,7 @@ class KeyRanges {
   /// For any token of the problem.
   [[nodiscard]] static std::int64_t max_count(const Attention::Problem& problem) {
     const std::int64_t keys =
-        std::min(problem.batch.max_keys, problem.mask.max_keys(problem.batch) + kMaxBlockKeys - 1);
+        std::min(problem.batch.max_keys, problem.max_seen_keys() + kMaxBlockKeys - 1);
     return std::min(kMaxRanges, ceil_div(keys, kMinRangeKeys));
   }
 
@@ -62,6 +61,9 @@ struct alignas(kCacheLine) HeadState {
   std::array<float, kMaxBlockKeys> scores;
   /// By how much the last block shrank all earlier weights.
   float factor;
+  std::int32_t bias_origin;
+  /// The current block's `BlockPattern`.
+  std::uint64_t pattern;
 };
 
 struct DecodeBuffers {
@@ -158,13 +160,24 @@ class Decoding {
     std::int64_t head = 0;
   };
 
+  /// A task under way.
+  struct Work {
+    Task task;
+    /// Of its token, within the sequence.
+    std::int64_t index = 0;
+    DecodeBuffers* buffers = nullptr;
+    /// Both have one for each head of the group.
+    std::span<HeadState> heads;
+    Partial* results = nullptr;
+  };
+
   [[nodiscard]] static std::int64_t thread_bytes(const Attention::Problem& problem) {
     return std::int64_t{sizeof(DecodeBuffers)} +
            problem.heads.group() * std::int64_t{sizeof(HeadState)};
   }
 
   [[nodiscard]] KeyRanges ranges_of(std::int64_t token) const {
-    return {problem_.mask, index_in_sequence(operands_.batch, token)};
+    return KeyRanges(run_of(problem_.mask, operands_, token));
   }
 
   /// One for each query head.
@@ -174,64 +187,128 @@ class Decoding {
 
   void attend(const Task& task, std::byte* scratch) const {
     const KeyRanges ranges = ranges_of(task.token);
-    const std::int64_t begin = ranges.begin(task.range);
-    const std::int64_t end = ranges.end(task.range);
-    if (begin >= end) {
+    const KeyRun run = {.begin = ranges.begin(task.range), .end = ranges.end(task.range)};
+    if (run.begin >= run.end) {
       return;
     }
     const std::int64_t group = problem_.heads.group();
     auto* buffers = reinterpret_cast<DecodeBuffers*>(scratch);
-    const std::span heads(reinterpret_cast<HeadState*>(buffers + 1), group);
-    Partial* results = partials(task.token, task.range) + task.head * group;
+    const Work work = {
+        .task = task,
+        .index = index_in_sequence(operands_.batch, task.token),
+        .buffers = buffers,
+        .heads = {reinterpret_cast<HeadState*>(buffers + 1), static_cast<std::size_t>(group)},
+        .results = partials(task.token, task.range) + task.head * group};
     for (std::int64_t head = 0; head < group; ++head) {
-      start(head_of(problem_, operands_.queries, task.token, task.head * group + head), heads[head],
-            results[head]);
+      start(work, head);
     }
+    if (task.range == 0) {
+      add_keys(work, sinks_before(problem_.mask, run));
+    }
+    add_keys(work, run);
+  }
 
+  void add_keys(const Work& work, const KeyRun& run) const {
     const BatchTables& batch = operands_.batch;
-    const PagedHead paged(problem_, batch, batch.sequence_of[task.token], task.head);
+    const PagedHead paged(problem_, batch, batch.sequence_of[work.task.token], work.task.head);
     // Keys are read in whole vectors, which stay within the page if they begin at such a multiple.
-    for (std::int64_t first = begin - begin % kLanes; first < end;
+    for (std::int64_t first = run.begin - run.begin % kLanes; first < run.end;
          first = block_end(problem_, first)) {
-      const std::int64_t count = std::min(block_end(problem_, first), end) - first;
-      const std::int64_t unseen = std::max<std::int64_t>(0, begin - first);
+      const std::int64_t count = std::min(block_end(problem_, first), run.end) - first;
+      if (!find_patterns(work, {.begin = first, .end = first + count})) {
+        continue;
+      }
+      const std::int64_t unseen = std::max<std::int64_t>(0, run.begin - first);
       const std::byte* key_rows = operands_.cache.keys + paged.offset(first);
       const std::byte* value_rows = operands_.cache.values + paged.offset(first);
       const std::byte* next_keys =
-          operands_.cache.keys + paged.offset(std::min(first + count, end - 1));
+          operands_.cache.keys + paged.offset(std::min(first + count, run.end - 1));
 
-      const float* block = as_float_rows(problem_, key_rows, count, buffers->keys);
+      const float* block = as_float_rows(problem_, key_rows, count, work.buffers->keys);
       for (std::int64_t key = 0; key < count; key += kLanes) {
         prefetch(value_rows, key * paged.row_bytes(), kLanes * paged.row_bytes());
         prefetch(next_keys, key * paged.row_bytes(), kLanes * paged.row_bytes());
-        for (HeadState& head : heads) {
+        for (HeadState& head : work.heads) {
           const Floats scores = capped(dot_keys(head.query.data(), block + key * size_, size_));
           store(first_lanes(count - key, scores, -kInfinity), &head.scores[key]);
         }
       }
-      for (std::int64_t head = 0; head < group; ++head) {
-        std::fill_n(heads[head].scores.begin(), unseen, -kInfinity);
-        soften_scores(heads[head], count, results[head]);
+      for (std::int64_t head = 0; head < std::ssize(work.heads); ++head) {
+        add_bias(work.heads[head], work.index, {.begin = first, .end = first + count});
+        apply_pattern(work.heads[head], count);
+        std::fill_n(work.heads[head].scores.begin(), unseen, -kInfinity);
+        soften_scores(work.heads[head], count, work.results[head]);
       }
-      add_values(heads,
-                 {as_float_rows(problem_, value_rows, count, buffers->values),
+      add_values(work.heads,
+                 {as_float_rows(problem_, value_rows, count, work.buffers->values),
                   static_cast<std::size_t>(count * size_)},
-                 unseen, results);
+                 unseen, work.results);
     }
+  }
+
+  /// Returns whether they let anything through.
+  [[nodiscard]] bool find_patterns(const Work& work, const KeyRun& keys) const {
+    if (!problem_.mask.has_pattern()) {
+      return true;
+    }
+    const BlockPattern pattern(problem_.mask, operands_, keys);
+    std::uint64_t any = 0;
+    for (std::int64_t head = 0; head < std::ssize(work.heads); ++head) {
+      work.heads[head].pattern = pattern.of(work.task.token, query_head(work, head));
+      any |= work.heads[head].pattern;
+    }
+    return any != 0;
+  }
+
+  [[nodiscard]] static std::int64_t query_head(const Work& work, std::int64_t head_in_group) {
+    return work.task.head * std::ssize(work.heads) + head_in_group;
   }
 
   [[nodiscard]] HWY_INLINE Floats capped(Floats scores) const {
     return problem_.score.softcap ? soft_capped(scores, *problem_.score.softcap) : scores;
   }
 
-  void start(const Numbers<std::byte>& query, HeadState& head, Partial& partial) const {
-    widen(query, head.query.data(), size_);
+  void add_bias(HeadState& head, std::int64_t index, const KeyRun& keys) const {
+    if (problem_.score.bias == Score::Bias::none) {
+      return;
+    }
+    for (std::int64_t key = keys.begin; key < keys.end; key += kLanes) {
+      float* scores = &head.scores[key - keys.begin];
+      const Pairs pairs = {.origins = splat(head.bias_origin),
+                           .queries = splat(static_cast<std::int32_t>(index)),
+                           .keys = hn::Iota(kI32, static_cast<std::int32_t>(key))};
+      store(with_bias(load(scores), problem_.score.bias, operands_.score, pairs), scores);
+    }
+  }
+
+  void apply_pattern(HeadState& head, std::int64_t count) const {
+    if (!problem_.mask.has_pattern()) {
+      return;
+    }
+    const Ints lane_bits = splat(1) << hn::Iota(kI32, 0);
+    for (std::int64_t key = 0; key < count; key += kLanes) {
+      const Ints words = splat(static_cast<std::int32_t>(head.pattern >> key));
+      store(where_set(load(&head.scores[key]), words, lane_bits), &head.scores[key]);
+    }
+  }
+
+  void start(const Work& work, std::int64_t head_in_group) const {
+    HeadState& head = work.heads[head_in_group];
+    Partial& partial = work.results[head_in_group];
+    const std::int64_t number = query_head(work, head_in_group);
+    widen(head_of(problem_, operands_.queries, work.task.token, number), head.query.data(), size_);
+    const Floats scale = splat(static_cast<float>(problem_.score.scale_at(work.index)));
     for (std::int64_t channel = 0; channel < size_; channel += kLanes) {
-      store(load(&head.query[channel]) * splat(problem_.score.scale), &head.query[channel]);
+      store(load(&head.query[channel]) * scale, &head.query[channel]);
       store(splat(0.0F), &partial.output[channel]);
     }
-    partial.maximum = std::numeric_limits<float>::lowest();
-    partial.sum = 0;
+    head.bias_origin = bias_origin(problem_.score, operands_.score, number, work.index);
+    // A learned sink must count only once.
+    const SoftmaxStart softmax = work.task.range == 0
+                                     ? softmax_start(problem_.score, operands_.score, number)
+                                     : SoftmaxStart{};
+    partial.maximum = softmax.maximum;
+    partial.sum = softmax.sum;
   }
 
   /// Leaves out the first `unseen` values, as a weight of zero would not cancel a NaN.
@@ -270,7 +347,7 @@ class Decoding {
         const Floats part = load(&partials(token, range)[head].output[channel]);
         total = hn::MulAdd(part, splat(factors[range]), total);
       }
-      output.store(channel, total / splat(sum));
+      output.store(channel, total * splat(normaliser(sum)));
     }
   }
 

@@ -1,7 +1,6 @@
 #include "backends/cpu/parallel.h"
-#include "backends/cpu/simd/functions.h"
+#include "backends/cpu/simd/attention_variant.h"
 #include "backends/cpu/simd/kernels.h"
-#include "backends/cpu/simd/paged_cache.h"
 #include "backends/cpu/simd/spans.h"
 #include "backends/cpu/simd/tile.h"
 
@@ -28,6 +27,12 @@ struct QueryStrip {
   /// The first and the last key that each query sees, in ascending order.
   Lanes<std::int32_t> first_keys;
   Lanes<std::int32_t> last_keys;
+  Lanes<std::int32_t> indices;
+  Lanes<std::int32_t> bias_origins;
+  Lanes<std::int32_t> tokens;
+  Lanes<std::int32_t> heads;
+  /// The current block's `BlockPattern`, in two halves.
+  std::array<Lanes<std::int32_t>, 2> patterns;
 };
 
 /// One thread's scratch.
@@ -73,24 +78,11 @@ class PrefillTask {
     for (std::int64_t strip = 0; strip < std::ssize(strips); ++strip) {
       begin(strips[strip], strip * kStripLanes);
     }
-    const PagedHead paged(problem_, operands_.batch, block_.sequence, block_.key_value_head);
-    const std::int64_t keys = strips.back().last_keys.back() + 1;
-    for (std::int64_t first = strips.front().first_keys.front(); first < keys;
-         first = block_end(problem_, first)) {
-      const std::int64_t count = std::min(block_end(problem_, first), keys) - first;
-      const std::int64_t slot = paged.offset(first);
-      KeyBlock block = {
-          .first = first,
-          .keys = as_float_rows(problem_, operands_.cache.keys + slot, count, workspace_.keys),
-          .values =
-              as_float_rows(problem_, operands_.cache.values + slot, count, workspace_.values)};
-      for (QueryStrip& strip : strips) {
-        block.count = std::min(count, strip.last_keys.back() + 1 - first);
-        if (block.count > 0 && first + block.count > strip.first_keys.front()) {
-          score(strip, block);
-          shape_scores(strip, block);
-          add_values(strip, block, soften(strip, block));
-        }
+    const KeyRun seen = {.begin = strips.front().first_keys.front(),
+                         .end = strips.back().last_keys.back() + 1};
+    for (const KeyRun& run : {sinks_before(problem_.mask, seen), seen}) {
+      for (std::int64_t first = run.begin; first < run.end; first = block_end(problem_, first)) {
+        attend(strips, {.begin = first, .end = std::min(block_end(problem_, first), run.end)});
       }
     }
     for (std::int64_t strip = 0; strip < std::ssize(strips); ++strip) {
@@ -105,10 +97,13 @@ class PrefillTask {
     return first_token_ + (block_.first + query) / problem_.heads.group();
   }
 
-  [[nodiscard]] Numbers<std::byte> row_of(const Matrix& matrix, std::int64_t query) const {
+  [[nodiscard]] std::int64_t query_head(std::int64_t query) const {
     const std::int64_t group = problem_.heads.group();
-    const std::int64_t head = block_.key_value_head * group + (block_.first + query) % group;
-    return head_of(problem_, matrix, token_of(query), head);
+    return block_.key_value_head * group + (block_.first + query) % group;
+  }
+
+  [[nodiscard]] Numbers<std::byte> row_of(const Matrix& matrix, std::int64_t query) const {
+    return head_of(problem_, matrix, token_of(query), query_head(query));
   }
 
   /// Spare lanes repeat the last query.
@@ -117,16 +112,67 @@ class PrefillTask {
       const std::int64_t query = std::min(first_query + lane, count_ - 1);
       HeadBuffer values;
       widen(row_of(operands_.queries, query), values.data(), padded_size(problem_));
+      const std::int64_t token = token_of(query);
+      const std::int64_t head = query_head(query);
+      const std::int64_t index = index_in_sequence(operands_.batch, token);
+      const auto scale = static_cast<float>(problem_.score.scale_at(index));
       for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
-        strip.queries[channel][lane] = values[channel] * problem_.score.scale;
+        strip.queries[channel][lane] = values[channel] * scale;
       }
-      const std::int64_t last_key = index_in_sequence(operands_.batch, token_of(query));
-      strip.first_keys[lane] = static_cast<std::int32_t>(problem_.mask.first_key(last_key));
-      strip.last_keys[lane] = static_cast<std::int32_t>(last_key);
+      const KeyRun run = run_of(problem_.mask, operands_, token);
+      strip.first_keys[lane] = static_cast<std::int32_t>(run.begin);
+      strip.last_keys[lane] = static_cast<std::int32_t>(run.end - 1);
+      strip.indices[lane] = static_cast<std::int32_t>(index);
+      strip.bias_origins[lane] = bias_origin(problem_.score, operands_.score, head, index);
+      strip.tokens[lane] = static_cast<std::int32_t>(token);
+      strip.heads[lane] = static_cast<std::int32_t>(head);
+      const SoftmaxStart start = softmax_start(problem_.score, operands_.score, head);
+      strip.maxima[lane] = start.maximum;
+      strip.sums[lane] = start.sum;
     }
     std::fill_n(strip.outputs.begin(), problem_.heads.size, Lanes<float>{});
-    strip.maxima.fill(std::numeric_limits<float>::lowest());
-    strip.sums.fill(0);
+  }
+
+  /// Reads a block of keys, unless no strip sees any of it.
+  void attend(std::span<QueryStrip> strips, const KeyRun& keys) const {
+    KeyBlock block = {.first = keys.begin};
+    for (QueryStrip& strip : strips) {
+      const std::int64_t end = std::min<std::int64_t>(keys.end, strip.last_keys.back() + 1);
+      const bool is_behind =
+          end <= strip.first_keys.front() && keys.begin >= problem_.mask.sink_tokens;
+      if (end <= keys.begin || is_behind || !find_patterns(strip, {keys.begin, end})) {
+        continue;
+      }
+      if (block.keys == nullptr) {
+        const PagedHead paged(problem_, operands_.batch, block_.sequence, block_.key_value_head);
+        const std::int64_t slot = paged.offset(keys.begin);
+        const std::int64_t count = keys.end - keys.begin;
+        const CachePages& cache = operands_.cache;
+        block.keys = as_float_rows(problem_, cache.keys + slot, count, workspace_.keys);
+        block.values = as_float_rows(problem_, cache.values + slot, count, workspace_.values);
+      }
+      block.count = end - keys.begin;
+      score(strip, block);
+      shape_scores(strip, block);
+      hide_scores(strip, block);
+      add_values(strip, block, soften(strip, block));
+    }
+  }
+
+  /// Returns whether they let anything through.
+  bool find_patterns(QueryStrip& strip, const KeyRun& keys) const {
+    if (!problem_.mask.has_pattern()) {
+      return true;
+    }
+    const BlockPattern pattern(problem_.mask, operands_, keys);
+    std::uint64_t any = 0;
+    for (std::int64_t lane = 0; lane < kStripLanes; ++lane) {
+      const std::uint64_t bits = pattern.of(strip.tokens[lane], strip.heads[lane]);
+      strip.patterns[0][lane] = static_cast<std::int32_t>(bits);
+      strip.patterns[1][lane] = static_cast<std::int32_t>(bits >> 32);
+      any |= bits;
+    }
+    return any != 0;
   }
 
   HWY_NOINLINE void score(const QueryStrip& strip, const KeyBlock& block) const {
@@ -141,7 +187,7 @@ class PrefillTask {
     });
   }
 
-  /// Caps the scores, and hides those of keys that a query does not see.
+  /// Caps the scores and adds their bias.
   void shape_scores(const QueryStrip& strip, const KeyBlock& block) const {
     const auto scores = std::span(workspace_.scores).first(block.count);
     if (const std::optional<float> cap = problem_.score.softcap) {
@@ -149,15 +195,41 @@ class PrefillTask {
         update_each(key, [&](Floats x, std::int64_t) { return soft_capped(x, *cap); });
       }
     }
+    if (problem_.score.bias == Score::Bias::none) {
+      return;
+    }
     for (auto index = static_cast<std::int32_t>(block.first); Lanes<float> & key : scores) {
-      if (index < strip.first_keys.back() || index > strip.last_keys.front()) {
-        update_each(key, [&](Floats x, std::int64_t lane) {
-          const auto hidden = hn::Or(splat(index) < load(&strip.first_keys[lane]),
+      update_each(key, [&](Floats x, std::int64_t lane) {
+        return with_bias(x, problem_.score.bias, operands_.score,
+                         {.origins = load(&strip.bias_origins[lane]),
+                          .queries = load(&strip.indices[lane]),
+                          .keys = splat(index)});
+      });
+      ++index;
+    }
+  }
+
+  /// Those of keys that a query does not see.
+  void hide_scores(const QueryStrip& strip, const KeyBlock& block) const {
+    const bool has_pattern = problem_.mask.has_pattern();
+    for (std::int64_t key = 0; key < block.count; ++key) {
+      const auto index = static_cast<std::int32_t>(block.first + key);
+      // A sink token counts as within every query's window.
+      const std::int32_t recency =
+          index < problem_.mask.sink_tokens ? strip.first_keys.back() : index;
+      if (recency < strip.first_keys.back() || index > strip.last_keys.front()) {
+        update_each(workspace_.scores[key], [&](Floats x, std::int64_t lane) {
+          const auto hidden = hn::Or(splat(recency) < load(&strip.first_keys[lane]),
                                      splat(index) > load(&strip.last_keys[lane]));
           return hn::IfThenElse(hn::RebindMask(kF32, hidden), splat(-kInfinity), x);
         });
       }
-      ++index;
+      if (has_pattern) {
+        const auto bit = static_cast<std::int32_t>(1U << key % 32);
+        update_each(workspace_.scores[key], [&](Floats x, std::int64_t lane) {
+          return where_set(x, load(&strip.patterns[key / 32][lane]), splat(bit));
+        });
+      }
     }
   }
 
@@ -200,7 +272,7 @@ class PrefillTask {
 
   void end(const QueryStrip& strip, std::int64_t first_query) const {
     for (std::int64_t lane = 0; lane < std::min(kStripLanes, count_ - first_query); ++lane) {
-      const float inverse_sum = 1 / strip.sums[lane];
+      const float inverse_sum = normaliser(strip.sums[lane]);
       HeadBuffer values;
       for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
         values[channel] = strip.outputs[channel][lane] * inverse_sum;

@@ -22,7 +22,11 @@ class Band {
     int end;
 
     __device__ CommonKeys(const Tile& tile, int first_row, int last_row)
-        : begin(tile.first_key(last_row)), end(tile.last_key(first_row) + 1) {}
+        : begin(tile.first_key(last_row)), end(tile.last_key(first_row) + 1) {
+      if constexpr (Mask::kPatternsNewKeys) {
+        end = Mask::kPatternsAllKeys ? 0 : min(end, tile.cached);
+      }
+    }
 
     __device__ bool hold(int first_key, int keys) const {
       return !Mask::precedes(first_key, begin) && first_key + keys <= end;
@@ -30,10 +34,15 @@ class Band {
   };
 
   template <int kCount>
-  static __device__ void score(const Tile& tile, float (&products)[kCount]) {
+  static __device__ void score(const Tile& tile, int first_row, int first_key,
+                               float (&products)[kCount]) {
+    const int lane_key = first_key + lane_index() % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      products[i] = tile.score(products[i]);
+    for (int half = 0; half < 2; ++half) {
+      const auto score = tile.score(first_row + lane_row(half));
+      for_each_in_row(products, half, [&](int column, float& product) {
+        product = score.of(product, lane_key, column);
+      });
     }
   }
 
@@ -45,10 +54,15 @@ class Band {
     for (int half = 0; half < 2; ++half) {
       const int first_column = tile.first_key(first_row + lane_row(half)) - lane_key;
       const int last_column = tile.last_key(first_row + lane_row(half)) - lane_key;
+      const int sinks_end = tile.params.mask.sink_tokens - lane_key;
       for_each_in_row(scores, half, [&](int column, float& score) {
-        const bool seen = !Mask::precedes(column, first_column) && column <= last_column;
+        const bool seen =
+            !Mask::is_behind(column, first_column, sinks_end) && column <= last_column;
         score = seen ? score : minus_infinity();
       });
+      if constexpr (Mask::kPatternsNewKeys) {
+        apply_pattern(tile, tile.query(first_row + lane_row(half)), first_key, scores, half);
+      }
     }
   }
 
@@ -133,6 +147,18 @@ class Band {
   }
 
  private:
+  template <int kCount>
+  static __device__ void apply_pattern(const Tile& tile, const Query& query, int first_key,
+                                       float (&scores)[kCount], int half) {
+    u32 bits = 0;
+    for_each_in_row(scores, half, [&](int column, float& score) {
+      if (column % Mask::kPatternKeys == 0) {
+        bits = Mask::pattern(tile.params.mask, query, first_key + column) >> lane_index() % 4 * 2;
+      }
+      score = (bits >> column % Mask::kPatternKeys & 1) != 0 ? score : minus_infinity();
+    });
+  }
+
   __device__ RunningSoftmax whole_softmax(int half) const {
     return {softmax_[half].largest, reduce_lanes<4>(softmax_[half].sum, Sum{})};
   }

@@ -17,7 +17,12 @@ class FlashAttention {
     allow_next_kernel();
     wait_for_previous_kernel();
     const Tile tile(params);
-    if (!tile.is_idle()) {
+    if (tile.is_idle()) {
+      return;
+    }
+    if (tile.is_keyless()) {
+      finish_keyless_tile<T, kThreads, kSize>(tile);
+    } else {
       FlashAttention(tile).attend();
     }
   }
@@ -70,9 +75,9 @@ class FlashAttention {
       fetch_step(step + kStages - 1);
       close_copy_group();
 
-      const int first_key = step * kKeys + key_part_ * kWarpKeys;
+      const int first_key = tile_.first_key_of(step) + key_part_ * kWarpKeys;
       if (warp_row_ >= tile_.rows || first_key > warp_last_key ||
-          Mask::precedes(first_key + kWarpKeys - 1, warp_first_key)) {
+          tile_.are_behind(first_key, kWarpKeys, warp_first_key) || tile_.skips(step)) {
         continue;
       }
       const u32 keys = stage_address(step) + key_part_ * kWarpKeys * kRowBytes;
@@ -95,13 +100,15 @@ class FlashAttention {
     constexpr int kRunKeys = kKeys / FlashShape::kWarps;
     constexpr int kRunPieces = kRunKeys * kRowPieces;
     static_assert(16 % kRunKeys == 0);
-    if (step >= tile_.end_step) {
+    if (step >= tile_.end_step || tile_.skips(step)) {
       return;
     }
-    const int first_key = step * kKeys + warp_ * kRunKeys;
+    const int first_key = tile_.first_key_of(step) + warp_ * kRunKeys;
     const int present = tile_.key_end - first_key;
     const int passed = tile_.key_begin - first_key;
-    const bool reads = present > 0 && !Mask::precedes(kRunKeys - 1, passed);
+    const int sinks = tile_.params.mask.sink_tokens - first_key;
+    const bool reads =
+        present > 0 && (!Mask::precedes(kRunKeys - 1, passed) || tile_.is_sink_token(first_key));
     const i64 offset = reads ? tile_.cache_offset(first_key) : 0;
     const T* const keys = static_cast<const T*>(tile_.params.batch.keys) + offset;
     const T* const values = static_cast<const T*>(tile_.params.batch.values) + offset;
@@ -114,7 +121,7 @@ class FlashAttention {
       }
       const int key = piece / kRowPieces;
       const u32 destination = run + key * kRowBytes + piece % kRowPieces * 16;
-      const bool wanted = key < present && !Mask::precedes(key, passed);
+      const bool wanted = key < present && !Mask::is_behind(key, passed, sinks);
       copy_or_zero_async(destination, keys + piece * 8, wanted);
       copy_or_zero_async(destination + kKeys * kRowBytes, values + piece * 8, wanted);
     }
@@ -155,7 +162,7 @@ class FlashAttention {
   __device__ void weigh(Scores& scores, int first_key, bool masks) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      Softmax::score(tile_, scores[band]);
+      Softmax::score(tile_, warp_row_ + band * 16, first_key, scores[band]);
     }
     if (masks) {
 #pragma unroll

@@ -45,7 +45,10 @@ class FmaAttention {
       return row < tile_.rows ? tile_.template head_in<T>(params.queries, row) : nullptr;
     });
     for (int step = tile_.first_step; step < tile_.end_step; ++step) {
-      const int first_key = step * kKeys;
+      if (tile_.skips(step)) {
+        continue;
+      }
+      const int first_key = tile_.first_key_of(step);
       const auto cached_in = [&](void* cache, int row) {
         const int key = first_key + row;
         return tile_.holds(key) ? static_cast<T*>(cache) + tile_.cache_offset(key) : nullptr;
@@ -108,14 +111,21 @@ class FmaAttention {
     }
   }
 
+  __device__ bool sees(int row, int key) const {
+    const int bit = key % Mask::kPatternKeys;
+    return !tile_.is_behind(key, tile_.first_key(row)) && key <= tile_.last_key(row) &&
+           (!Mask::kPatternsNewKeys ||
+            (Mask::pattern(tile_.params.mask, tile_.query(row), key - bit) >> bit & 1) != 0);
+  }
+
   /// Turns the scores of `key` into weights. Each lane keeps its own part of the softmax's sum.
   __device__ void exponentiate(int key, float (&scores)[kWarpRows]) {
     const float scale = tile_.params.score.exponent_scale;
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
-      const bool seen = !Mask::precedes(key, tile_.first_key(warp_row_ + row)) &&
-                        key <= tile_.last_key(warp_row_ + row);
-      const float score = seen ? tile_.score(scores[row]) : minus_infinity();
+      const float score = sees(warp_row_ + row, key)
+                              ? tile_.score(warp_row_ + row).of(scores[row], key)
+                              : minus_infinity();
       const float factor = softmax_[row].raise(reduce_lanes(score, Larger{}) * scale);
 #pragma unroll
       for (float& sum : sums_[row]) {
@@ -143,6 +153,10 @@ class FmaAttention {
 
   /// The results take the place of the operands, which the last step's barrier has freed.
   __device__ void finish() {
+    if constexpr (Mask::kMayHideAll) {
+      // There may have been no step.
+      __syncthreads();
+    }
     const Partials<kRows, kChannels> of_warps = {queries_};
     for_each_element([&](int row, int index) {
       of_warps.sums(0, warp_row_ + row)[channel(index)] = sums_[row][index];

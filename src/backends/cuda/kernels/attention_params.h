@@ -69,10 +69,30 @@ struct ScoreParams {
   float exponent_scale;
   /// The scale over the cap.
   float cap_scale;
+  /// One over that scale or cap, which a bias must not be multiplied by.
+  float bias_scale;
+  /// One over the base-2 logarithm of logn's length.
+  float logn_scale;
+  const float* bias;
+  const float* sinks;
+  int reach;
+};
+
+/// See `BitRows`.
+struct BitRowsParams {
+  const u32* data;
+  int row_words;
 };
 
 struct MaskParams {
+  /// Without the sink tokens.
   int window;
+  int sink_tokens;
+  int local_blocks;
+  int head_step;
+  const i32* prefix_lengths;
+  BitRowsParams padding;
+  BitRowsParams custom;
 };
 
 /// The grid is (row tiles x key/value heads) x splits; `attention_tile.cuh` explains both.
@@ -139,6 +159,8 @@ struct WgmmaAttentionShape {
 
   int head_size;
   int page_tokens;
+  /// Whether the variant's hooks need many registers of their own.
+  bool busy_hooks;
 
   /// Of a head, and the channels that they have room for.
   [[nodiscard]] constexpr int lines() const {
@@ -147,7 +169,7 @@ struct WgmmaAttentionShape {
   [[nodiscard]] constexpr int channels() const { return lines() * kLineBytes / 2; }
 
   /// Of a step: as many as registers and shared memory hold.
-  [[nodiscard]] constexpr int keys() const { return lines() <= 2 ? 128 : 64; }
+  [[nodiscard]] constexpr int keys() const { return lines() <= 2 && !busy_hooks ? 128 : 64; }
   /// Of one copy.
   [[nodiscard]] constexpr int box_keys() const {
     return page_tokens < keys() ? page_tokens : keys();

@@ -42,7 +42,8 @@ class Stream : public Ring<kStages, 1> {
 template <class Config>
 struct AttentionStreams {
   static constexpr WgmmaAttentionShape kShape = {.head_size = Config::kHeadSize,
-                                                 .page_tokens = Config::kBoxKeys};
+                                                 .page_tokens = Config::kBoxKeys,
+                                                 .busy_hooks = Config::kBusyHooks != 0};
   static constexpr int kRows = WgmmaAttentionShape::kRows;
   static constexpr int kKeys = kShape.keys();
   static constexpr int kLines = kShape.lines();
@@ -102,8 +103,10 @@ struct AttentionStreams {
   /// does not hold, whose page may not exist, it copies one that it does.
   static __device__ void copy_cache(const Tile& tile, const TensorMap& map, Cache& stream) {
     const int box = lane_index();
-    for (int step = tile.first_step; step < tile.end_step; ++step) {
-      const int key = min(max(step * kKeys + box * kBoxKeys, tile.key_begin), tile.key_end - 1);
+    for (int step = tile.first_step; step < tile.end_step; step = tile.step_after(step)) {
+      const int own_key = tile.first_key_of(step) + box * kBoxKeys;
+      const int key = min(tile.is_sink_token(own_key) ? own_key : max(own_key, tile.key_begin),
+                          tile.key_end - 1);
       const int row = tile.cache_row(key / kBoxKeys * kBoxKeys);
       const Barrier filled = stream.wait_until_free();
       if (box == 0) {

@@ -15,7 +15,11 @@ namespace narrowgauge::device {
 /// `kKeys` keys make one step.
 template <class Config, int kRows, int kKeys>
 struct AttentionTile {
+  using Score = ScoreHook<Config>;
   using Mask = MaskHook<Config>;
+  static constexpr bool kLearnedSinks = Config::kLearnedSinks;
+  /// A table of biases can hide keys too, with minus infinity.
+  static constexpr bool kMayWeighNothing = Mask::kMayHideAll || Score::kGathers;
 
   const AttentionParams& params;
   int head;
@@ -26,10 +30,14 @@ struct AttentionTile {
   int first_row;
   /// Zero or less if the block has nothing to do.
   int rows;
-  /// No row sees a key outside these, and the cache may hold anything there.
+  /// See `MaskHook::shared_keys`.
+  int shared_keys;
+  /// Sink tokens aside, no row sees a key outside these, and the cache may hold anything there.
   int key_begin;
   int key_end;
   int splits;
+  /// Steps of sink tokens alone are numbered as if they came just before that of `key_begin`.
+  int sink_steps;
   int first_step;
   int end_step;
 
@@ -44,11 +52,15 @@ struct AttentionTile {
     first_token = batch.first_token[sequence];
     cached = batch.cached[sequence];
     first_row = one_each ? 0 : (index - first_tile(sequence)) * kRows;
-    rows = min(kRows, (batch.first_token[sequence + 1] - first_token) * params.group - first_row);
+    const int added = batch.first_token[sequence + 1] - first_token;
+    rows = min(kRows, added * params.group - first_row);
+    shared_keys = Mask::shared_keys(params.mask, sequence, cached, added);
     key_begin = first_key(0);
     key_end = last_key(rows - 1) + 1;
 
-    const int skipped_steps = key_begin / kKeys;
+    sink_steps =
+        Mask::kHasSinkTokens ? min(ceil_div(params.mask.sink_tokens, kKeys), key_begin / kKeys) : 0;
+    const int skipped_steps = key_begin / kKeys - sink_steps;
     const int steps = ceil_div(key_end, kKeys) - skipped_steps;
     const int useful_splits = (key_end - key_begin) / params.min_split_keys;
     splits = max(1, min(static_cast<int>(gridDim.y), useful_splits));
@@ -58,15 +70,67 @@ struct AttentionTile {
 
   __device__ bool is_idle() const { return rows <= 0 || blockIdx.y >= splits; }
 
+  /// Such a tile has no step, and its rows are for `finish_keyless_tile`.
+  __device__ bool is_keyless() const { return Config::kCross && key_end == 0; }
+
+  __device__ int index(int row) const { return cached + (first_row + row) / params.group; }
+
   /// A row of the tile sees the keys from its first to its last. Neither falls as rows rise.
-  __device__ int first_key(int row) const { return Mask::first_key(params.mask, last_key(row)); }
-  __device__ int last_key(int row) const { return cached + (first_row + row) / params.group; }
+  __device__ int first_key(int row) const { return Mask::first_key(params.mask, index(row)); }
+  __device__ int last_key(int row) const { return Mask::last_key(index(row), shared_keys); }
 
-  __device__ bool holds(int key) const { return !Mask::precedes(key, key_begin) && key < key_end; }
-
-  __device__ float score(float dot_product) const {
-    return ScoreHook<Config>::of(params.score, dot_product);
+  __device__ bool is_behind(int key, int first) const {
+    return Mask::is_behind(key, first, params.mask.sink_tokens);
   }
+
+  /// The same for all of `count` keys.
+  __device__ bool are_behind(int key, int count, int first) const {
+    return Mask::precedes(key + count - 1, first) && !is_sink_token(key);
+  }
+
+  __device__ bool is_sink_token(int key) const {
+    return Mask::kHasSinkTokens && key < params.mask.sink_tokens;
+  }
+
+  __device__ bool holds(int key) const { return !is_behind(key, key_begin) && key < key_end; }
+
+  /// The same without the sink tokens, and so without a gap.
+  __device__ bool run_holds(int key) const {
+    return !Mask::precedes(key, key_begin) && key < key_end;
+  }
+
+  __device__ int first_key_of(int step) const {
+    const int window_step = key_begin / kKeys;
+    const bool of_sinks = Mask::kHasSinkTokens && step < window_step;
+    return (of_sinks ? step - window_step + sink_steps : step) * kKeys;
+  }
+
+  /// Whether no row sees a key of this step, as far as is known without looking at each row.
+  __device__ bool skips(int step) const {
+    Query earliest = query(0);
+    earliest.head = head * params.group;
+    return Mask::template hides_all<kKeys>(params.mask, earliest, params.group, first_key_of(step));
+  }
+
+  /// The next that is not skipped, or else `end_step`.
+  __device__ int step_after(int step) const {
+    do {
+      ++step;
+    } while (step < end_step && skips(step));
+    return step;
+  }
+
+  /// Rows past the tile's end get its last, so that the hooks stay within their tables.
+  __device__ Query query(int row) const {
+    const int own_row = first_row + min(row, rows - 1);
+    return {.sequence = sequence,
+            .cached = cached,
+            .token = first_token + own_row / params.group,
+            .index = cached + own_row / params.group,
+            .head = head * params.group + own_row % params.group};
+  }
+
+  __device__ Score score(int row) const { return {params.score, query(row)}; }
 
   /// A row's head among the queries or the outputs.
   template <class T>
@@ -165,10 +229,15 @@ struct Partials {
 };
 
 template <class T, class Tile>
-__device__ inline void store_output(const Tile& tile, int row, int channel,
-                                    const PartialQuad& result) {
+__device__ inline void store_output(const Tile& tile, int row, int channel, PartialQuad result) {
   const AttentionParams& params = tile.params;
-  const float normaliser = __frcp_rn(result.softmax.sum);
+  if constexpr (Tile::kLearnedSinks) {
+    constexpr float kLog2E = 1.44269504F;
+    const float sink = __ldg(params.score.sinks + tile.query(row).head);
+    result.merge({.softmax = {.largest = sink * kLog2E, .sum = 1}});
+  }
+  const bool saw_no_key = Tile::kMayWeighNothing && result.softmax.sum == 0;
+  const float normaliser = saw_no_key ? 0.0F : __frcp_rn(result.softmax.sum);
   Vector<T, 4> rounded;
 #pragma unroll
   for (int index = 0; index < 4; ++index) {
@@ -196,6 +265,12 @@ __device__ inline void for_each_quad(const Tile& tile, Visit visit) {
   for (int quad = threadIdx.x; quad < tile.rows * kRowQuads; quad += kThreads) {
     visit(quad / kRowQuads, quad % kRowQuads * 4);
   }
+}
+
+template <class T, int kThreads, int kChannels, class Tile>
+__device__ inline void finish_keyless_tile(const Tile& tile) {
+  for_each_quad<kThreads, kChannels>(
+      tile, [&](int row, int channel) { store_output<T>(tile, row, channel, PartialQuad{}); });
 }
 
 /// Takes a block's results to the output. `results(take)` calls `take(row, channel, quad)` on this

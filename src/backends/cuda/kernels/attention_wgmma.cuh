@@ -37,13 +37,21 @@ class WgmmaAttention {
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       shrink_registers_to<40>();
-      for_each_tile(params.attention,
-                    [&](const Tile& tile) { streams.fetch(params, tile, warp - kConsumerWarps); });
+      for_each_tile(params.attention, [&](const Tile& tile) {
+        if (!tile.is_keyless()) {
+          streams.fetch(params, tile, warp - kConsumerWarps);
+        }
+      });
     } else {
       grow_registers_to<232>();
       const Turns turns(warp / kGroupWarps);
-      for_each_tile(params.attention,
-                    [&](const Tile& tile) { WgmmaAttention(tile, streams, warp).attend(turns); });
+      for_each_tile(params.attention, [&](const Tile& tile) {
+        if (tile.is_keyless()) {
+          finish_keyless_tile<T, kConsumerThreads, kChannels>(tile);
+        } else {
+          WgmmaAttention(tile, streams, warp).attend(turns);
+        }
+      });
     }
   }
 
@@ -75,13 +83,16 @@ class WgmmaAttention {
     streams_.keys.wait_until_filled();
     multiply_keys();
     wgmma_wait<0>();
+    // The first step is never skipped, so that there always is one.
     weigh(tile_.first_step);
+    int weighed = tile_.first_step;
 
     // The loop ends with the exponentials. If the wait for the values' product came after them, the
     // assembler would move it ahead of them.
 #pragma unroll 1
-    for (int step = tile_.first_step + 1; step < tile_.end_step; ++step) {
-      prepare_values(step - 1);
+    for (int step = tile_.step_after(weighed); step < tile_.end_step;
+         step = tile_.step_after(step)) {
+      prepare_values(Tile::Mask::kMaySkip ? weighed : step - 1);
       streams_.keys.wait_until_filled();
       turns.take();
       multiply_keys();
@@ -89,10 +100,11 @@ class WgmmaAttention {
       turns.pass();
       wgmma_wait<1>();
       weigh(step);
+      weighed = step;
     }
     streams_.queries.release_and_advance();
 
-    prepare_values(tile_.end_step - 1);
+    prepare_values(Tile::Mask::kMaySkip ? weighed : tile_.end_step - 1);
     multiply_values();
     finish_values();
     finish_tile<T, kConsumerThreads, Streams::kRows, kChannels>(
@@ -115,9 +127,10 @@ class WgmmaAttention {
   __device__ void weigh(int step) {
     pin(scores_);
     streams_.keys.release_and_advance();
-    Softmax::score(tile_, scores_);
-    if (!common_keys_.hold(step * kKeys, kKeys)) {
-      Softmax::mask(tile_, first_row_, step * kKeys, scores_);
+    const int first_key = tile_.first_key_of(step);
+    Softmax::score(tile_, first_row_, first_key, scores_);
+    if (!common_keys_.hold(first_key, kKeys)) {
+      Softmax::mask(tile_, first_row_, first_key, scores_);
     }
     factors_ = softmax_.exponentiate(tile_, scores_);
     pin(scores_);
@@ -138,18 +151,19 @@ class WgmmaAttention {
     }
     pin(sums_);
     streams_.values.wait_until_filled();
-    if (!tile_.holds(step * kKeys) || !tile_.holds(step * kKeys + kKeys - 1)) {
-      clear_other_values(step);
+    const int first_key = tile_.first_key_of(step);
+    if (!tile_.run_holds(first_key) || !tile_.run_holds(first_key + kKeys - 1)) {
+      clear_other_values(first_key);
     }
   }
 
   /// Values that the tile does not hold become zero: a weight of zero would not cancel a NaN. Each
   /// group clears them all, so that neither waits for the other.
-  __device__ void clear_other_values(int step) const {
+  __device__ void clear_other_values(int first_key) const {
     constexpr int kPieces = Streams::Cache::kStageBytes / sizeof(Words);
     Words* const pieces = reinterpret_cast<Words*>(streams_.values.stage());
     for (int piece = threadIdx.x % kGroupThreads; piece < kPieces; piece += kGroupThreads) {
-      if (!tile_.holds(step * kKeys + piece / 8 % kKeys)) {
+      if (!tile_.holds(first_key + piece / 8 % kKeys)) {
         pieces[piece] = {};
       }
     }

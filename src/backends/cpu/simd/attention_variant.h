@@ -1,0 +1,171 @@
+#pragma once
+
+#include "backends/cpu/simd/functions.h"
+#include "backends/cpu/simd/paged_cache.h"
+
+// `Score` and `Mask`, for both attention kernels.
+HWY_BEFORE_NAMESPACE();
+namespace narrowgauge::cpu::NARROWGAUGE_ISA {
+
+/// Where a head's biases start in `ScoreTables::bias`, for the token with this index.
+[[nodiscard]] inline std::int32_t bias_origin(const Score& score, const ScoreTables& tables,
+                                              std::int64_t head, std::int64_t index) {
+  const std::int64_t reach = tables.reach;
+  if (score.bias == Score::Bias::by_distance) {
+    return static_cast<std::int32_t>(head * (2 * reach + 1) + reach);
+  }
+  if (score.bias == Score::Bias::by_pair) {
+    return static_cast<std::int32_t>((head * reach + index) * reach);
+  }
+  return static_cast<std::int32_t>(head);
+}
+
+/// A query and a key in each lane. The key may lie past its sequence's end.
+struct Pairs {
+  /// See `bias_origin`.
+  Ints origins;
+  Ints queries;
+  Ints keys;
+};
+
+HWY_INLINE Floats with_bias(Floats scores, Score::Bias bias, const ScoreTables& tables,
+                            const Pairs& pairs) {
+  const auto reach = static_cast<std::int32_t>(tables.reach);
+  const Ints distances = pairs.keys - pairs.queries;
+  switch (bias) {
+    case Score::Bias::none:
+      break;
+    case Score::Bias::alibi:
+      return hn::MulAdd(hn::GatherIndex(kF32, tables.bias, pairs.origins),
+                        hn::ConvertTo(kF32, distances), scores);
+    case Score::Bias::by_distance: {
+      const Ints entries = hn::Min(hn::Max(distances, splat(-reach)), splat(reach));
+      return scores + hn::GatherIndex(kF32, tables.bias, pairs.origins + entries);
+    }
+    case Score::Bias::by_pair: {
+      const Ints entries = hn::Min(pairs.keys, splat(reach - 1));
+      return scores + hn::GatherIndex(kF32, tables.bias, pairs.origins + entries);
+    }
+  }
+  return scores;
+}
+
+/// A softmax before its first key: empty, or with a learned sink. The maximum is always finite.
+struct SoftmaxStart {
+  float maximum = std::numeric_limits<float>::lowest();
+  float sum = 0;
+};
+
+[[nodiscard]] inline SoftmaxStart softmax_start(const Score& score, const ScoreTables& tables,
+                                                std::int64_t head) {
+  if (!score.learned_sinks || tables.sinks[head] == -kInfinity) {
+    return {};
+  }
+  return {.maximum = tables.sinks[head], .sum = 1};
+}
+
+struct KeyRun {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+};
+
+/// The keys that a new token's window and extent let through, sink tokens aside.
+[[nodiscard]] inline KeyRun run_of(const Mask& mask, const Attention::Operands& operands,
+                                   std::int64_t token) {
+  const BatchTables& batch = operands.batch;
+  const std::int32_t sequence = batch.sequence_of[token];
+  const std::int64_t index = index_in_sequence(batch, token);
+  const std::int64_t length = index + batch.first_token[sequence + 1] - token;
+  const std::int64_t first = mask.first_key(index);
+  switch (mask.extent) {
+    case Mask::Extent::causal:
+      break;
+    case Mask::Extent::prefix:
+      return {first,
+              std::clamp<std::int64_t>(operands.mask.prefix_lengths[sequence], index + 1, length)};
+    case Mask::Extent::all:
+      return {first, length};
+    case Mask::Extent::cross:
+      return {first, batch.cached[sequence]};
+  }
+  return {first, index + 1};
+}
+
+/// The sink tokens that `run` does not already hold.
+[[nodiscard]] inline KeyRun sinks_before(const Mask& mask, const KeyRun& run) {
+  return {.begin = 0, .end = std::min(mask.sink_tokens, run.begin)};
+}
+
+/// Which keys of a block the patterns let one query see. Bit b is for the block's key b.
+class BlockPattern {
+ public:
+  static_assert(kMaxBlockKeys == 64);
+
+  BlockPattern(const Mask& mask, const Attention::Operands& operands, const KeyRun& block)
+      : mask_(mask), batch_(operands.batch), tables_(operands.mask), block_(block) {}
+
+  [[nodiscard]] std::uint64_t of(std::int64_t token, std::int64_t head) const {
+    const std::int32_t sequence = batch_.sequence_of[token];
+    std::uint64_t bits = kAll >> (kMaxBlockKeys - (block_.end - block_.begin));
+    if (mask_.padded) {
+      bits &= bits_from(tables_.padding, sequence, block_.begin);
+    }
+    if (mask_.custom != Mask::Custom::none) {
+      const bool from_new = mask_.custom == Mask::Custom::new_keys;
+      bits &=
+          bits_from(tables_.custom, token, block_.begin - (from_new ? batch_.cached[sequence] : 0));
+    }
+    if (mask_.sparsity) {
+      bits &= sparse_bits(*mask_.sparsity, index_in_sequence(batch_, token), head);
+    }
+    return bits;
+  }
+
+ private:
+  static constexpr std::uint64_t kAll = ~std::uint64_t{0};
+
+  /// Bits before a row are set, and those after it clear.
+  [[nodiscard]] static std::uint64_t bits_from(const BitRows& bits, std::int64_t row,
+                                               std::int64_t first) {
+    const auto word = [&](std::int64_t index) -> std::uint64_t {
+      if (index < 0) {
+        return ~std::uint32_t{0};
+      }
+      return index < bits.row_words ? bits.row(row)[index] : 0;
+    };
+    const std::int64_t index = first >> 5;
+    const std::int64_t shift = first & 31;
+    return word(index) >> shift | (word(index + 1) | word(index + 2) << 32) << (32 - shift);
+  }
+
+  [[nodiscard]] std::uint64_t sparse_bits(const BlockSparsity& sparsity, std::int64_t index,
+                                          std::int64_t head) const {
+    const std::int64_t size = sparsity.block_tokens;
+    std::uint64_t bits = 0;
+    for (std::int64_t block = block_.begin / size; block * size < block_.end; ++block) {
+      const bool seen = index / size - block < sparsity.local_blocks ||
+                        (block + head * sparsity.head_step + 1) % sparsity.stride == 0;
+      const std::uint64_t onwards = kAll << std::max<std::int64_t>(0, block * size - block_.begin);
+      bits = seen ? bits | onwards : bits & ~onwards;
+    }
+    return bits;
+  }
+
+  const Mask& mask_;
+  const BatchTables& batch_;
+  const MaskTables& tables_;
+  KeyRun block_;
+};
+
+/// Hides each score whose lane of `words` lacks the one bit in its lane of `bits`.
+HWY_INLINE Floats where_set(Floats scores, Ints words, Ints bits) {
+  return hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(words, bits)), scores, splat(-kInfinity));
+}
+
+/// What turns sums of weighted values into the output: zero for a query that saw no key.
+[[nodiscard]] inline float normaliser(float sum) {
+  return sum == 0 ? 0 : 1 / sum;
+}
+
+}  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
+HWY_AFTER_NAMESPACE();
