@@ -32,7 +32,6 @@ class StreamedProduct {
                   const Execution& execution)
       : rows_(problem.rows.count),
         panels_(problem.weight),
-        bundles_(bundles_for(panels_.count, execution.hardware.processors)),
         weight_(operands.weight),
         activations_(problem, operands, execution),
         input_sums_(
@@ -45,20 +44,20 @@ class StreamedProduct {
         parallel_stream(threads, rows_, [&](std::int64_t row) { sum_inputs(row); });
       }
     }
-    parallel_stream(threads, ceil_div(rows_, kBandRows) * bundles_, [&](std::int64_t task) {
-      const std::int64_t first = task / bundles_ * kBandRows;
+    parallel_stream(threads, ceil_div(rows_, kBandRows) * pairs(), [&](std::int64_t task) {
+      const std::int64_t first = task / pairs() * kBandRows;
       const std::int64_t end = std::min(rows_, first + kBandRows);
       for (std::int64_t row = first; row < end; row += kStreamedRows) {
         with_constant<kStreamedRows>(std::min<std::int64_t>(kStreamedRows, end - row),
-                                     [&](auto rows) { pass<rows>(row, task % bundles_); });
+                                     [&](auto rows) { pass<rows>(row, task % pairs()); });
       }
     });
   }
 
  private:
-  /// A core reads faster from several places at once than from one, so a task takes a bundle of
-  /// panels from far apart in the weight.
-  static constexpr std::int64_t kStreams = 4;
+  /// A core reads faster from two places at once than from one, so a task takes a panel from each
+  /// half of the weight.
+  static constexpr std::int64_t kStreams = 2;
   /// The rows of a task. They and its panels stay in the L2 cache.
   static constexpr std::int64_t kBandRows = 64;
   static constexpr bool kTakesZeros = !std::is_same_v<Block, IntegerBlock>;
@@ -66,12 +65,7 @@ class StreamedProduct {
   template <int kRows>
   using RowSums = std::array<PanelSums<Word>, kRows>;
 
-  /// Bundles are smaller where the threads would otherwise have too few to share out evenly.
-  [[nodiscard]] static std::int64_t bundles_for(std::int64_t panels, int threads) {
-    constexpr std::int64_t kThreadBundles = 4;
-    return ceil_div(panels,
-                    std::clamp<std::int64_t>(panels / (kThreadBundles * threads), 2, kStreams));
-  }
+  [[nodiscard]] std::int64_t pairs() const { return ceil_div(panels_.count, kStreams); }
 
   /// The sum of a row's activations in a group, which is what a zero point multiplies.
   [[nodiscard]] Word& input_sum(std::int64_t row, std::int64_t group) const {
@@ -89,8 +83,8 @@ class StreamedProduct {
   }
 
   template <int kRows>
-  HWY_NOINLINE void pass(std::int64_t first_row, std::int64_t bundle) const {
-    const std::int64_t streams = ceil_div(panels_.count - bundle, bundles_);
+  HWY_NOINLINE void pass(std::int64_t first_row, std::int64_t pair) const {
+    const std::int64_t streams = ceil_div(panels_.count - pair, pairs());
     std::array<RowSums<kRows>, kStreams> totals;
     std::array<RowSums<kRows>, kStreams> sums = {};
     for (auto& panel : totals) {
@@ -101,8 +95,8 @@ class StreamedProduct {
     // Stores through vectors may alias anything, so members would be read again after each.
     const Panels panels = panels_;
     const Activations<Block> activations = activations_;
-    const std::int64_t stream_bytes = bundles_ * panels.panel_bytes;
-    const std::byte* cells = weight_ + panels.scales_at(bundle, 0);
+    const std::int64_t stream_bytes = pairs() * panels.panel_bytes;
+    const std::byte* cells = weight_ + panels.scales_at(pair, 0);
     for (std::int64_t group = 0, block = 0; group < panels.groups; ++group) {
       const std::byte* header = cells;
       cells += panels.header_bytes;
@@ -127,7 +121,7 @@ class StreamedProduct {
       }
     }
     for (std::int64_t stream = 0; stream < streams; ++stream) {
-      finisher_.finish<Word>(totals[stream], first_row, bundle + stream * bundles_);
+      finisher_.finish<Word>(totals[stream], first_row, pair + stream * pairs());
     }
   }
 
@@ -170,7 +164,6 @@ class StreamedProduct {
 
   std::int64_t rows_;
   Panels panels_;
-  std::int64_t bundles_;
   const std::byte* weight_;
   Activations<Block> activations_;
   Word* input_sums_;
