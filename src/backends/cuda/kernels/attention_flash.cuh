@@ -113,7 +113,9 @@ class FlashAttention {
     const T* const keys = static_cast<const T*>(tile_.params.batch.keys) + offset;
     const T* const values = static_cast<const T*>(tile_.params.batch.values) + offset;
     const u32 run = stage_address(step) + warp_ * kRunKeys * kRowBytes;
-#pragma unroll
+    // Two bands leave no registers for the addresses that unrolling would keep.
+    constexpr int kUnrolled = kBands == 1 ? kRunPieces : 1;
+#pragma unroll kUnrolled
     for (int first_piece = 0; first_piece < kRunPieces; first_piece += kWarpSize) {
       const u32 piece = first_piece + static_cast<u32>(lane_);
       if (piece >= kRunPieces) {

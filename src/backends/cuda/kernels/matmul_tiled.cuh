@@ -52,7 +52,7 @@ class TiledMatmul {
   static constexpr int kConsumerGroups = Team::kWarps / kGroupWarps;
   static constexpr bool kTradesRegisters = !kPortable && kConsumerGroups > 1;
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kConsumerGroups == 2 ? 40 : 32;
+  static constexpr int kProducerRegisters = kConsumerGroups == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters =
       kLaunchRegisters + (kLaunchRegisters - kProducerRegisters) / kConsumerGroups;
 

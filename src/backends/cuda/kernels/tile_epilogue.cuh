@@ -14,7 +14,10 @@ class TileEpilogue {
   using Pair = Vector<f32, 2>;
 
   static constexpr int kOwnTokens = Layout::kOwnTokens;
-  static constexpr int kBatch = kOwnTokens % 16 == 0 ? 16 : kOwnTokens % 8 == 0 ? 8 : kOwnTokens;
+  /// Gating needs the registers that a larger batch would take.
+  static constexpr int kBatch = kOwnTokens % 16 == 0 && !Config::kGated ? 16
+                                : kOwnTokens % 8 == 0                   ? 8
+                                                                        : kOwnTokens;
   static constexpr int kLaneTokens = ceil_div(Config::kTokens, kWarpSize);
 
  public:
