@@ -75,7 +75,7 @@ def write_random(folder, settings, dtype=torch.float32, **save_options):
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
             else:
-                parameter.normal_(std=config.get_text_config().hidden_size**-0.5)
+                parameter.normal_(std=config.get_text_config().hidden_size ** -0.5)
     model.to(dtype).save_pretrained(folder, **save_options)
     return folder
 
