@@ -112,26 +112,26 @@ double time_attention(Context& context, const AttentionCase& entry) {
   const Tables tables(entry, context.device());
   // The random matrices' rows have length 1. This gives the scores a variance of 1.
   const auto scale = static_cast<float>(std::sqrt(heads.query * heads.key_value * heads.size));
-  const Attention::Problem problem = {
+  const Attend::Problem problem = {
       .batch = {.sequences = entry.sequences,
                 .tokens = tokens,
                 .max_new_tokens = entry.new_tokens,
                 .max_keys = entry.keys},
       .heads = heads,
       .dtype = entry.dtype,
-      .page_tokens = kPageTokens,
+      .cache = {.page_tokens = kPageTokens},
       .score = {.scale = scale},
   };
   return seconds_per_call(context, copies.size(), [&] {
     const Activations& next = copies.next();
-    const Attention::Operands operands = {
+    const Attend::Operands operands = {
         .queries = as_matrix(next.queries, "queries"),
         .batch = tables.view(),
         .cache = {.keys = static_cast<std::byte*>(next.keys.data()),
                   .values = static_cast<std::byte*>(next.values.data())},
         .output = as_matrix(next.output, "output"),
     };
-    run<Attention>(context, problem, operands, entry.kernel);
+    run<Attend>(context, problem, operands, entry.kernel);
   });
 }
 

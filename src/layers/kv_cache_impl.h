@@ -6,9 +6,10 @@
 #include <span>
 #include <vector>
 
+#include "core/matrix.h"
 #include "narrowgauge/context.h"
 #include "narrowgauge/kv_cache.h"
-#include "ops/attention.h"
+#include "ops/paged_cache.h"
 
 namespace narrowgauge {
 

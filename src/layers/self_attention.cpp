@@ -58,18 +58,18 @@ CacheAppend::Problem SelfAttention::append_problem(std::int64_t tokens, DType dt
       .tokens = tokens,
       .heads = options_.heads,
       .dtype = dtype,
-      .page_tokens = CacheLayout::kPageTokens,
+      .cache = {.page_tokens = CacheLayout::kPageTokens},
       .rotation = options_.rope ? rotation_of(*options_.rope) : Rotation{},
       .norm = head_norm_ ? std::optional(head_norm_->norm) : std::nullopt,
   };
 }
 
-Attention::Problem SelfAttention::attention_problem(const BatchShape& batch, DType dtype) const {
+Attend::Problem SelfAttention::attention_problem(const BatchShape& batch, DType dtype) const {
   return {
       .batch = batch,
       .heads = options_.heads,
       .dtype = dtype,
-      .page_tokens = CacheLayout::kPageTokens,
+      .cache = {.page_tokens = CacheLayout::kPageTokens},
       .score = options_.score,
       .mask = options_.mask,
   };
@@ -84,17 +84,24 @@ void SelfAttention::forward(Context& context, const Activations& hidden,
       context.impl().scratch(Scratch::layer, hidden.rows * (qkv_bytes + mixed_bytes));
   const Matrix qkv = {scratch, qkv_bytes};
   const Matrix mixed = {qkv.row(hidden.rows), mixed_bytes};
+  const Heads& heads = options_.heads;
+  const auto from_head = [&](std::int64_t head) {
+    return Matrix{qkv.data + bytes_of(hidden.dtype, head * heads.size), qkv_bytes};
+  };
 
   qkv_.forward(context, call, {.input = hidden.values, .output = qkv});
   run<CacheAppend>(context, append_problem(hidden.rows, hidden.dtype),
-                   {.qkv = qkv,
-                    .frequencies = frequencies_ ? floats_of(*frequencies_) : nullptr,
-                    .query_norm_weight = head_norm_ ? floats_of(head_norm_->query) : nullptr,
-                    .key_norm_weight = head_norm_ ? floats_of(head_norm_->key) : nullptr,
+                   {.queries = qkv,
+                    .keys = from_head(heads.query),
+                    .values = from_head(heads.query + heads.key_value),
+                    .prepared_queries = qkv,
+                    .rotation = {frequencies_ ? floats_of(*frequencies_) : nullptr},
+                    .query_norm = {head_norm_ ? floats_of(head_norm_->query) : nullptr},
+                    .key_norm = {head_norm_ ? floats_of(head_norm_->key) : nullptr},
                     .batch = batch.tables,
                     .cache = batch.cache});
-  run<Attention>(context, attention_problem(batch.shape, hidden.dtype),
-                 {.queries = qkv, .batch = batch.tables, .cache = batch.cache, .output = mixed});
+  run<Attend>(context, attention_problem(batch.shape, hidden.dtype),
+              {.queries = qkv, .batch = batch.tables, .cache = batch.cache, .output = mixed});
   output_.forward(context, mixed, hidden);
 }
 
@@ -105,7 +112,7 @@ void SelfAttention::prepare(Preparation& preparation, const BatchShape& batch, D
   preparation.reserve(Scratch::layer, batch.tokens * row_bytes);
   qkv_.prepare(preparation, call);
   preparation.add<CacheAppend>(append_problem(batch.tokens, dtype));
-  preparation.add<Attention>(attention_problem(batch, dtype));
+  preparation.add<Attend>(attention_problem(batch, dtype));
   output_.prepare(preparation, batch.tokens, dtype);
 }
 

@@ -8,6 +8,7 @@
 #include "layers/residual_projection.h"
 #include "layers/rope.h"
 #include "ops/attention.h"
+#include "ops/cache_append.h"
 
 namespace narrowgauge {
 
@@ -51,7 +52,7 @@ class SelfAttention {
 
  private:
   [[nodiscard]] CacheAppend::Problem append_problem(std::int64_t tokens, DType dtype) const;
-  [[nodiscard]] Attention::Problem attention_problem(const BatchShape& batch, DType dtype) const;
+  [[nodiscard]] Attend::Problem attention_problem(const BatchShape& batch, DType dtype) const;
 
   FusedProjection qkv_;
   ResidualProjection output_;

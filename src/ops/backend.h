@@ -4,6 +4,7 @@
 
 #include "ops/attention.h"
 #include "ops/blocks.h"
+#include "ops/cache_append.h"
 #include "ops/embedding.h"
 #include "ops/kernel.h"
 #include "ops/matmul.h"
@@ -18,9 +19,9 @@ struct Backend {
   /// The process-wide runtime of one device. Throws `DeviceError`, with the cause, if it is absent.
   Runtime& (*runtime)(int index);
   const WeightLayout& layout;
-  std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>,
-             KernelList<Attention>, KernelList<Embedding>, KernelList<Sampling>,
-             KernelList<BlockQuantize>, KernelList<BlockDequantize>>
+  std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>, KernelList<Attend>,
+             KernelList<Embedding>, KernelList<Sampling>, KernelList<BlockQuantize>,
+             KernelList<BlockDequantize>>
       kernel_lists;
 
   template <class Op>

@@ -31,7 +31,7 @@ struct Mask {
     /// With the last new token's.
     all,
     /// With the cached ones: the new tokens are not keys. They then have no place among them, so
-    /// this excludes a window, sparsity, `Custom::new_keys`, logn and a bias.
+    /// this excludes a window, sparsity, `Custom::tree`, logn and a bias.
     cross,
   };
 
@@ -39,8 +39,10 @@ struct Mask {
   enum class Custom : std::uint8_t {
     none,
     all_keys,
-    /// Bit 0 is for the first new token, as a tree of drafts needs it. Cached keys all pass.
-    new_keys,
+    /// Bit 0 is for the first new token, and cached keys all pass. For windows, sparsity and all of
+    /// a `Score`, a new token's index is then the cached length plus its depth, as a query and as
+    /// a key. A token sees none that is deeper than itself.
+    tree,
   };
 
   /// The most keys up to the token's own, that one included; 1 to 2^30.
@@ -85,6 +87,8 @@ struct MaskTables {
   BitRows padding = {};
   /// A row for each new token.
   BitRows custom = {};
+  /// `[tokens]`, for a tree. A depth is at most the token's number among its sequence's new ones.
+  const std::int32_t* depths = nullptr;
 };
 
 }  // namespace narrowgauge

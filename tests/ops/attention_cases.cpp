@@ -39,7 +39,7 @@ AttentionCase make_case(const std::string& label, const Sequences& sequences,
           .problem = {.batch = batch,
                       .heads = heads,
                       .dtype = variation.dtype,
-                      .page_tokens = variation.page_tokens,
+                      .cache = {.page_tokens = variation.page_tokens},
                       .score = score,
                       .mask = variation.mask},
           .sequences = sequences,
@@ -108,7 +108,7 @@ void add_variants(std::vector<AttentionCase>& cases) {
     add(concat("sparse ", head_step), {.heads = {4, 2, 128}, .mask = {.sparsity = sparsity}});
   }
   add("custom", {.mask = {.extent = Extent::all, .custom = Custom::all_keys}});
-  add("tree", {.mask = {.custom = Custom::new_keys}});
+  add("tree", {.mask = {.custom = Custom::tree}});
   add("everything",
       {.dtype = DType::f32,
        .heads = {4, 2, 20},
@@ -118,7 +118,7 @@ void add_variants(std::vector<AttentionCase>& cases) {
                 .extent = Extent::prefix,
                 .sparsity = {{.block_tokens = 16, .local_blocks = 3, .stride = 3}},
                 .padded = true,
-                .custom = Custom::new_keys}});
+                .custom = Custom::tree}});
 
   // Blocks of Hopper's kernel that go from tiles with keys to tiles without, and back.
   const Sequences encoded = {{300, 200}, {0, 300}, {1, 33}, {0, 1}, {130, 170}};

@@ -23,7 +23,7 @@ struct Probe {
       : entry{.name = {},
               .problem = {.batch = shape_of({sequence}),
                           .heads = kHeads,
-                          .page_tokens = kSize,
+                          .cache = {.page_tokens = kSize},
                           .score = score,
                           .mask = mask},
               .sequences = {sequence}},
@@ -45,12 +45,12 @@ struct Probe {
     };
     const Shape shape = {entry.problem.batch.tokens, kHeads.query * kSize};
     const Placed output = rig.output(DType::f32, shape);
-    rig.run<Attention>(entry.problem, {.queries = rig.input(tensor_of(DType::f32, shape, queries)),
-                                       .batch = batch.place(rig),
-                                       .cache = {place(key_pool), place(value_pool)},
-                                       .output = output.matrix,
-                                       .score = tables.place_score(rig),
-                                       .mask = tables.place_mask(rig)});
+    rig.run<Attend>(entry.problem, {.queries = rig.input(tensor_of(DType::f32, shape, queries)),
+                                    .batch = batch.place(rig),
+                                    .cache = {place(key_pool), place(value_pool)},
+                                    .output = output.matrix,
+                                    .score = tables.place_score(rig),
+                                    .mask = tables.place_mask(rig)});
     return values_of(Rig::read(output));
   }
 
@@ -122,7 +122,7 @@ TEST(ReferenceMask, FollowsCustomBits) {
   any.tables.custom = flags_of({"..x", "xx."});
   EXPECT_EQ(any.picture(), (Picture{"..x", "xx."}));
 
-  Probe tree = masked({2, 4}, {.custom = Mask::Custom::new_keys});
+  Probe tree = masked({2, 4}, {.custom = Mask::Custom::tree});
   tree.tables.custom = flags_of({"x...", "xx..", "x.x.", "xx.x"});
   EXPECT_EQ(tree.picture(), (Picture{"xxx...", "xxxx..", "xxx.x.", "xxxx.x"}));
 }

@@ -43,7 +43,7 @@ BitRows place_bits(Rig& rig, const AttentionTables::Flags& flags) {
 }  // namespace
 
 AttentionTables::AttentionTables(const AttentionCase& entry) {
-  const Attention::Problem& problem = entry.problem;
+  const Attend::Problem& problem = entry.problem;
   const BatchShape& batch = problem.batch;
   const std::int64_t heads = problem.heads.query;
   Random random(4);

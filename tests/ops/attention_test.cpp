@@ -39,7 +39,7 @@ class AttentionTrial : public Trial {
   explicit AttentionTrial(const AttentionCase& entry)
       : case_(entry),
         heads_(entry.problem.heads),
-        batch_(entry.sequences, heads_, entry.problem.page_tokens, entry.problem.mask),
+        batch_(entry.sequences, heads_, entry.problem.cache.page_tokens, entry.problem.mask),
         tables_(entry),
         keys_(make_pool(1)),
         values_(make_pool(2)),
@@ -133,19 +133,19 @@ class AttentionTrial : public Trial {
   }
 
   [[nodiscard]] Tensor attend(Rig& rig, DType dtype, const std::vector<float>& values) const {
-    Attention::Problem problem = case_.problem;
+    Attend::Problem problem = case_.problem;
     problem.dtype = dtype;
     const auto place_pool = [&](const std::vector<float>& pool) {
       return rig.input(tensor_of(dtype, batch_.pool_shape(), pool)).data;
     };
     const Placed output = rig.output(dtype, queries_.shape(), case_.spacing);
     // Positions serve the rotation only, so the mask must not follow them.
-    rig.run<Attention>(problem, {.queries = rig.input(convert(queries_, dtype), case_.spacing),
-                                 .batch = batch_.place(rig, 1000),
-                                 .cache = {.keys = place_pool(keys_), .values = place_pool(values)},
-                                 .output = output.matrix,
-                                 .score = tables_.place_score(rig),
-                                 .mask = tables_.place_mask(rig)});
+    rig.run<Attend>(problem, {.queries = rig.input(convert(queries_, dtype), case_.spacing),
+                              .batch = batch_.place(rig, 1000),
+                              .cache = {.keys = place_pool(keys_), .values = place_pool(values)},
+                              .output = output.matrix,
+                              .score = tables_.place_score(rig),
+                              .mask = tables_.place_mask(rig)});
     return Rig::read(output);
   }
 

@@ -34,7 +34,7 @@ std::vector<CacheAppendCase> make_cases() {
          .problem = {.tokens = shape_of(variation.sequences).tokens,
                      .heads = variation.heads,
                      .dtype = dtype,
-                     .page_tokens = variation.page_tokens,
+                     .cache = {.page_tokens = variation.page_tokens},
                      .rotation = {.width = variation.width.value_or(variation.heads.size),
                                   .amplitude = variation.amplitude,
                                   .extension = variation.extension},
@@ -75,7 +75,7 @@ class CacheAppendTrial : public Trial {
   explicit CacheAppendTrial(const CacheAppendCase& entry)
       : case_(entry),
         heads_(entry.problem.heads),
-        batch_(entry.sequences, heads_, entry.problem.page_tokens),
+        batch_(entry.sequences, heads_, entry.problem.cache.page_tokens),
         qkv_(Random(1).tensor(
             entry.problem.dtype,
             {entry.problem.tokens, (heads_.query + 2 * heads_.key_value) * heads_.size})) {
@@ -97,10 +97,13 @@ class CacheAppendTrial : public Trial {
     const Placed keys = rig.output(case_.problem.dtype, batch_.pool_shape());
     const Placed values = rig.output(case_.problem.dtype, batch_.pool_shape());
     rig.run<CacheAppend>(case_.problem,
-                         {.qkv = qkv.matrix,
-                          .frequencies = rig.input(frequencies_),
-                          .query_norm_weight = rig.input(query_weights_),
-                          .key_norm_weight = rig.input(key_weights_),
+                         {.queries = qkv.matrix,
+                          .keys = {},
+                          .values = {},
+                          .prepared_queries = qkv.matrix,
+                          .rotation = {rig.input(frequencies_)},
+                          .query_norm = {rig.input(query_weights_)},
+                          .key_norm = {rig.input(key_weights_)},
                           .batch = batch_.place(rig, case_.position_offset),
                           .cache = {.keys = keys.matrix.data, .values = values.matrix.data}});
     const Tensor queries = Rig::read(qkv).slice(1, 0, heads_.query * heads_.size);

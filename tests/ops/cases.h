@@ -107,7 +107,7 @@ struct CacheAppendCase {
 };
 
 struct AttentionCase {
-  using Op = Attention;
+  using Op = Attend;
 
   std::string name;
   Op::Problem problem;

@@ -32,7 +32,7 @@ struct BlockPlan {
 };
 
 /// The kernels of `attention_tile.cuh`, which differ only within a block.
-class TiledKernel : public Kernel<Attention> {
+class TiledKernel : public Kernel<Attend> {
  public:
   [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
                                            const Hardware& hardware) const final {
@@ -85,7 +85,7 @@ class TiledKernel : public Kernel<Attention> {
   [[nodiscard]] virtual BlockPlan plan(const Problem& problem, const Hardware& hardware) const = 0;
 };
 
-Refusal tensor_core_refusal(const Attention::Problem& problem) {
+Refusal tensor_core_refusal(const Attend::Problem& problem) {
   if (problem.dtype == DType::f32) {
     return "needs float16 or bfloat16";
   }
@@ -174,7 +174,7 @@ class WgmmaKernel final : public TiledKernel {
                                const Hardware& /*hardware*/) const override {
     constexpr int kMinSplitKeys = 512;
     const WgmmaAttentionShape shape = {.head_size = static_cast<int>(problem.heads.size),
-                                       .page_tokens = static_cast<int>(problem.page_tokens),
+                                       .page_tokens = static_cast<int>(problem.cache.page_tokens),
                                        .busy_hooks = has_busy_hooks(problem)};
     return {
         .program = {.header = "attention_wgmma.cuh",
@@ -259,13 +259,13 @@ class FmaKernel final : public TiledKernel {
 
 }  // namespace
 
-KernelList<Attention> attention_kernels() {
+KernelList<Attend> attention_kernels() {
   static const FlashDecodeKernel kDecode;
   static const WgmmaKernel kWgmma;
   static const FlashPrefillKernel kPrefill;
   static const FmaKernel kFma;
-  static const std::array<const Kernel<Attention>*, 4> kKernels = {&kDecode, &kWgmma, &kPrefill,
-                                                                   &kFma};
+  static const std::array<const Kernel<Attend>*, 4> kKernels = {&kDecode, &kWgmma, &kPrefill,
+                                                                &kFma};
   return kKernels;
 }
 

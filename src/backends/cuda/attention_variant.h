@@ -9,7 +9,7 @@
 // `Score` and `Mask` as the hooks of `kernels/attention_variant.cuh` take them.
 namespace narrowgauge::cuda {
 
-[[nodiscard]] inline Program as_variant(Program program, const Attention::Problem& problem) {
+[[nodiscard]] inline Program as_variant(Program program, const Attend::Problem& problem) {
   const Score& score = problem.score;
   const Mask& mask = problem.mask;
   program.constants.insert(program.constants.end(),
@@ -27,7 +27,7 @@ namespace narrowgauge::cuda {
                                flag("kCross", mask.extent == Mask::Extent::cross),
                                flag("kPadded", mask.padded),
                                flag("kCustomAllKeys", mask.custom == Mask::Custom::all_keys),
-                               flag("kCustomNewKeys", mask.custom == Mask::Custom::new_keys),
+                               flag("kCustomNewKeys", mask.custom == Mask::Custom::tree),
                                {"kSparseBlock", mask.sparsity ? mask.sparsity->block_tokens : 0},
                                {"kSparseStride", mask.sparsity ? mask.sparsity->stride : 0},
                            });
@@ -35,7 +35,7 @@ namespace narrowgauge::cuda {
 }
 
 /// Whether the hooks need so many registers that a kernel must hold fewer scores at a time.
-[[nodiscard]] inline bool has_busy_hooks(const Attention::Problem& problem) {
+[[nodiscard]] inline bool has_busy_hooks(const Attend::Problem& problem) {
   return problem.score.bias != Score::Bias::none || problem.mask.has_pattern();
 }
 

@@ -44,14 +44,14 @@ class RotateAndStoreKernel final : public Kernel<CacheAppend> {
     using device::CacheAppendParams;
     const Heads& heads = problem.heads;
     const CacheAppendParams params = {
-        .qkv = strided_rows(operands.qkv),
+        .qkv = strided_rows(operands.queries),
         .batch = paged_batch(problem, operands),
         .sequence_of = operands.batch.sequence_of,
         .positions = operands.batch.positions,
         .lengths = operands.batch.lengths,
-        .rotation = rotation_params(problem.rotation, operands.frequencies),
-        .norm = {.query_weights = operands.query_norm_weight,
-                 .key_weights = operands.key_norm_weight,
+        .rotation = rotation_params(problem.rotation, operands.rotation.frequencies),
+        .norm = {.query_weights = operands.query_norm.weight,
+                 .key_weights = operands.key_norm.weight,
                  .epsilon = problem.norm.value_or(HeadNorm{}).epsilon},
         .query_heads = static_cast<int>(heads.query),
         .team_threads = static_cast<int>(team_threads(problem)),

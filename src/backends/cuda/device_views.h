@@ -6,6 +6,7 @@
 #include "backends/cuda/kernels/strided_rows.h"
 #include "core/matrix.h"
 #include "ops/attention.h"
+#include "ops/cache_append.h"
 
 // Operands in the form that device code takes them.
 namespace narrowgauge::cuda {
@@ -14,7 +15,7 @@ namespace narrowgauge::cuda {
   return {.data = matrix.data, .row_bytes = matrix.row_bytes};
 }
 
-/// For `CacheAppend` and `Attention`.
+/// For `CacheAppend` and `Attend`.
 template <class Problem, class Operands>
 [[nodiscard]] device::PagedBatch paged_batch(const Problem& problem, const Operands& operands) {
   return {
@@ -26,7 +27,7 @@ template <class Problem, class Operands>
       .values = operands.cache.values,
       .key_value_heads = static_cast<int>(problem.heads.key_value),
       .head_size = static_cast<int>(problem.heads.size),
-      .page_shift = std::countr_zero(static_cast<std::uint64_t>(problem.page_tokens)),
+      .page_shift = std::countr_zero(static_cast<std::uint64_t>(problem.cache.page_tokens)),
   };
 }
 

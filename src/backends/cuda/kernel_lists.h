@@ -9,7 +9,7 @@ namespace narrowgauge::cuda {
 [[nodiscard]] KernelList<Prologue> prologue_kernels();
 [[nodiscard]] KernelList<Matmul> matmul_kernels();
 [[nodiscard]] KernelList<CacheAppend> cache_append_kernels();
-[[nodiscard]] KernelList<Attention> attention_kernels();
+[[nodiscard]] KernelList<Attend> attention_kernels();
 [[nodiscard]] KernelList<Embedding> embedding_kernels();
 [[nodiscard]] KernelList<Sampling> sampling_kernels();
 [[nodiscard]] KernelList<BlockQuantize> block_quantize_kernels();

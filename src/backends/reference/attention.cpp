@@ -30,7 +30,7 @@ CachedHead cached_head(const Problem& problem, const BatchTables& batch, std::in
   return {.pages = batch.page_table + batch.sequence_of[row] * batch.table_stride,
           .head = head,
           .heads = problem.heads,
-          .page_tokens = problem.page_tokens,
+          .page_tokens = problem.cache.page_tokens,
           .dtype = problem.dtype};
 }
 
@@ -53,8 +53,8 @@ void rotate(std::span<float> channels, const Rotation& rotation,
   const BatchTables& batch = operands.batch;
   const std::int64_t half = rotation.pairs();
   for (std::int64_t pair = 0; pair < half; ++pair) {
-    const float frequency =
-        rotation.frequency(operands.frequencies, pair, batch.lengths[batch.sequence_of[row]]);
+    const float frequency = rotation.frequency(operands.rotation.frequencies, pair,
+                                               batch.lengths[batch.sequence_of[row]]);
     const double angle = static_cast<float>(batch.positions[row]) * frequency;
     const double cosine = rotation.amplitude * std::cos(angle);
     const double sine = rotation.amplitude * std::sin(angle);
@@ -69,7 +69,7 @@ void append_row(const CacheAppend::Problem& problem, const CacheAppend::Operands
                 std::int64_t row) {
   const Heads& heads = problem.heads;
   const std::int64_t head_bytes = bytes_of(problem.dtype, heads.size);
-  std::byte* queries = operands.qkv.row(row);
+  std::byte* queries = operands.queries.row(row);
   const std::byte* keys = queries + heads.query * head_bytes;
   const std::byte* values = keys + heads.key_value * head_bytes;
 
@@ -83,12 +83,12 @@ void append_row(const CacheAppend::Problem& problem, const CacheAppend::Operands
   };
   for (std::int64_t head = 0; head < heads.query; ++head) {
     std::byte* query = queries + head * head_bytes;
-    store_rotated(query, operands.query_norm_weight, query);
+    store_rotated(query, operands.query_norm.weight, query);
   }
   const std::int64_t token = index_in_sequence(operands.batch, row);
   for (std::int64_t head = 0; head < heads.key_value; ++head) {
     const std::int64_t offset = cached_head(problem, operands.batch, row, head).offset(token);
-    store_rotated(keys + head * head_bytes, operands.key_norm_weight, operands.cache.keys + offset);
+    store_rotated(keys + head * head_bytes, operands.key_norm.weight, operands.cache.keys + offset);
     std::copy_n(values + head * head_bytes, head_bytes, operands.cache.values + offset);
   }
 }
@@ -129,7 +129,7 @@ bool passes(const BlockSparsity& sparsity, const Query& query, std::int64_t key)
          (block + query.head * sparsity.head_step + 1) % sparsity.stride == 0;
 }
 
-std::vector<std::int64_t> seen_keys(const Mask& mask, const Attention::Operands& operands,
+std::vector<std::int64_t> seen_keys(const Mask& mask, const Attend::Operands& operands,
                                     const Query& query) {
   const BatchTables& batch = operands.batch;
   const MaskTables& tables = operands.mask;
@@ -137,7 +137,7 @@ std::vector<std::int64_t> seen_keys(const Mask& mask, const Attention::Operands&
   const std::int64_t added =
       batch.first_token[query.sequence + 1] - batch.first_token[query.sequence];
   const std::int64_t length = mask.extent == Mask::Extent::cross ? cached : cached + added;
-  const std::int64_t first_bit_key = mask.custom == Mask::Custom::new_keys ? cached : 0;
+  const std::int64_t first_bit_key = mask.custom == Mask::Custom::tree ? cached : 0;
 
   std::vector<std::int64_t> keys;
   for (std::int64_t key = 0; key < length; ++key) {
@@ -156,8 +156,8 @@ std::vector<std::int64_t> seen_keys(const Mask& mask, const Attention::Operands&
   return keys;
 }
 
-void attend(const Attention::Problem& problem, const Attention::Operands& operands,
-            std::int64_t row, std::int64_t head) {
+void attend(const Attend::Problem& problem, const Attend::Operands& operands, std::int64_t row,
+            std::int64_t head) {
   const std::int64_t size = problem.heads.size;
   const std::int64_t head_offset = bytes_of(problem.dtype, head * size);
   const CachedHead cached = cached_head(problem, operands.batch, row, head / problem.heads.group());
@@ -215,7 +215,7 @@ void compute(const CacheAppend::Problem& problem, const CacheAppend::Operands& o
   parallel_for(rows, [&](std::int64_t row) { append_row(problem, operands, row); });
 }
 
-void compute(const Attention::Problem& problem, const Attention::Operands& operands, int threads) {
+void compute(const Attend::Problem& problem, const Attend::Operands& operands, int threads) {
   const std::int64_t heads = problem.heads.query;
   const Workload queries = {.items = problem.batch.tokens * heads,
                             .item_cost = problem.batch.max_keys * problem.heads.size,

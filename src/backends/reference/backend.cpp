@@ -57,7 +57,7 @@ const Backend& backend() {
       .runtime = runtime,
       .layout = layout,
       .kernel_lists = {only_kernel<Prologue>(), only_kernel<Matmul>(), only_kernel<CacheAppend>(),
-                       only_kernel<Attention>(), only_kernel<Embedding>(), only_kernel<Sampling>(),
+                       only_kernel<Attend>(), only_kernel<Embedding>(), only_kernel<Sampling>(),
                        only_kernel<BlockQuantize>(), only_kernel<BlockDequantize>()}};
   return backend;
 }

@@ -14,7 +14,7 @@ void compute(const Prologue::Problem& problem, const Prologue::Operands& operand
 void compute(const Matmul::Problem& problem, const Matmul::Operands& operands, int threads);
 void compute(const CacheAppend::Problem& problem, const CacheAppend::Operands& operands,
              int threads);
-void compute(const Attention::Problem& problem, const Attention::Operands& operands, int threads);
+void compute(const Attend::Problem& problem, const Attend::Operands& operands, int threads);
 void compute(const Embedding::Problem& problem, const Embedding::Operands& operands, int threads);
 void compute(const Sampling::Problem& problem, const Sampling::Operands& operands, int threads);
 void compute(const BlockQuantize::Problem& problem, const BlockQuantize::Operands& operands,

@@ -65,7 +65,7 @@ Preparation prepare_llama_block(const Scheme& scheme, Math math, const Hardware&
     };
     add(weight(28672, 4096), Norm{}, gated);
     add(weight(4096, 14336), std::nullopt, {});
-    preparation.add<Attention>({
+    preparation.add<Attend>({
         .batch = {.sequences = 1, .tokens = rows, .max_new_tokens = rows, .max_keys = 8192},
         .heads = {.query = 32, .key_value = 8, .size = 128},
         .dtype = kType,
@@ -166,7 +166,7 @@ TEST_F(KernelsCompileCleanly, ForTheAttentionOfEachFamilyOnHopper) {
   Preparation preparation(hardware);
   const auto add = [&](std::int64_t size, std::optional<float> softcap, const Mask& mask) {
     for (const std::int64_t rows : {1, 4096}) {
-      preparation.add<Attention>({
+      preparation.add<Attend>({
           .batch = {.sequences = 1, .tokens = rows, .max_new_tokens = rows, .max_keys = 8192},
           .heads = {.query = 16, .key_value = 8, .size = size},
           .dtype = DType::bf16,
@@ -189,20 +189,20 @@ TEST_F(KernelsCompileCleanly, ForTheAttentionOfEachFamilyOnHopper) {
 TEST_F(KernelsCompileCleanly, ForTheHeaviestAttentionOnHopper) {
   const Hardware hardware = Hardware::named("h100");
   Preparation preparation(hardware);
-  Attention::Problem problem = {
+  Attend::Problem problem = {
       .batch = {.sequences = 1, .tokens = 4096, .max_new_tokens = 4096, .max_keys = 4096},
       .heads = {.size = 128},
       .dtype = DType::bf16,
       .score = {.logn_length = 100, .softcap = 50, .learned_sinks = true},
       .mask = {.window = 100, .sink_tokens = 4, .extent = Mask::Extent::prefix}};
-  preparation.add<Attention>(problem);
+  preparation.add<Attend>(problem);
 
   problem.heads.size = 256;
   problem.score.bias = Score::Bias::by_distance;
   problem.mask.sparsity.emplace();
   problem.mask.padded = true;
-  problem.mask.custom = Mask::Custom::new_keys;
-  preparation.add<Attention>(problem);
+  problem.mask.custom = Mask::Custom::tree;
+  preparation.add<Attend>(problem);
   expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
 }
 

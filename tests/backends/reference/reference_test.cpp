@@ -126,11 +126,15 @@ TEST_F(Reference, RotatesHalvesAndStoresInThePage) {
       rig.output(tensor_of(f32, {1, 15}, {1, 0, 0, 2, 9, 0, 3, 1, 0, 8, 1, 2, 3, 4, 5}));
   const Placed keys = rig.output(f32, batch.pool_shape());
   const Placed values = rig.output(f32, batch.pool_shape());
-  rig.run<CacheAppend>({.tokens = 1, .heads = heads, .page_tokens = 16, .rotation = {.width = 4}},
-                       {.qkv = qkv.matrix,
-                        .frequencies = rig.input(Values{1, 0.25F}),
-                        .batch = batch.place(rig, 3),
-                        .cache = {.keys = keys.matrix.data, .values = values.matrix.data}});
+  rig.run<CacheAppend>(
+      {.tokens = 1, .heads = heads, .cache = {.page_tokens = 16}, .rotation = {.width = 4}},
+      {.queries = qkv.matrix,
+       .keys = {},
+       .values = {},
+       .prepared_queries = qkv.matrix,
+       .rotation = {rig.input(Values{1, 0.25F})},
+       .batch = batch.place(rig, 3),
+       .cache = {.keys = keys.matrix.data, .values = values.matrix.data}});
   const std::int64_t slot = batch.slot(0, 0, 17);
   const float fast = 20;
   const float slow = 5;
@@ -155,12 +159,14 @@ TEST_F(Reference, AttendsCausallyWithGroupedHeads) {
   };
   const Placed output = rig.output(f32, {2, 4});
   // With this scale, a key's weight is 3 to the power of its dot product.
-  rig.run<Attention>(
-      {.batch = shape_of(sequences), .heads = heads, .page_tokens = 16, .score = {std::log(3.0F)}},
-      {.queries = matrix({2, 4}, {5, 5, 5, 5, 1, 0, 1, 2}),
-       .batch = batch.place(rig),
-       .cache = {.keys = pool({0, 1, 1, 0}), .values = pool({4, 8, 20, 40})},
-       .output = output.matrix});
+  rig.run<Attend>({.batch = shape_of(sequences),
+                   .heads = heads,
+                   .cache = {.page_tokens = 16},
+                   .score = {std::log(3.0F)}},
+                  {.queries = matrix({2, 4}, {5, 5, 5, 5, 1, 0, 1, 2}),
+                   .batch = batch.place(rig),
+                   .cache = {.keys = pool({0, 1, 1, 0}), .values = pool({4, 8, 20, 40})},
+                   .output = output.matrix});
   EXPECT_TRUE(is_about(Rig::read(output), {4, 4, 20, 20, 7, 6, 25, 22}));
 }
 

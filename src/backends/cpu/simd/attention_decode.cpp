@@ -24,7 +24,7 @@ class KeyRanges {
                        round_up(ceil_div(end_ - origin_, kMaxRanges), kMaxBlockKeys))) {}
 
   /// For any token of the problem.
-  [[nodiscard]] static std::int64_t max_count(const Attention::Problem& problem) {
+  [[nodiscard]] static std::int64_t max_count(const Attend::Problem& problem) {
     const std::int64_t keys =
         std::min(problem.batch.max_keys, problem.max_seen_keys() + kMaxBlockKeys - 1);
     return std::min(kMaxRanges, ceil_div(keys, kMinRangeKeys));
@@ -122,13 +122,13 @@ void soften_scores(HeadState& head, std::int64_t count, Partial& partial) {
 
 class Decoding {
  public:
-  [[nodiscard]] static std::int64_t scratch_bytes(const Attention::Problem& problem, int threads) {
+  [[nodiscard]] static std::int64_t scratch_bytes(const Attend::Problem& problem, int threads) {
     return threads * thread_bytes(problem) + problem.batch.tokens * KeyRanges::max_count(problem) *
                                                  problem.heads.query *
                                                  std::int64_t{sizeof(Partial)};
   }
 
-  Decoding(const Attention::Problem& problem, const Attention::Operands& operands,
+  Decoding(const Attend::Problem& problem, const Attend::Operands& operands,
            const Execution& execution)
       : problem_(problem),
         operands_(operands),
@@ -171,7 +171,7 @@ class Decoding {
     Partial* results = nullptr;
   };
 
-  [[nodiscard]] static std::int64_t thread_bytes(const Attention::Problem& problem) {
+  [[nodiscard]] static std::int64_t thread_bytes(const Attend::Problem& problem) {
     return std::int64_t{sizeof(DecodeBuffers)} +
            problem.heads.group() * std::int64_t{sizeof(HeadState)};
   }
@@ -351,15 +351,15 @@ class Decoding {
     }
   }
 
-  const Attention::Problem& problem_;
-  const Attention::Operands& operands_;
+  const Attend::Problem& problem_;
+  const Attend::Operands& operands_;
   int threads_;
   std::int64_t size_;
   std::byte* scratch_;
   Partial* partials_;
 };
 
-class Decode final : public Kernel<Attention> {
+class Decode final : public Kernel<Attend> {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu.decode"; }
 
@@ -384,7 +384,7 @@ class Decode final : public Kernel<Attention> {
 
 }  // namespace
 
-const Kernel<Attention>& attention_decode() {
+const Kernel<Attend>& attention_decode() {
   static const Decode kernel;
   return kernel;
 }

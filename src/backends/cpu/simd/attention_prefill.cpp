@@ -59,7 +59,7 @@ struct QueryBlock {
 
 class PrefillTask {
  public:
-  PrefillTask(const Attention::Problem& problem, const Attention::Operands& operands,
+  PrefillTask(const Attend::Problem& problem, const Attend::Operands& operands,
               const QueryBlock& block, PrefillWorkspace& workspace)
       : problem_(problem),
         operands_(operands),
@@ -282,15 +282,15 @@ class PrefillTask {
     }
   }
 
-  const Attention::Problem& problem_;
-  const Attention::Operands& operands_;
+  const Attend::Problem& problem_;
+  const Attend::Operands& operands_;
   QueryBlock block_;
   PrefillWorkspace& workspace_;
   std::int64_t first_token_;
   std::int64_t count_ = 0;
 };
 
-class Prefill final : public Kernel<Attention> {
+class Prefill final : public Kernel<Attend> {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu.prefill"; }
 
@@ -318,7 +318,7 @@ class Prefill final : public Kernel<Attention> {
 
 }  // namespace
 
-const Kernel<Attention>& attention_prefill() {
+const Kernel<Attend>& attention_prefill() {
   static const Prefill kernel;
   return kernel;
 }

@@ -70,7 +70,7 @@ struct KeyRun {
 };
 
 /// The keys that a new token's window and extent let through, sink tokens aside.
-[[nodiscard]] inline KeyRun run_of(const Mask& mask, const Attention::Operands& operands,
+[[nodiscard]] inline KeyRun run_of(const Mask& mask, const Attend::Operands& operands,
                                    std::int64_t token) {
   const BatchTables& batch = operands.batch;
   const std::int32_t sequence = batch.sequence_of[token];
@@ -101,7 +101,7 @@ class BlockPattern {
  public:
   static_assert(kMaxBlockKeys == 64);
 
-  BlockPattern(const Mask& mask, const Attention::Operands& operands, const KeyRun& block)
+  BlockPattern(const Mask& mask, const Attend::Operands& operands, const KeyRun& block)
       : mask_(mask), batch_(operands.batch), tables_(operands.mask), block_(block) {}
 
   [[nodiscard]] std::uint64_t of(std::int64_t token, std::int64_t head) const {
@@ -111,7 +111,7 @@ class BlockPattern {
       bits &= bits_from(tables_.padding, sequence, block_.begin);
     }
     if (mask_.custom != Mask::Custom::none) {
-      const bool from_new = mask_.custom == Mask::Custom::new_keys;
+      const bool from_new = mask_.custom == Mask::Custom::tree;
       bits &=
           bits_from(tables_.custom, token, block_.begin - (from_new ? batch_.cached[sequence] : 0));
     }

@@ -18,8 +18,8 @@ class HeadSteps {
     const Rotation& rotation = problem.rotation;
     const BatchTables& batch = operands.batch;
     for (std::int64_t pair = 0; pair < pairs_; ++pair) {
-      const float frequency =
-          rotation.frequency(operands.frequencies, pair, batch.lengths[batch.sequence_of[token]]);
+      const float frequency = rotation.frequency(operands.rotation.frequencies, pair,
+                                                 batch.lengths[batch.sequence_of[token]]);
       const float angle = static_cast<float>(batch.positions[token]) * frequency;
       cosines_[pair] = rotation.amplitude * std::cos(angle);
       sines_[pair] = rotation.amplitude * std::sin(angle);
@@ -84,20 +84,20 @@ class TokenAppend final : public Kernel<CacheAppend> {
   static void run_token(const Problem& problem, const Operands& operands, std::int64_t token) {
     const Heads& heads = problem.heads;
     const std::int64_t head_bytes = bytes_of(problem.dtype, heads.size);
-    std::byte* queries = operands.qkv.row(token);
+    std::byte* queries = operands.queries.row(token);
     const std::byte* keys = queries + heads.query * head_bytes;
     const std::byte* values = keys + heads.key_value * head_bytes;
 
     const HeadSteps steps(problem, operands, token);
     for (std::int64_t head = 0; head < heads.query; ++head) {
-      steps.apply(queries + head * head_bytes, operands.query_norm_weight);
+      steps.apply(queries + head * head_bytes, operands.query_norm.weight);
     }
     for (std::int64_t head = 0; head < heads.key_value; ++head) {
       const PagedHead paged(problem, operands.batch, operands.batch.sequence_of[token], head);
       const std::int64_t slot = paged.offset(index_in_sequence(operands.batch, token));
       std::memcpy(operands.cache.keys + slot, keys + head * head_bytes, head_bytes);
       std::memcpy(operands.cache.values + slot, values + head * head_bytes, head_bytes);
-      steps.apply(operands.cache.keys + slot, operands.key_norm_weight);
+      steps.apply(operands.cache.keys + slot, operands.key_norm.weight);
     }
   }
 };

@@ -11,8 +11,8 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 [[nodiscard]] const Kernel<Matmul>& matmul_few_rows();
 [[nodiscard]] const Kernel<Matmul>& matmul_many_rows();
 [[nodiscard]] const Kernel<CacheAppend>& cache_append();
-[[nodiscard]] const Kernel<Attention>& attention_decode();
-[[nodiscard]] const Kernel<Attention>& attention_prefill();
+[[nodiscard]] const Kernel<Attend>& attention_decode();
+[[nodiscard]] const Kernel<Attend>& attention_prefill();
 [[nodiscard]] const Kernel<Embedding>& embedding();
 [[nodiscard]] const Kernel<Sampling>& sampling();
 [[nodiscard]] const Kernel<BlockQuantize>& block_quantize();

@@ -2,6 +2,7 @@
 
 #include "backends/cpu/simd/numbers.h"
 #include "ops/attention.h"
+#include "ops/cache_append.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
@@ -9,12 +10,12 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 /// One sequence's part of one key/value head of the cache.
 class PagedHead {
  public:
-  /// `problem` is that of `Attention` or of `CacheAppend`.
+  /// `problem` is that of `Attend` or of `CacheAppend`.
   template <class Problem>
   PagedHead(const Problem& problem, const BatchTables& batch, std::int64_t sequence,
             std::int64_t head)
       : pages_(batch.page_table + sequence * batch.table_stride),
-        page_tokens_(problem.page_tokens),
+        page_tokens_(problem.cache.page_tokens),
         heads_(problem.heads.key_value),
         head_(head),
         row_bytes_(problem.heads.size * element_bytes(problem.dtype)) {}
@@ -45,19 +46,19 @@ class PagedHead {
 inline constexpr std::int64_t kMaxBlockKeys = 64;
 
 /// Where the block of keys that begins at `first` must end, so as not to cross a page.
-[[nodiscard]] inline std::int64_t block_end(const Attention::Problem& problem, std::int64_t first) {
-  return round_up(first + 1, std::min(kMaxBlockKeys, problem.page_tokens));
+[[nodiscard]] inline std::int64_t block_end(const Attend::Problem& problem, std::int64_t first) {
+  return round_up(first + 1, std::min(kMaxBlockKeys, problem.cache.page_tokens));
 }
 
 /// The head size in whole strips.
-[[nodiscard]] inline std::int64_t padded_size(const Attention::Problem& problem) {
+[[nodiscard]] inline std::int64_t padded_size(const Attend::Problem& problem) {
   return round_up(problem.heads.size, kStripLanes);
 }
 
 using KeyBlockBuffer = std::array<float, kMaxBlockKeys * Heads::kMaxSize>;
 
 /// Consecutive keys or values as fp32 rows of `padded_size`: in the cache if they are so already.
-[[nodiscard]] inline const float* as_float_rows(const Attention::Problem& problem,
+[[nodiscard]] inline const float* as_float_rows(const Attend::Problem& problem,
                                                 const std::byte* rows, std::int64_t count,
                                                 KeyBlockBuffer& buffer) {
   const std::int64_t size = problem.heads.size;
@@ -73,7 +74,7 @@ using KeyBlockBuffer = std::array<float, kMaxBlockKeys * Heads::kMaxSize>;
 }
 
 /// One head of one token, in a matrix of queries or outputs.
-[[nodiscard]] inline Numbers<std::byte> head_of(const Attention::Problem& problem,
+[[nodiscard]] inline Numbers<std::byte> head_of(const Attend::Problem& problem,
                                                 const Matrix& matrix, std::int64_t token,
                                                 std::int64_t head) {
   const Heads& heads = problem.heads;

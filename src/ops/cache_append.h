@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "core/matrix.h"
+#include "narrowgauge/operations.h"
+#include "ops/paged_cache.h"
+#include "ops/rotation.h"
+
+namespace narrowgauge {
+
+/// The norm of queries, and that of keys.
+struct HeadNorm {
+  enum class Span : std::uint8_t {
+    /// Each head on its own, with parameters `[size]`.
+    head,
+    /// Each head on its own, with parameters `[heads, size]`.
+    distinct_heads,
+    /// All heads together, with parameters `[heads, size]`.
+    all_heads,
+  };
+
+  NormKind kind = NormKind::rms;
+  float epsilon = 1e-6F;
+  Span span = Span::head;
+
+  bool operator==(const HeadNorm&) const = default;
+};
+
+/// A null weight is one, and a null bias zero.
+struct HeadNormTables {
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+};
+
+/// The pass before attention. It clips queries, keys and values, and normalises and then rotates
+/// queries and keys, in fp32 with one rounding at the end. Keys and values go to the cache.
+struct CacheAppend {
+  static constexpr std::string_view kName = "cache_append";
+
+  /// What there is to work on. Operands of the rest are not touched.
+  enum class Parts : std::uint8_t { all, queries, keys_and_values };
+
+  struct Problem {
+    std::int64_t tokens = 0;
+    Heads heads;
+    DType dtype = DType::f32;
+    CacheFormat cache = {};
+    Rotation rotation = {};
+    std::optional<HeadNorm> norm = {};
+    /// The largest magnitude that is left.
+    std::optional<float> clip = {};
+    Parts parts = Parts::all;
+
+    [[nodiscard]] bool empty() const { return tokens == 0; }
+    bool operator==(const Problem&) const = default;
+  };
+
+  /// Matrices are `[tokens, heads x size]`, and need only be aligned to their elements.
+  struct Operands {
+    Matrix queries;
+    Matrix keys;
+    /// Not read for a latent cache.
+    Matrix values;
+    /// `queries` itself, or memory apart from the other three.
+    Matrix prepared_queries;
+    RotationTables rotation = {};
+    HeadNormTables query_norm = {};
+    HeadNormTables key_norm = {};
+    BatchTables batch;
+    CachePages cache;
+  };
+};
+
+}  // namespace narrowgauge
