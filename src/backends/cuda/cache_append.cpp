@@ -4,6 +4,7 @@
 
 #include "backends/cuda/device_views.h"
 #include "backends/cuda/kernel_lists.h"
+#include "backends/cuda/kernels/cache_append_params.h"
 #include "backends/cuda/launch.h"
 #include "backends/cuda/scaling.h"
 

@@ -2,11 +2,10 @@
 
 #include <bit>
 
-#include "backends/cuda/kernels/attention_params.h"
+#include "backends/cuda/kernels/paged_batch.h"
 #include "backends/cuda/kernels/strided_rows.h"
 #include "core/matrix.h"
-#include "ops/attention.h"
-#include "ops/cache_append.h"
+#include "ops/paged_cache.h"
 
 // Operands in the form that device code takes them.
 namespace narrowgauge::cuda {

@@ -1,68 +1,10 @@
 #pragma once
 
+#include "paged_batch.h"
 #include "strided_rows.h"
 #include "tensor_map.h"
 
 namespace narrowgauge::device {
-
-/// A packed batch and one layer's cache; see `BatchTables` and `CachePages`.
-struct PagedBatch {
-  const i32* first_token;
-  const i32* cached;
-  const i32* page_table;
-  i64 table_stride;
-  void* keys;
-  void* values;
-  int key_value_heads;
-  int head_size;
-  /// The base-2 logarithm of a page's tokens.
-  int page_shift;
-
-  /// The slot of a sequence's token in head 0, counted in heads' worth of elements.
-  [[nodiscard]] i64 slot(int sequence, int token) const {
-    const i64 page = page_table[sequence * table_stride + (token >> page_shift)];
-    return ((page * key_value_heads) << page_shift) + (token & ((1 << page_shift) - 1));
-  }
-
-  /// A head of that slot, with the keys or the values seen as rows of one head each.
-  [[nodiscard]] i64 row(i64 slot, int head) const { return slot + (i64{head} << page_shift); }
-
-  /// Where that row starts, in elements.
-  [[nodiscard]] i64 offset(i64 slot, int head) const { return row(slot, head) * head_size; }
-};
-
-/// See `Rotation`.
-struct RotationParams {
-  const float* frequencies;
-  int pairs;
-  float amplitude;
-  int original_length;
-  float growth;
-};
-
-struct HeadNormParams {
-  const float* query_weights;
-  const float* key_weights;
-  float epsilon;
-};
-
-/// The grid is tokens x runs of `kThreads` threads. A thread has two channels of `kThreadHeads`
-/// heads, and a team of neighbouring threads has all of their channels.
-struct CacheAppendParams {
-  static constexpr int kThreads = 256;
-  static constexpr int kThreadHeads = 4;
-
-  StridedRows qkv;
-  PagedBatch batch;
-  const i32* sequence_of;
-  const i32* positions;
-  const i32* lengths;
-  RotationParams rotation;
-  HeadNormParams norm;
-  int query_heads;
-  /// With a norm, a team is whole warps of one block.
-  int team_threads;
-};
 
 struct ScoreParams {
   /// The scale of the scores, or their cap if they have one, times log2(e).

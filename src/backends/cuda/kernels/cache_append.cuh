@@ -1,6 +1,6 @@
 #pragma once
 
-#include "attention_params.h"
+#include "cache_append_params.h"
 #include "numbers.cuh"
 #include "threads.cuh"
 
