@@ -1,12 +1,15 @@
 """Checkpoints that compressed-tensors writes, against what it reads back from them."""
 
 import compressed_tensors
+import numpy as np
 import pytest
 import torch
 from compressed_tensors import quantization
 from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+import narrowgauge
 import oracles
 import rounding
 import samples
@@ -193,3 +196,21 @@ def write(name, folder, dtype=torch.bfloat16):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_matches_the_producer(name, tmp_path, command):
     samples.check(write(name, tmp_path), command)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "settings"),
+    [
+        ("w4a16", {**INT4, "group_size": 128}),
+        ("w8a8-int8", INT8_CHANNEL),
+        ("w8a8-fp8", FP8_CHANNEL),
+    ],
+)
+def test_on_float32_and_with_our_scales_it_rounds_to_our_codes(scheme, settings):
+    """In a model's own 16-bit type, its codes may differ by one."""
+    source = oracles.normal(48, 256)
+    parts = narrowgauge.quantize(source, scheme).parts()
+    scales = torch.from_numpy(parts["scales"].astype(np.float32))
+    arguments = quantization.QuantizationArgs(**settings)
+    codes = quantize(torch.from_numpy(source), scales, None, arguments)
+    np.testing.assert_array_equal(parts["codes"].astype(np.float32), codes.float().numpy())
