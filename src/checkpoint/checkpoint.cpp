@@ -16,10 +16,6 @@ namespace fs = std::filesystem;
 
 constexpr std::size_t kMaxStopTokens = 1024;
 
-bool holds_floats(const StoredTensor& tensor) {
-  return tensor.dtype && is_float(*tensor.dtype);
-}
-
 }  // namespace
 
 Json read_config(const fs::path& folder) {
@@ -77,8 +73,8 @@ std::vector<std::string> Checkpoint::names() const {
 DType Checkpoint::type_of(const TensorRequest& request) const {
   const StoredTensor& tensor = files_.at(request.name);
   const std::string subject = locate(request.name);
-  require<CheckpointError>(holds_floats(tensor), subject, " must be F32, F16 or BF16, but is ",
-                           tensor.type_name,
+  require<CheckpointError>(tensor.holds_floats(), subject,
+                           " must be F64, F32, F16 or BF16, but is ", tensor.type_name,
                            reader_ ? "" : ", and no config declares a quantization");
 
   Shape expected = request.shape;
@@ -109,7 +105,7 @@ bool Checkpoint::is_quantized(const std::string& module) const {
   };
   const std::string weight = module + ".weight";
   return std::ranges::any_of(reader_->marks(), is_present) ||
-         (contains(weight) && !holds_floats(files_.at(weight)));
+         (contains(weight) && !files_.at(weight).holds_floats());
 }
 
 bool Checkpoint::is_declared_quantized(const std::string& module) const {

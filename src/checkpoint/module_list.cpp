@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/json_document.h"
 #include "core/check.h"
 
 namespace narrowgauge {
@@ -78,7 +79,7 @@ std::optional<std::size_t> ModuleList::find(const std::string& module) const {
 
 void ModuleList::reject(std::string_view entry, std::string_view cause) const {
   constexpr std::size_t kMaxQuoted = 80;
-  origin_.reject(concat("hold patterns that can be matched (\"", entry.substr(0, kMaxQuoted),
+  origin_.reject(concat("hold patterns that can be matched (\"", shortened(entry, kMaxQuoted),
                         "\" cannot: ", cause, ')'));
 }
 

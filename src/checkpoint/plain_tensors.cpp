@@ -15,7 +15,7 @@
 namespace narrowgauge {
 namespace {
 
-constexpr std::int64_t kPieceBytes = std::int64_t{1} << 24;
+constexpr std::int64_t kPieceElements = std::int64_t{1} << 22;
 
 std::string_view stored_name_of(DType type) {
   if (type == DType::f32) {
@@ -70,19 +70,15 @@ OutgoingTensor dequantized(const std::string& module, const StoredWeight& weight
 
 /// Floats change their type, and all else is copied.
 OutgoingTensor carried_over(const StoredTensor& stored, DType type) {
-  const DType from = stored.dtype.value_or(DType::u8);
-  const bool converts = is_float(from) && from != type;
-  const auto produce = [&stored, from, type, converts](const ByteSink& sink) {
-    for (std::size_t begin = 0; begin < stored.bytes.size(); begin += kPieceBytes) {
-      const std::string_view piece = stored.bytes.substr(begin, kPieceBytes);
+  const bool converts = stored.holds_floats() && stored.type_name != stored_name_of(type);
+  const auto produce = [&stored, type, converts](const ByteSink& sink) {
+    for (const StoredTensor& piece : stored.pieces(kPieceElements)) {
       if (converts) {
-        const Tensor view =
-            Tensor::view(piece.data(), from, {std::ssize(piece) / bytes_of(from, 1)});
-        sink(bytes_in(narrowed(convert(view, DType::f32), type, locate(stored))));
+        sink(bytes_in(narrowed(convert(piece.load(), DType::f32), type, locate(stored))));
       } else {
-        sink(std::as_bytes(std::span(piece)));
+        sink(std::as_bytes(std::span(piece.bytes)));
+        stored.file->evict(piece.bytes);
       }
-      stored.file->evict(piece);
     }
   };
   return {.name = stored.name,

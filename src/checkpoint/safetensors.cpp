@@ -24,6 +24,8 @@ constexpr std::size_t kMaxAxes = 8;
 constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
 constexpr Json::Range kCount = {0, std::numeric_limits<std::int64_t>::max()};
 
+constexpr std::string_view kDoubles = "F64";
+
 struct StoredType {
   std::string_view name;
   int bits;
@@ -31,6 +33,7 @@ struct StoredType {
 };
 
 constexpr auto kStoredTypes = std::to_array<StoredType>({
+    {kDoubles, 64, DType::f32},
     {"F32", 32, DType::f32},
     {"F16", 16, DType::f16},
     {"BF16", 16, DType::bf16},
@@ -47,7 +50,6 @@ constexpr auto kStoredTypes = std::to_array<StoredType>({
     {"U16", 16},
     {"U32", 32},
     {"U64", 64},
-    {"F64", 64},
     {"C64", 64},
     {"F8_E4M3FNUZ", 8},
     {"F8_E5M2FNUZ", 8},
@@ -140,12 +142,45 @@ void check_tiling(std::vector<Entry>& entries, std::int64_t data_bytes, const st
                            " stray bytes after its last tensor");
 }
 
+/// `bytes` need not be aligned.
+Tensor round_doubles(std::string_view bytes, const Shape& shape) {
+  Tensor rounded = Tensor::allocate(DType::f32, shape);
+  auto* floats = static_cast<float*>(rounded.data());
+  for (std::int64_t index = 0; index < rounded.elements(); ++index) {
+    double value = 0;
+    std::memcpy(&value, bytes.data() + index * sizeof(value), sizeof(value));
+    floats[index] = static_cast<float>(value);
+  }
+  return rounded;
+}
+
 }  // namespace
+
+std::vector<StoredTensor> StoredTensor::pieces(std::int64_t elements) const {
+  const int bits = std::ranges::find(kStoredTypes, type_name, &StoredType::name)->bits;
+  const std::int64_t piece_bytes = elements * bits / 8;
+  std::vector<StoredTensor> result;
+  for (std::int64_t begin = 0; begin < std::ssize(bytes); begin += piece_bytes) {
+    StoredTensor& piece = result.emplace_back(*this);
+    piece.bytes = bytes.substr(begin, piece_bytes);
+    piece.shape = {std::ssize(piece.bytes) * 8 / bits};
+  }
+  return result;
+}
+
+bool StoredTensor::holds_floats() const {
+  return dtype && is_float(*dtype);
+}
 
 Tensor StoredTensor::load() const {
   if (!dtype) {
     throw CheckpointError(
         concat(path.native(), ": tensor \"", name, "\" has the unsupported type ", type_name));
+  }
+  if (type_name == kDoubles) {
+    Tensor rounded = round_doubles(bytes, shape);
+    file->evict(bytes);
+    return rounded;
   }
   // In a file only the whole tensor is padded to a byte, but in a `Tensor` each row is.
   require<CheckpointError>(dense_bytes(*dtype, shape) == std::ssize(bytes), path.native(),

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -18,7 +19,8 @@ struct StoredTensor {
   std::filesystem::path path;
   /// As the file spells it: "BF16".
   std::string_view type_name;
-  /// Empty for types that the library has no use for. "F4" is `e2m1`, and its shape counts nibbles.
+  /// What `load` gives; empty for types that the library has no use for. "F64" is rounded to `f32`.
+  /// "F4" is `e2m1`, and its shape counts nibbles.
   std::optional<DType> dtype;
   Shape shape;
   std::shared_ptr<const MappedFile> file;
@@ -27,6 +29,11 @@ struct StoredTensor {
   /// The values, aligned to their type: a view of the file where possible. Its pages stop counting
   /// as this process's memory when the last copy of the view goes.
   [[nodiscard]] Tensor load() const;
+
+  /// Consecutive vectors of up to so many elements, a multiple of 8.
+  [[nodiscard]] std::vector<StoredTensor> pieces(std::int64_t elements) const;
+
+  [[nodiscard]] bool holds_floats() const;
 };
 
 /// Maps a file and checks its header: the tensors must tile its data exactly.

@@ -26,10 +26,6 @@ Family family_of(const Json& config) {
 
 }  // namespace
 
-void check_family(const Json& config) {
-  static_cast<void>(family_of(config));
-}
-
 DecoderConfig read_decoder_config(const Json& config) {
   const Family family = family_of(config);
   for (const Json& causal : {config["is_causal"], config["text_config"]["is_causal"]}) {

@@ -84,10 +84,7 @@ struct DecoderConfig {
   std::vector<std::int32_t> stop_tokens = {};
 };
 
-/// Throws `CheckpointError` for an unknown family.
-void check_family(const Json& config);
-
-/// Throws the same, and for settings that would not be honoured.
+/// Throws `CheckpointError` for an unknown family, and for settings that would not be honoured.
 [[nodiscard]] DecoderConfig read_decoder_config(const Json& config);
 
 }  // namespace narrowgauge

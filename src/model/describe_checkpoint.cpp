@@ -9,14 +9,12 @@
 namespace narrowgauge {
 namespace {
 
-/// Throws if the family is known, but its settings are bad.
-std::string why_no_family(const Json& config) {
+std::string why_no_decoder(const Json& config) {
   try {
-    check_family(config);
+    std::ignore = read_decoder_config(config);
   } catch (const CheckpointError& refusal) {
     return refusal.what();
   }
-  std::ignore = read_decoder_config(config);
   return "";
 }
 
@@ -30,7 +28,7 @@ CheckpointDescription describe_configs(const std::filesystem::path& folder) {
   } else {
     const Json config = read_config(folder);
     description.architecture = config["model_type"].text("");
-    description.architecture_obstacle = why_no_family(config);
+    description.architecture_obstacle = why_no_decoder(config);
   }
 
   if (reader) {

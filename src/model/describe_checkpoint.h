@@ -21,7 +21,8 @@ struct CheckpointDescription {
   std::string weights_obstacle = {};
 };
 
-/// Throws for a folder with no config at all, for damaged files, and for settings that are refused.
+/// Throws for a folder with no config at all, for damaged files, and for a quantization that is
+/// refused.
 [[nodiscard]] CheckpointDescription describe_checkpoint(const std::filesystem::path& folder);
 
 /// The same without a look at the weights, which may be still to come.

@@ -101,6 +101,13 @@ def test_dequantize_keeps_other_tensors_and_drops_cache_scales(tmp_path):
     np.testing.assert_equal(tensors, plain)
 
 
+def test_dequantize_rounds_long_tensors_of_float64(tmp_path):
+    doubles = np.random.default_rng(0).normal(size=(5, 1_000_003))
+    source = stored.write(tmp_path, FP8, {"layer": stored.fp8(8, 8)}, plain={"table": doubles})
+    tensors, _ = stored.dequantized(source)
+    np.testing.assert_array_equal(tensors["table"], doubles.astype(np.float32), strict=True)
+
+
 @pytest.mark.parametrize("name", ["layer.weight_zero_point", "mlp.act.scales"])
 def test_dequantize_warns_of_a_tensor_that_it_does_not_apply(tmp_path, name):
     plain = {name: np.ones(8, np.float32), "layer.bias": np.ones(8, np.float32)}
@@ -163,11 +170,19 @@ def test_a_side_file_alone_is_described(tmp_path):
     assert "no config.json" in found.architecture_obstacle
 
 
-@pytest.mark.parametrize(
-    "settings", [{"quantization_config": {"quant_method": "bitsandbytes"}}, {"hidden_size": -1}]
-)
-def test_a_setting_that_is_refused_is_an_error(folder, settings):
+def described_with(folder, settings):
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | settings))
-    with pytest.raises(CheckpointError, match=next(iter(settings))):
-        _core.describe_checkpoint(folder)
+    return _core.describe_checkpoint(folder)
+
+
+def test_a_quantization_that_is_refused_is_an_error(folder):
+    with pytest.raises(CheckpointError, match="bitsandbytes"):
+        described_with(folder, {"quantization_config": {"quant_method": "bitsandbytes"}})
+
+
+def test_a_refused_setting_of_a_known_family_is_only_an_obstacle(folder):
+    quantization = compressed_config(INT4)
+    found = described_with(folder, {"hidden_act": "novel", "quantization_config": quantization})
+    assert "hidden_act" in found.architecture_obstacle
+    assert found.quantization.method == "compressed-tensors"

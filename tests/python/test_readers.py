@@ -250,7 +250,7 @@ def test_a_pattern_that_cannot_be_matched_is_refused(read, pattern, cause):
 
 
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1), (N,), (N, 1)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("name", [".weight_scale", ".weight_scale_inv"])
 def test_scales_multiply_in_any_shape_and_type(read, shape, dtype, name):
     module = stored.fp8(N, K, (1, K) if N in shape else None, name)
