@@ -120,8 +120,7 @@ class Planner {
   [[nodiscard]] bool suits_scales(const TileShape& tile) const {
     const device::WeightTile& weights = geometry_.tile;
     return !tile.token_rows ||
-           (problem_.weight.has_wide_scales && problem_.token_group_columns() != 0 &&
-            !weights.is_decoded() && weights.groups() == 1);
+           (problem_.weight.has_wide_scales && !weights.is_decoded() && weights.groups() == 1);
   }
 
   [[nodiscard]] bool fits_registers(const TileShape& tile) const {
