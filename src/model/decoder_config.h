@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "checkpoint/json.h"
-#include "layers/self_attention.h"
+#include "layers/decoder_attention.h"
 
 namespace narrowgauge {
 
@@ -66,7 +66,7 @@ struct DecoderConfig {
 
   Heads heads = {};
   /// One for each layer.
-  std::vector<AttentionOptions> attention = {};
+  std::vector<DecoderAttentionSpec> attention = {};
 
   /// A layer norm has a bias; an RMS norm has none.
   Norm norm = {};

@@ -7,16 +7,16 @@
 #include <vector>
 
 #include "checkpoint/cache_scales.h"
+#include "layers/decoder_attention.h"
 #include "layers/kv_cache_impl.h"
 #include "layers/mlp.h"
-#include "layers/self_attention.h"
 #include "layers/token_table.h"
 #include "narrowgauge/model.h"
 
 namespace narrowgauge {
 
 struct DecoderBlock {
-  SelfAttention attention;
+  DecoderAttention attention;
   Mlp mlp;
   /// For a quantized cache. One of floats has no use for them.
   CacheScales cache_scales = {};

@@ -102,7 +102,7 @@ void Pass::embed(const EmbeddingTables& embedding) const {
       });
 }
 
-void Pass::run(const SelfAttention& attention, std::int64_t cache_layer) const {
+void Pass::run(const DecoderAttention& attention, std::int64_t cache_layer) const {
   attention.forward(
       context_, hidden_,
       {.shape = packed_.shape(), .tables = tables_.batch, .cache = cache_.layer(cache_layer)});

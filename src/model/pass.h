@@ -31,7 +31,7 @@ class Pass {
   [[nodiscard]] std::int64_t tokens() const { return hidden_.rows; }
 
   void embed(const EmbeddingTables& embedding) const;
-  void run(const SelfAttention& attention, std::int64_t cache_layer) const;
+  void run(const DecoderAttention& attention, std::int64_t cache_layer) const;
   void run(const Mlp& mlp) const;
 
   /// Writes fp32 logits, and returns how many rows of them.

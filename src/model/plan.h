@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "checkpoint/weight_source.h"
+#include "layers/decoder_attention.h"
 #include "layers/kv_cache_impl.h"
-#include "layers/self_attention.h"
 #include "model/decoder_config.h"
 #include "model/module_planner.h"
 #include "narrowgauge/model.h"
@@ -18,7 +18,7 @@
 namespace narrowgauge {
 
 struct BlockPlan {
-  AttentionOptions attention;
+  DecoderAttentionSpec attention;
   ProjectionPlan qkv;
   ProjectionPlan output;
   ProjectionPlan up;

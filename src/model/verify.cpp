@@ -143,7 +143,7 @@ class LayerRunner {
     return {.output = output, .dtype = model_.dtype};
   }
 
-  [[nodiscard]] Outcome run(const SelfAttention& attention, const Tensor& input) {
+  [[nodiscard]] Outcome run(const DecoderAttention& attention, const Tensor& input) {
     return add_to(input, [&](const Pass& pass) { pass.run(attention, 0); });
   }
 
@@ -279,10 +279,10 @@ std::vector<LayerCheck> verify_layers(const Model& model, const DecoderPlan& pla
   for (std::int64_t index = 0; index < blocks && verifier.can_go_on(); ++index) {
     const BlockPlan& block = plan.blocks[index];
     const DecoderBlock reference = build_block(block, source, device);
-    hidden =
-        verifier.check<SelfAttention>(concat("block ", index, " attention"),
-                                      {tested.blocks[index].attention, reference.attention}, hidden,
-                                      noise_level(plan.dtype, {&block.qkv, &block.output}));
+    hidden = verifier.check<DecoderAttention>(concat("block ", index, " attention"),
+                                              {tested.blocks[index].attention, reference.attention},
+                                              hidden,
+                                              noise_level(plan.dtype, {&block.qkv, &block.output}));
     hidden = verifier.check<Mlp>(concat("block ", index, " mlp"),
                                  {tested.blocks[index].mlp, reference.mlp}, hidden,
                                  noise_level(plan.dtype, {&block.up, &block.down}));

@@ -5,29 +5,11 @@
 #include <string_view>
 
 #include "core/matrix.h"
-#include "narrowgauge/operations.h"
+#include "narrowgauge/heads.h"
 #include "ops/paged_cache.h"
 #include "ops/rotation.h"
 
 namespace narrowgauge {
-
-/// The norm of queries, and that of keys.
-struct HeadNorm {
-  enum class Span : std::uint8_t {
-    /// Each head on its own, with parameters `[size]`.
-    head,
-    /// Each head on its own, with parameters `[heads, size]`.
-    distinct_heads,
-    /// All heads together, with parameters `[heads, size]`.
-    all_heads,
-  };
-
-  NormKind kind = NormKind::rms;
-  float epsilon = 1e-6F;
-  Span span = Span::head;
-
-  bool operator==(const HeadNorm&) const = default;
-};
 
 /// A null weight is one, and a null bias zero.
 struct HeadNormTables {

@@ -4,36 +4,14 @@
 #include <cstdint>
 #include <optional>
 
+#include "narrowgauge/mask.h"
+
 namespace narrowgauge {
-
-/// With tokens in blocks, a query of head h in block I sees block J if I - J < `local_blocks`, or
-/// if J + h x `head_step` + 1 is a multiple of `stride`.
-struct BlockSparsity {
-  /// A multiple of 16.
-  std::int32_t block_tokens = 64;
-  /// Both 1 or more.
-  std::int32_t local_blocks = 16;
-  std::int32_t stride = 8;
-  /// From 0, which makes all heads alike, to `stride`.
-  std::int32_t head_step = 0;
-
-  bool operator==(const BlockSparsity&) const = default;
-};
 
 /// The keys that a new token sees: those that every option lets through.
 struct Mask {
-  /// Where they end.
-  enum class Extent : std::uint8_t {
-    /// With the token's own.
-    causal,
-    /// With its own or with the sequence's prefix, whichever is later.
-    prefix,
-    /// With the last new token's.
-    all,
-    /// With the cached ones: the new tokens are not keys. They then have no place among them, so
-    /// this excludes a window, sparsity, `Custom::tree`, logn and a bias.
-    cross,
-  };
+  /// `cross` excludes `Custom::tree`.
+  using Extent = MaskExtent;
 
   /// The keys that `MaskTables::custom` has bits for.
   enum class Custom : std::uint8_t {

@@ -21,12 +21,12 @@ void check_aliases(const Json& config) {
   }
 }
 
-std::vector<AttentionOptions> read_attention(const Json& config, const Heads& heads) {
+std::vector<DecoderAttentionSpec> read_attention(const Json& config, const Heads& heads) {
   const float scale = config["scale_attn_weights"].boolean(true)
                           ? inverse_root(static_cast<double>(heads.size))
                           : 1;
   const bool by_depth = config["scale_attn_by_inverse_layer_idx"].boolean(false);
-  std::vector<AttentionOptions> layers(config["n_layer"].integer(kLayers, 12));
+  std::vector<DecoderAttentionSpec> layers(config["n_layer"].integer(kLayers, 12));
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const float depth = by_depth ? static_cast<float>(index + 1) : 1;
     layers[index] = {.heads = heads, .score = {.scale = scale / depth}};
@@ -43,7 +43,7 @@ DecoderConfig read_gpt2(const Json& config) {
   const Heads heads = {.query = count,
                        .key_value = count,
                        .size = implied_head_size(config["n_embd"], hidden_size, count)};
-  const std::vector<AttentionOptions> attention = read_attention(config, heads);
+  const std::vector<DecoderAttentionSpec> attention = read_attention(config, heads);
   return {
       .layers = std::ssize(attention),
       .hidden_size = hidden_size,

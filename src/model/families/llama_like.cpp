@@ -49,7 +49,7 @@ DecoderConfig read_llama_like(const Json& config, const Defaults& defaults) {
   const std::int64_t layers = config["num_hidden_layers"].integer(kLayers, defaults.layers);
   const std::int64_t hidden_size = config["hidden_size"].integer(kFeatures, defaults.hidden_size);
   const Heads heads = read_heads(config, defaults, hidden_size);
-  const AttentionOptions attention = {
+  const DecoderAttentionSpec attention = {
       .heads = heads, .score = {.scale = inverse_root(static_cast<double>(heads.size))}};
   return {
       .layers = layers,

@@ -12,13 +12,13 @@
 
 namespace narrowgauge {
 
-struct AttentionOptions {
+struct DecoderAttentionSpec {
   Heads heads;
   std::optional<Rope> rope = {};
   Score score = {};
   Mask mask = {};
 
-  bool operator==(const AttentionOptions&) const = default;
+  bool operator==(const DecoderAttentionSpec&) const = default;
 };
 
 /// The norm of each query head and each key head. The weights are `[head size]`, in any float type.
@@ -29,23 +29,23 @@ struct HeadNormWeights {
 };
 
 /// The sequences that the rows of a call belong to, and this layer's part of their cache.
-struct AttentionBatch {
+struct BatchView {
   BatchShape shape;
   BatchTables tables;
   CachePages cache;
 };
 
 /// hidden += output(attention(qkv(hidden))), over a paged cache. `qkv` carries the norm.
-class SelfAttention {
+class DecoderAttention {
  public:
-  SelfAttention(FusedProjection qkv, ResidualProjection output, AttentionOptions options,
-                const std::optional<HeadNormWeights>& head_norm = {});
+  DecoderAttention(FusedProjection qkv, ResidualProjection output, DecoderAttentionSpec options,
+                   const std::optional<HeadNormWeights>& head_norm = {});
 
   /// An equal layer whose weights are in memory of its own.
-  [[nodiscard]] SelfAttention clone() const;
+  [[nodiscard]] DecoderAttention clone() const;
 
   /// Appends the rows' keys and values to the cache, which must have room for them.
-  void forward(Context& context, const Activations& hidden, const AttentionBatch& batch) const;
+  void forward(Context& context, const Activations& hidden, const BatchView& batch) const;
 
   /// Adds a call of this shape, or with fewer keys.
   void prepare(Preparation& preparation, const BatchShape& batch, DType dtype) const;
@@ -56,7 +56,7 @@ class SelfAttention {
 
   FusedProjection qkv_;
   ResidualProjection output_;
-  AttentionOptions options_;
+  DecoderAttentionSpec options_;
 
   // On the device, as fp32.
   std::optional<Tensor> frequencies_;

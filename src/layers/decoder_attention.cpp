@@ -1,4 +1,4 @@
-#include "layers/self_attention.h"
+#include "layers/decoder_attention.h"
 
 #include <utility>
 #include <vector>
@@ -21,9 +21,9 @@ const float* floats_of(const Tensor& tensor) {
 
 }  // namespace
 
-SelfAttention::SelfAttention(FusedProjection qkv, ResidualProjection output,
-                             AttentionOptions options,
-                             const std::optional<HeadNormWeights>& head_norm)
+DecoderAttention::DecoderAttention(FusedProjection qkv, ResidualProjection output,
+                                   DecoderAttentionSpec options,
+                                   const std::optional<HeadNormWeights>& head_norm)
     : qkv_(std::move(qkv)), output_(std::move(output)), options_(std::move(options)) {
   const Heads& heads = options_.heads;
   const Shape expected_qkv = {(heads.query + 2 * heads.key_value) * heads.size,
@@ -46,14 +46,14 @@ SelfAttention::SelfAttention(FusedProjection qkv, ResidualProjection output,
   }
 }
 
-SelfAttention SelfAttention::clone() const {
-  SelfAttention copy = *this;
+DecoderAttention DecoderAttention::clone() const {
+  DecoderAttention copy = *this;
   copy.qkv_ = qkv_.clone();
   copy.output_ = output_.clone();
   return copy;
 }
 
-CacheAppend::Problem SelfAttention::append_problem(std::int64_t tokens, DType dtype) const {
+CacheAppend::Problem DecoderAttention::append_problem(std::int64_t tokens, DType dtype) const {
   return {
       .tokens = tokens,
       .heads = options_.heads,
@@ -64,7 +64,7 @@ CacheAppend::Problem SelfAttention::append_problem(std::int64_t tokens, DType dt
   };
 }
 
-Attend::Problem SelfAttention::attention_problem(const BatchShape& batch, DType dtype) const {
+Attend::Problem DecoderAttention::attention_problem(const BatchShape& batch, DType dtype) const {
   return {
       .batch = batch,
       .heads = options_.heads,
@@ -75,8 +75,8 @@ Attend::Problem SelfAttention::attention_problem(const BatchShape& batch, DType 
   };
 }
 
-void SelfAttention::forward(Context& context, const Activations& hidden,
-                            const AttentionBatch& batch) const {
+void DecoderAttention::forward(Context& context, const Activations& hidden,
+                               const BatchView& batch) const {
   const CallShape call = dense_call(hidden.rows, hidden.dtype);
   const std::int64_t qkv_bytes = aligned_row_bytes(hidden.dtype, qkv_.output_columns());
   const std::int64_t mixed_bytes = aligned_row_bytes(hidden.dtype, output_.input_columns());
@@ -105,7 +105,8 @@ void SelfAttention::forward(Context& context, const Activations& hidden,
   output_.forward(context, mixed, hidden);
 }
 
-void SelfAttention::prepare(Preparation& preparation, const BatchShape& batch, DType dtype) const {
+void DecoderAttention::prepare(Preparation& preparation, const BatchShape& batch,
+                               DType dtype) const {
   const CallShape call = dense_call(batch.tokens, dtype);
   const std::int64_t row_bytes = aligned_row_bytes(dtype, qkv_.output_columns()) +
                                  aligned_row_bytes(dtype, output_.input_columns());
