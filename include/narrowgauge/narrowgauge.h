@@ -1,5 +1,7 @@
 #pragma once
 
+#include "narrowgauge/attention_options.h"
+#include "narrowgauge/attention_tables.h"
 #include "narrowgauge/context.h"
 #include "narrowgauge/device.h"
 #include "narrowgauge/dtype.h"
@@ -15,6 +17,7 @@
 #include "narrowgauge/operations.h"
 #include "narrowgauge/quantized_tensor.h"
 #include "narrowgauge/quantized_weight.h"
+#include "narrowgauge/rope.h"
 #include "narrowgauge/scheme.h"
 #include "narrowgauge/tensor.h"
 #include "narrowgauge/weight_preparation.h"

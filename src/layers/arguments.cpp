@@ -1,6 +1,7 @@
 #include "layers/arguments.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 
 #include "core/check.h"
@@ -42,6 +43,10 @@ struct Reach {
 
 void check_float(DType dtype, std::string_view what) {
   require(is_float(dtype), what, " must be float32, float16 or bfloat16, got ", dtype);
+}
+
+void check_positive(float number, std::string_view what) {
+  require(std::isfinite(number) && number > 0, what, " must be finite and positive, got ", number);
 }
 
 void check_place(const Tensor& tensor, std::string_view what, Device device) {

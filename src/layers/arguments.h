@@ -17,6 +17,8 @@ template <class T>
 
 void check_float(DType dtype, std::string_view what);
 
+void check_positive(float number, std::string_view what);
+
 /// That kernels on `device` can address the elements.
 void check_place(const Tensor& tensor, std::string_view what, Device device);
 

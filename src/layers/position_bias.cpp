@@ -9,6 +9,8 @@
 namespace narrowgauge {
 namespace {
 
+constexpr std::int64_t kMaxTable = std::int64_t{1} << 17;
+
 /// Among the `count` buckets of one side. It rounds as transformers does, in fp32, since some
 /// distances fall exactly on an edge.
 std::int64_t bucket_of(std::int64_t distance, std::int64_t count, std::int64_t max_distance) {
@@ -26,7 +28,10 @@ std::int64_t bucket_of(std::int64_t distance, std::int64_t count, std::int64_t m
 }  // namespace
 
 std::vector<float> alibi_slopes(std::int64_t heads, double max_exponent) {
-  require(heads > 0, "ALiBi: there must be a head, but there are ", heads);
+  require(heads >= 1 && heads <= kMaxTable, "ALiBi: there must be 1 to ", kMaxTable,
+          " heads, but there are ", heads);
+  require(std::isfinite(max_exponent), "ALiBi: the largest exponent must be finite, but is ",
+          max_exponent);
   const auto regular = static_cast<double>(std::bit_floor(static_cast<std::uint64_t>(heads)));
   std::vector<float> slopes;
   for (std::int64_t index = 0; index < heads; ++index) {
@@ -44,6 +49,8 @@ std::vector<std::int32_t> buckets_by_distance(const RelativeBuckets& buckets) {
   require(side >= 2, "relative bias: a side needs 2 buckets or more, but has ", side);
   require(reach > side / 2, "relative bias: the largest distance must be above the ", side / 2,
           " that have a bucket each, but is ", reach);
+  require(reach <= kMaxTable, "relative bias: the largest distance may be ", kMaxTable,
+          " at most, but is ", reach);
 
   std::vector<std::int32_t> table(2 * reach + 1);
   for (std::int64_t distance = 1; distance <= reach; ++distance) {

@@ -48,13 +48,20 @@ std::int64_t steady_rope_length(const std::vector<BlockPlan>& blocks) {
   return length;
 }
 
-std::optional<HeadNormWeights> read_head_norm(const BlockPlan& plan, const WeightSource& source) {
-  if (!plan.query_norm || !plan.key_norm) {
-    return std::nullopt;
+AttentionOptions read_attention(const BlockPlan& plan, const WeightSource& source) {
+  const DecoderAttentionSpec& spec = plan.attention;
+  AttentionOptions options = {.heads = spec.heads,
+                              .rope = spec.rope,
+                              .score = {.scale = spec.scale, .softcap = spec.softcap}};
+  if (spec.window) {
+    options.mask.window = Window{.keys = *spec.window};
   }
-  return HeadNormWeights{.norm = {.epsilon = plan.query_norm->norm.epsilon},
-                         .query = read_norm(*plan.query_norm, source).weight,
-                         .key = read_norm(*plan.key_norm, source).weight};
+  if (plan.query_norm && plan.key_norm) {
+    options.norm = {.norm = {.epsilon = plan.query_norm->norm.epsilon},
+                    .query = {.weight = read_norm(*plan.query_norm, source).weight},
+                    .key = {.weight = read_norm(*plan.key_norm, source).weight}};
+  }
+  return options;
 }
 
 }  // namespace
@@ -73,8 +80,7 @@ DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source, Devi
   };
   return {
       .attention = {build_fused_projection(plan.qkv, source, device),
-                    build_last(plan.output, plan.output_norm), plan.attention,
-                    read_head_norm(plan, source)},
+                    build_last(plan.output, plan.output_norm), read_attention(plan, source)},
       .mlp = {build_fused_projection(plan.up, source, device),
               build_last(plan.down, plan.down_norm)},
       .cache_scales = plan.cache_scales,

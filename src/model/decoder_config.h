@@ -54,6 +54,17 @@ struct Biases {
   bool mlp = false;
 };
 
+/// What a block's attention is, less its weights.
+struct DecoderAttentionSpec {
+  Heads heads;
+  std::optional<Rope> rope = {};
+  float scale = 1;
+  std::optional<float> softcap = {};
+  std::optional<std::int64_t> window = {};
+
+  bool operator==(const DecoderAttentionSpec&) const = default;
+};
+
 /// The one decoder: embedding, blocks of attention and MLP, final norm and head. A family
 /// is a way to fill this in from config.json.
 struct DecoderConfig {

@@ -64,7 +64,7 @@ void Pass::prepare_blocks(const Model::Impl& model, Preparation& preparation,
   model.embedding.tokens.prepare(preparation, shape.tokens);
   preparation.add<Embedding>(embedding_problem(description, model.embedding, shape.tokens));
   for (const std::size_t index : model.distinct_blocks) {
-    model.blocks[index].attention.prepare(preparation, shape, description.dtype);
+    model.blocks[index].attention.prepare(preparation, shape, {}, description.dtype);
     model.blocks[index].mlp.prepare(preparation, shape.tokens, description.dtype);
   }
 }
@@ -103,9 +103,10 @@ void Pass::embed(const EmbeddingTables& embedding) const {
 }
 
 void Pass::run(const DecoderAttention& attention, std::int64_t cache_layer) const {
-  attention.forward(
-      context_, hidden_,
-      {.shape = packed_.shape(), .tables = tables_.batch, .cache = cache_.layer(cache_layer)});
+  attention.forward(context_, hidden_,
+                    {.traits = {.shape = packed_.shape()},
+                     .tables = tables_.batch,
+                     .cache = cache_.layer(cache_layer)});
 }
 
 void Pass::run(const Mlp& mlp) const {

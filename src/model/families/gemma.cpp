@@ -41,7 +41,7 @@ DecoderConfig read_gemma(const Json& config, std::int64_t vocabulary, std::int64
 
   const float scale = inverse_root(config["query_pre_attn_scalar"].positive_number(256));
   for (DecoderAttentionSpec& attention : decoder.attention) {
-    attention.score.scale = scale;
+    attention.scale = scale;
   }
   return decoder;
 }
@@ -60,7 +60,7 @@ DecoderConfig read_gemma2(const Json& config) {
   DecoderConfig decoder = read_gemma(config, 256000, 8192);
   decoder.logit_softcap = read_softcap(config, "final_logit_softcapping", 30);
   for (DecoderAttentionSpec& attention : decoder.attention) {
-    attention.score.softcap = read_softcap(config, "attn_logit_softcapping", 50);
+    attention.softcap = read_softcap(config, "attn_logit_softcapping", 50);
   }
   read_positions(decoder, {config}, in_periods(config, 2));
   return decoder;

@@ -29,7 +29,7 @@ std::vector<DecoderAttentionSpec> read_attention(const Json& config, const Heads
   std::vector<DecoderAttentionSpec> layers(config["n_layer"].integer(kLayers, 12));
   for (std::size_t index = 0; index < layers.size(); ++index) {
     const float depth = by_depth ? static_cast<float>(index + 1) : 1;
-    layers[index] = {.heads = heads, .score = {.scale = scale / depth}};
+    layers[index] = {.heads = heads, .scale = scale / depth};
   }
   return layers;
 }

@@ -49,8 +49,8 @@ DecoderConfig read_llama_like(const Json& config, const Defaults& defaults) {
   const std::int64_t layers = config["num_hidden_layers"].integer(kLayers, defaults.layers);
   const std::int64_t hidden_size = config["hidden_size"].integer(kFeatures, defaults.hidden_size);
   const Heads heads = read_heads(config, defaults, hidden_size);
-  const DecoderAttentionSpec attention = {
-      .heads = heads, .score = {.scale = inverse_root(static_cast<double>(heads.size))}};
+  const DecoderAttentionSpec attention = {.heads = heads,
+                                          .scale = inverse_root(static_cast<double>(heads.size))};
   return {
       .layers = layers,
       .hidden_size = hidden_size,
@@ -99,13 +99,13 @@ void read_positions(DecoderConfig& decoder, const RopeSettings& rope, const Slid
       sliding.rope ? read_rope(*sliding.rope, decoder.heads.size, decoder.max_positions) : global;
   decoder.max_positions = reach_of(global, decoder.max_positions);
   // A window that no sequence fills would only cost time.
-  const Mask window = {sliding.window < decoder.max_positions ? sliding.window : std::nullopt};
+  const auto window = sliding.window < decoder.max_positions ? sliding.window : std::nullopt;
 
   const std::vector<bool> slides =
       read_layer_types(rope.config["layer_types"], decoder.layers, sliding);
   for (std::int64_t layer = 0; layer < decoder.layers; ++layer) {
     decoder.attention[layer].rope = slides[layer] ? local : global;
-    decoder.attention[layer].mask = slides[layer] ? window : Mask{};
+    decoder.attention[layer].window = slides[layer] ? window : std::nullopt;
   }
 }
 

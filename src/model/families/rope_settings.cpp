@@ -1,7 +1,6 @@
 #include "model/families/rope_settings.h"
 
 #include <algorithm>
-#include <cmath>
 #include <string>
 #include <vector>
 
@@ -97,14 +96,11 @@ void read_yarn(RuleSettings& rule, Rope& rope) {
   rule["beta_fast"].expect(yarn.high_turns >= yarn.low_turns, "be at least beta_slow");
   rope.scaling = yarn;
 
-  const auto gain = [&yarn](double strength) {
-    return 1 + 0.1 * strength * std::log(std::max<double>(yarn.factor, 1));
-  };
   const Json own = rule["mscale"];
   const Json shared = rule["mscale_all_dim"];
-  const double implied = own.present() && shared.present()
-                             ? gain(own.positive_number()) / gain(shared.positive_number())
-                             : gain(1);
+  const double implied = own.present() && shared.present() ? yarn.gain(own.positive_number()) /
+                                                                 yarn.gain(shared.positive_number())
+                                                           : yarn.gain();
   rope.amplitude = rule["attention_factor"].positive_number(static_cast<float>(implied));
 }
 
@@ -119,13 +115,13 @@ std::vector<float> read_factors(const Json& list, std::int64_t pairs) {
 }
 
 void read_long_rope(RuleSettings& rule, Rope& rope) {
-  const std::int64_t original_context = rule.original_context();
   rope.scaling = Rope::LongRope{.short_factors = read_factors(rule["short_factor"], rope.width / 2),
                                 .long_factors = read_factors(rule["long_factor"], rope.width / 2),
-                                .original_context = original_context};
-  const double stretch = std::max<double>(rule.factor(), 1);
-  const double implied = std::sqrt(1 + std::log(stretch) / std::log(original_context));
-  rope.amplitude = rule["attention_factor"].positive_number(static_cast<float>(implied));
+                                .original_context = rule.original_context(),
+                                .factor = rule.factor()};
+  if (const Json amplitude = rule["attention_factor"]; amplitude.present()) {
+    rope.amplitude = amplitude.positive_number();
+  }
 }
 
 constexpr auto kRules = std::to_array<Named<void (*)(RuleSettings&, Rope&)>>({

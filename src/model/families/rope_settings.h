@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "checkpoint/json.h"
-#include "layers/rope.h"
+#include "narrowgauge/rope.h"
 
 namespace narrowgauge::families {
 

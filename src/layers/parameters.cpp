@@ -1,0 +1,49 @@
+#include "layers/parameters.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+
+#include "core/check.h"
+#include "formats/numbers.h"
+#include "layers/arguments.h"
+#include "layers/context_impl.h"
+
+namespace narrowgauge {
+
+Tensor host_floats(const Tensor& tensor, std::string_view what, const Shape& shape) {
+  check_float(tensor.dtype(), what);
+  require(tensor.device().is_host(), what, " must be on the host, got ", tensor.device());
+  const Shape flat = {std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies())};
+  require(tensor.shape() == shape || tensor.shape() == flat, what, " must have the shape ", shape,
+          ", got ", tensor.shape());
+  Tensor floats = convert(tensor, DType::f32);
+  require(std::ranges::all_of(floats_in(floats), [](float value) { return std::isfinite(value); }),
+          what, " must be finite");
+  return floats;
+}
+
+std::span<const float> floats_in(const Tensor& tensor) {
+  return {static_cast<const float*>(tensor.data()), static_cast<std::size_t>(tensor.elements())};
+}
+
+NormTensors upload(const NormTensors& tensors, std::string_view what, const Shape& shape,
+                   Device device) {
+  NormTensors uploaded;
+  if (tensors.weight) {
+    uploaded.weight =
+        upload(host_floats(*tensors.weight, concat(what, "'s weight"), shape), device);
+  }
+  if (tensors.bias) {
+    uploaded.bias = upload(host_floats(*tensors.bias, concat(what, "'s bias"), shape), device);
+  }
+  return uploaded;
+}
+
+void check_epsilon(float epsilon, std::string_view what) {
+  require(std::isfinite(epsilon) && epsilon >= 0, what,
+          "'s epsilon must be finite and not negative, got ", epsilon);
+}
+
+}  // namespace narrowgauge
