@@ -19,6 +19,11 @@ struct HeadNormTables {
 
 /// The pass before attention. It clips queries, keys and values, and normalises and then rotates
 /// queries and keys, in fp32 with one rounding at the end. Keys and values go to the cache.
+///
+/// Codes are cast from those fp32 values, to nearest even and saturating. Under a calibrated scale
+/// s, code = cast(x * (1 / s)), with the quotient rounded to fp32. A token's own scale is that of a
+/// computed row of ops/scaling.h, whose input is one head in fp32: s = a / 127 or a / 448 for the
+/// largest magnitude a, above a floor that keeps a head of zeros finite.
 struct CacheAppend {
   static constexpr std::string_view kName = "cache_append";
 

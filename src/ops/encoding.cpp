@@ -13,17 +13,24 @@ namespace {
 
 constexpr float kLargestMultiplier = 229376;
 
-Encoding symmetric_encoding(const Prologue::Problem& problem, float largest) {
-  const Quantization& quantization = problem.quantization.value();
-  largest = std::max(largest, round_to(problem.input, 1e-6F));
-  if (quantization.element == DType::i8 && quantization.scale_type == DType::f16) {
-    largest = std::max(largest, 127 * kSmallestF16);
-  }
-  if (quantization.element == DType::i8) {
+/// No largest magnitude counts as less.
+constexpr float kMagnitudeFloor = 1e-6F;
+
+Encoding spanning_encoding(DType element, float largest) {
+  if (element == DType::i8) {
     return {.scale = largest / 127, .multiplier = 127 / largest};
   }
   return {.scale = std::max(largest / 448, 1 / kLargestMultiplier),
           .multiplier = std::min(448 / largest, kLargestMultiplier)};
+}
+
+Encoding symmetric_encoding(const Prologue::Problem& problem, float largest) {
+  const Quantization& quantization = problem.quantization.value();
+  largest = std::max(largest, round_to(problem.input, kMagnitudeFloor));
+  if (quantization.element == DType::i8 && quantization.scale_type == DType::f16) {
+    largest = std::max(largest, 127 * kSmallestF16);
+  }
+  return spanning_encoding(quantization.element, largest);
 }
 
 Encoding asymmetric_encoding(const RowRange& row) {
@@ -32,7 +39,7 @@ Encoding asymmetric_encoding(const RowRange& row) {
     constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
     return {.scale = kNan, .divisor = kNan, .zero = 0};
   }
-  const float scale = std::max({greatest - least, largest / 16, 1e-6F}) / 255;
+  const float scale = std::max({greatest - least, largest / 16, kMagnitudeFloor}) / 255;
   const float zero = std::nearbyint(-128 - least / scale);
   return {.scale = scale, .divisor = scale, .zero = static_cast<std::int32_t>(zero)};
 }
@@ -61,6 +68,10 @@ Encoding static_encoding(Scaling scaling, float given) {
     return {.scale = 1 / given, .multiplier = given};
   }
   return {.scale = given, .divisor = given};
+}
+
+Encoding computed_encoding(DType element, float largest) {
+  return spanning_encoding(element, std::max(largest, kMagnitudeFloor));
 }
 
 Encoding row_encoding(const Prologue::Problem& problem, const Given& given, const RowRange& row) {

@@ -41,6 +41,9 @@ struct RowRange {
 /// For `Scaling::divisor` and `Scaling::multiplier`.
 [[nodiscard]] Encoding static_encoding(Scaling scaling, float given);
 
+/// Of i8 or e4m3 codes for fp32 values, under an fp32 scale computed from their largest magnitude.
+[[nodiscard]] Encoding computed_encoding(DType element, float largest);
+
 [[nodiscard]] Encoding row_encoding(const Prologue::Problem& problem, const Given& given,
                                     const RowRange& row);
 

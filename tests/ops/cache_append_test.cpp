@@ -96,10 +96,14 @@ class CacheAppendTrial : public Trial {
     const Placed qkv = rig.output(qkv_, case_.spacing);
     const Placed keys = rig.output(case_.problem.dtype, batch_.pool_shape());
     const Placed values = rig.output(case_.problem.dtype, batch_.pool_shape());
+    const auto from_head = [&](std::int64_t head) {
+      return Matrix{qkv.matrix.data + bytes_of(qkv.dtype, head * heads_.size),
+                    qkv.matrix.row_bytes};
+    };
     rig.run<CacheAppend>(case_.problem,
                          {.queries = qkv.matrix,
-                          .keys = {},
-                          .values = {},
+                          .keys = from_head(heads_.query),
+                          .values = from_head(heads_.query + heads_.key_value),
                           .prepared_queries = qkv.matrix,
                           .rotation = {rig.input(frequencies_)},
                           .query_norm = {rig.input(query_weights_)},

@@ -129,8 +129,8 @@ TEST_F(Reference, RotatesHalvesAndStoresInThePage) {
   rig.run<CacheAppend>(
       {.tokens = 1, .heads = heads, .cache = {.page_tokens = 16}, .rotation = {.width = 4}},
       {.queries = qkv.matrix,
-       .keys = {},
-       .values = {},
+       .keys = {qkv.matrix.data + bytes_of(f32, 5)},
+       .values = {qkv.matrix.data + bytes_of(f32, 10)},
        .prepared_queries = qkv.matrix,
        .rotation = {rig.input(Values{1, 0.25F})},
        .batch = batch.place(rig, 3),

@@ -21,9 +21,12 @@ class PagedHead {
         row_bytes_(problem.heads.size * element_bytes(problem.dtype)) {}
 
   /// Where a token is, in bytes from the start of the keys or of the values.
-  [[nodiscard]] std::int64_t offset(std::int64_t token) const {
+  [[nodiscard]] std::int64_t offset(std::int64_t token) const { return slot(token) * row_bytes_; }
+
+  /// Where a token is, in rows from the start of the keys or of the values.
+  [[nodiscard]] std::int64_t slot(std::int64_t token) const {
     const std::int64_t page = pages_[token / page_tokens_];
-    return ((page * heads_ + head_) * page_tokens_ + token % page_tokens_) * row_bytes_;
+    return (page * heads_ + head_) * page_tokens_ + token % page_tokens_;
   }
 
   [[nodiscard]] std::int64_t row_bytes() const { return row_bytes_; }
