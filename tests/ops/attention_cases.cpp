@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "ops/cache_formats.h"
 #include "ops/paged_batch.h"
 #include "support/data.h"
 
@@ -11,12 +12,13 @@ namespace {
 using Bias = Score::Bias;
 using Custom = Mask::Custom;
 using Extent = Mask::Extent;
+using LogSums = Attend::LogSums;
 using Sequences = std::vector<Sequence>;
 
 struct Variation {
   DType dtype = DType::bf16;
   Heads heads = {.query = 6, .key_value = 2, .size = 64};
-  std::int64_t page_tokens = 64;
+  CacheFormat cache = {};
   Spacing spacing = Spacing::padded;
   /// How far the batch's `max_keys` is above the true largest.
   std::int64_t spare_keys = 0;
@@ -25,6 +27,9 @@ struct Variation {
   /// But for its scale.
   Score score = {};
   Mask mask = {};
+  LogSums log_sums = LogSums::unused;
+  Paging paging = {};
+  float value_gain = 1;
 };
 
 AttentionCase make_case(const std::string& label, const Sequences& sequences,
@@ -34,16 +39,21 @@ AttentionCase make_case(const std::string& label, const Sequences& sequences,
   batch.max_keys += variation.spare_keys;
   Score score = variation.score;
   score.scale = variation.sharpness / std::sqrt(static_cast<float>(heads.size));
-  return {.name = case_name({label, concat(heads.query, "x", heads.key_value, "x", heads.size),
+  return {.name = case_name({label, format_label(variation.cache),
+                             concat(heads.query, "x", heads.key_value, "x", heads.size),
+                             heads.narrow_values ? concat("v", *heads.narrow_values) : "",
                              concat(variation.dtype)}),
           .problem = {.batch = batch,
                       .heads = heads,
                       .dtype = variation.dtype,
-                      .cache = {.page_tokens = variation.page_tokens},
+                      .cache = variation.cache,
                       .score = score,
-                      .mask = variation.mask},
+                      .mask = variation.mask,
+                      .log_sums = variation.log_sums},
           .sequences = sequences,
-          .spacing = variation.spacing};
+          .spacing = variation.spacing,
+          .paging = variation.paging,
+          .value_gain = variation.value_gain};
 }
 
 /// Each option is on about half the time, unless cross attention excludes it.
@@ -53,7 +63,7 @@ Variation random_variation(Random& random) {
                                  Heads{2, 1, 256}};
   Variation variation = {.dtype = heads_or_tails() ? DType::bf16 : DType::f16,
                          .heads = kHeads[random.below(std::ssize(kHeads))],
-                         .page_tokens = heads_or_tails() ? 16 : 64};
+                         .cache = {heads_or_tails() ? 16 : 64}};
   Score& score = variation.score;
   Mask& mask = variation.mask;
   score.softcap = heads_or_tails() ? std::optional(8.0F) : std::nullopt;
@@ -101,7 +111,7 @@ void add_variants(std::vector<AttentionCase>& cases) {
   add("cross", {.mask = {.extent = Extent::cross}});
   for (const auto& [window, sinks] : {std::pair(37, 4), {200, 130}, {1400, 16}}) {
     add(concat("sink_tokens ", sinks),
-        {.page_tokens = 16, .mask = {.window = window, .sink_tokens = sinks}});
+        {.cache = {16}, .mask = {.window = window, .sink_tokens = sinks}});
   }
   for (const std::int32_t head_step : {0, 1}) {
     const BlockSparsity sparsity = {.local_blocks = 1, .head_step = head_step};
@@ -131,6 +141,147 @@ void add_variants(std::vector<AttentionCase>& cases) {
   }
 }
 
+/// A variation on small batches of every kind.
+void add_small(std::vector<AttentionCase>& cases, const std::string& label,
+               const Variation& variation) {
+  const Sequences decode = {{0, 1}, {16, 1}, {63, 1}, {40, 0}, {128, 1}, {200, 1}};
+  const Sequences drafts = {{0, 4}, {62, 4}, {9, 0}, {157, 3}};
+  const Sequences ragged = {{0, 70}, {0, 0}, {130, 1}, {61, 5}, {100, 33}};
+  const Sequences split = {{1100, 1}, {5, 1}};
+  cases.push_back(make_case("decode " + label, decode, variation));
+  cases.push_back(make_case("drafts " + label, drafts, variation));
+  cases.push_back(make_case("ragged " + label, ragged, variation));
+  if (variation.score.bias != Bias::by_pair) {
+    cases.push_back(make_case("split " + label, split, variation));
+  }
+}
+
+void add_codes(std::vector<AttentionCase>& cases) {
+  for (const CacheFormat& format : kCodedFormats) {
+    add_small(cases, "codes", {.heads = {4, 2, 128}, .cache = format});
+    // The slots behind the window and their scales are NaN, within pages that are read.
+    add_small(cases, "codes unused_slots",
+              {.dtype = DType::f16,
+               .cache = format,
+               .score = {.softcap = 8},
+               .mask = {.window = 43, .sink_tokens = 5}});
+    add_small(cases, "codes odd_sizes",
+              {.dtype = DType::f32, .heads = {4, 2, 21, 10}, .cache = format});
+  }
+  add_small(cases, "codes", {.heads = {2, 1, 256}, .cache = kCodedFormats[3]});
+  add_small(cases, "codes", {.heads = {3, 3, 80}, .cache = kCodedFormats[0]});
+  // A weight times such a scale is outside the range of fp16.
+  add_small(cases, "codes tiny_values",
+            {.dtype = DType::f16, .cache = kCodedFormats[3], .value_gain = 0x1p-10F});
+  add_small(cases, "codes huge_values", {.cache = kCodedFormats[1], .value_gain = 0x1p40F});
+}
+
+void add_narrow_and_latent(std::vector<AttentionCase>& cases) {
+  add_small(cases, "narrow", {.heads = {2, 2, 192, 128}});
+  add_small(cases, "narrow", {.dtype = DType::f16, .heads = {4, 2, 96, 64}, .cache = {16}});
+  add_small(cases, "narrow", {.dtype = DType::f32, .heads = {4, 2, 64, 32}});
+  add_small(cases, "narrow", {.heads = {2, 2, 192, 128}, .cache = kCodedFormats[2]});
+
+  constexpr CacheFormat kLatent = as_latent({});
+  add_small(cases, "deepseek", {.heads = latent_heads(2), .cache = kLatent});
+  add_small(cases, "small", {.dtype = DType::f32, .heads = {4, 2, 48, 32}, .cache = kLatent});
+  add_small(cases, "small", {.heads = {4, 1, 80, 64}, .cache = as_latent({16})});
+  add_small(cases, "small", {.heads = {3, 1, 21, 10}, .cache = as_latent(kCodedFormats[1])});
+
+  const auto add = [&](const std::string& label, const Sequences& sequences,
+                       const Variation& variation) {
+    cases.push_back(make_case(label + " deepseek", sequences, variation));
+  };
+  const Sequences decode = {{0, 1}, {9, 0}, {64, 1}, {150, 1}};
+  const Sequences drafts = {{0, 3}, {126, 4}};
+  add("decode", decode, {.dtype = DType::f16, .heads = latent_heads(16), .cache = as_latent({16})});
+  add("decode", decode, {.dtype = DType::f32, .heads = latent_heads(5), .cache = kLatent});
+  add("decode", {{70, 1}}, {.heads = latent_heads(128), .cache = kLatent});
+  add("split merged", {{1100, 1}, {5, 1}},
+      {.heads = latent_heads(16), .cache = kLatent, .log_sums = LogSums::merged});
+  add("drafts tree", drafts,
+      {.heads = latent_heads(20),
+       .cache = kLatent,
+       .score = {.softcap = 8},
+       .mask = {.window = 50, .custom = Custom::tree},
+       .paging = {.far = true}});
+  for (const CacheFormat& format : kCodedFormats) {
+    add("decode", decode, {.heads = latent_heads(16), .cache = as_latent(format)});
+    add("drafts", drafts, {.heads = latent_heads(16), .cache = as_latent(format)});
+  }
+}
+
+void add_log_sums(std::vector<AttentionCase>& cases) {
+  for (const LogSums log_sums : {LogSums::written, LogSums::merged}) {
+    const std::string label = log_sums == LogSums::written ? "log_sums" : "merged";
+    add_small(cases, label, {.heads = {4, 2, 128}, .log_sums = log_sums});
+    add_small(cases, label + " sinks_once",
+              {.dtype = DType::f16, .score = {.learned_sinks = true}, .log_sums = log_sums});
+    // Some rows see no key, and some of those are merged with a result of none.
+    add_small(cases, label + " empty_rows",
+              {.mask = {.extent = Extent::cross, .padded = true}, .log_sums = log_sums});
+    add_small(cases, label + " unaligned",
+              {.dtype = DType::f32,
+               .heads = {3, 1, 21},
+               .spacing = Spacing::unaligned,
+               .log_sums = log_sums});
+  }
+  add_small(
+      cases, "merged prefix_chunk",
+      {.heads = {2, 2, 192, 128}, .mask = {.extent = Extent::cross}, .log_sums = LogSums::merged});
+}
+
+/// Each of these shows an option at a token's depth, rather than at its index.
+void add_trees(std::vector<AttentionCase>& cases) {
+  constexpr BlockSparsity kSparsity = {.block_tokens = 16, .local_blocks = 1, .stride = 3};
+  add_small(cases, "depths window", {.cache = {16}, .mask = {.window = 7, .custom = Custom::tree}});
+  add_small(cases, "depths sink_tokens",
+            {.mask = {.window = 11, .sink_tokens = 5, .custom = Custom::tree}});
+  add_small(cases, "depths sparse", {.mask = {.sparsity = kSparsity, .custom = Custom::tree}});
+  add_small(cases, "depths alibi_logn",
+            {.score = {.logn_length = 4, .bias = Bias::alibi}, .mask = {.custom = Custom::tree}});
+  for (const Bias bias : {Bias::by_distance, Bias::by_pair}) {
+    add_small(cases, bias == Bias::by_pair ? "depths by_pair" : "depths by_distance",
+              {.score = {.bias = bias}, .mask = {.extent = Extent::all, .custom = Custom::tree}});
+  }
+}
+
+void add_large_offsets(std::vector<AttentionCase>& cases) {
+  add_small(cases, "far_pages", {.paging = {.far = true}});
+  add_small(cases, "far_pages",
+            {.heads = {4, 2, 128}, .cache = kCodedFormats[3], .paging = {.far = true}});
+
+  // A slope times an index, rather than a distance, would leave a score few bits.
+  constexpr std::int32_t kFar = 1 << 20;
+  for (const DType dtype : {DType::f32, DType::f16}) {
+    const Variation variation = {.dtype = dtype,
+                                 .heads = {2, 1, 64},
+                                 .score = {.bias = Bias::alibi},
+                                 .mask = {.window = 70},
+                                 .log_sums = LogSums::written};
+    cases.push_back(make_case("decode long_alibi", {{kFar, 1}}, variation));
+    cases.push_back(make_case("drafts long_alibi", {{kFar - 2, 4}}, variation));
+  }
+}
+
+/// Any score and mask, over any cache.
+void add_random_caches(std::vector<AttentionCase>& cases) {
+  constexpr std::array kHeads = {Heads{4, 2, 64}, Heads{3, 1, 128}, Heads{2, 2, 96, 64},
+                                 Heads{2, 1, 192, 128}};
+  Random random(7);
+  for (int draw = 0; draw < 12; ++draw) {
+    Variation variation = random_variation(random);
+    variation.heads = kHeads[random.below(std::ssize(kHeads))];
+    if (random.below(4) != 0) {
+      variation.cache = kCodedFormats[random.below(std::ssize(kCodedFormats))];
+    }
+    variation.cache.latent = variation.heads.narrow_values && random.below(2) == 0;
+    variation.log_sums = static_cast<LogSums>(random.below(3));
+    variation.paging.far = random.below(2) == 0;
+    add_small(cases, concat("random_cache ", draw), variation);
+  }
+}
+
 std::vector<AttentionCase> make_cases() {
   std::vector<AttentionCase> cases;
   const auto add = [&](const std::string& label, const Sequences& sequences,
@@ -148,7 +299,7 @@ std::vector<AttentionCase> make_cases() {
 
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     add_both("", {.dtype = dtype});
-    add_both("small_pages", {.dtype = dtype, .heads = {8, 2, 128}, .page_tokens = 16});
+    add_both("small_pages", {.dtype = dtype, .heads = {8, 2, 128}, .cache = {16}});
     add("prompt", {{0, 300}}, {.dtype = dtype, .spacing = Spacing::dense});
     add("long_decode", {{9000, 1}}, {.dtype = dtype, .heads = {8, 2, 128}});
   }
@@ -161,12 +312,12 @@ std::vector<AttentionCase> make_cases() {
     add_both("group", {.heads = heads});
   }
   add_both("unaligned", {.spacing = Spacing::unaligned});
-  add_both("large_pages", {.page_tokens = 256});
+  add_both("large_pages", {.cache = {256}});
   add_both("loose_bound", {.spare_keys = 8000});
   add_both("sharp", {.sharpness = 40});
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16}) {
     add_both("capped", {.dtype = dtype, .score = {.softcap = 4}});
-    add_both("window", {.dtype = dtype, .page_tokens = 16, .mask = {.window = 37}});
+    add_both("window", {.dtype = dtype, .cache = {16}, .mask = {.window = 37}});
     add_both(
         "capped_window",
         {.dtype = dtype, .heads = {4, 2, 256}, .score = {.softcap = 50}, .mask = {.window = 50}});
@@ -182,7 +333,7 @@ std::vector<AttentionCase> make_cases() {
   add("window_prompt", {{0, 700}}, {.heads = {2, 1, 64}, .mask = {.window = 200}});
   add("window_splits", {{9000, 1}, {2047, 1}}, {.heads = {8, 2, 128}, .mask = {.window = 2000}});
   add("window_chunk", {{3000, 70}},
-      {.heads = {2, 1, 96}, .page_tokens = 256, .mask = {.window = 1500}});
+      {.heads = {2, 1, 96}, .cache = {256}, .mask = {.window = 1500}});
   add("no_tokens", {{7, 0}}, {});
   add("first_token", {{0, 1}}, {});
   add("few_new_tokens", {{2000, 3}, {511, 2}, {0, 4}}, {});
@@ -190,13 +341,19 @@ std::vector<AttentionCase> make_cases() {
   add("long_prompt", {{0, 1030}}, {.heads = {2, 1, 64}});
   // More tiles than a GPU has multiprocessors, some of them empty.
   const Sequences prompts = {{0, 300}, {9, 0}, {200, 97}, {0, 33}, {64, 1}, {0, 170}};
-  add("many_tiles", prompts, {.heads = {30, 10, 64}, .page_tokens = 32});
+  add("many_tiles", prompts, {.heads = {30, 10, 64}, .cache = {32}});
   add("many_tiles", prompts, {.dtype = DType::f16, .heads = {16, 16, 192}, .mask = {.window = 70}});
   add("many_tiles", prompts, {.heads = {14, 14, 256}, .mask = {.window = 20}});
   add("long_and_short", {{5000, 1}, {3, 1}, {1023, 1}, {1024, 1}}, {});
   add("many_sequences", Sequences(600, {.cached = 18, .added = 1}),
-      {.heads = {8, 8, 64}, .page_tokens = 16});
+      {.heads = {8, 8, 64}, .cache = {16}});
   add_variants(cases);
+  add_codes(cases);
+  add_narrow_and_latent(cases);
+  add_log_sums(cases);
+  add_trees(cases);
+  add_large_offsets(cases);
+  add_random_caches(cases);
   return cases;
 }
 

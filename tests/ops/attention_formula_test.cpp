@@ -124,6 +124,7 @@ TEST(ReferenceMask, FollowsCustomBits) {
 
   Probe tree = masked({2, 4}, {.custom = Mask::Custom::tree});
   tree.tables.custom = flags_of({"x...", "xx..", "x.x.", "xx.x"});
+  tree.tables.depths = {0, 1, 1, 2};
   EXPECT_EQ(tree.picture(), (Picture{"xxx...", "xxxx..", "xxx.x.", "xxxx.x"}));
 }
 

@@ -52,7 +52,7 @@ AttentionTables::AttentionTables(const AttentionCase& entry) {
     // Gentle enough for the farthest keys to keep some weight.
     bias = alibi_slopes(heads);
     for (float& slope : bias) {
-      slope *= 32.0F / static_cast<float>(batch.max_keys);
+      slope *= 32.0F / static_cast<float>(problem.max_seen_keys());
     }
   } else if (problem.score.bias == Score::Bias::by_distance) {
     reach = 40;
@@ -80,6 +80,33 @@ AttentionTables::AttentionTables(const AttentionCase& entry) {
     const bool all_keys = problem.mask.custom == Mask::Custom::all_keys;
     custom = make_flags(random, batch.tokens, all_keys ? batch.max_keys : batch.max_new_tokens);
   }
+  if (problem.mask.custom == Mask::Custom::tree) {
+    for (const Sequence& sequence : entry.sequences) {
+      add_tree(random, sequence.added);
+    }
+  }
+}
+
+void AttentionTables::add_tree(Random& random, std::int32_t tokens) {
+  const std::int64_t first_row = std::ssize(depths);
+  // The parent is one of the last three tokens, or the cache itself.
+  std::vector<std::int32_t> parents;
+  for (std::int32_t token = 0; token < tokens; ++token) {
+    const std::int32_t parent = parents.emplace_back(std::max(token - 1 - random.below(3), -1));
+    depths.push_back(parent < 0 ? 0 : depths[first_row + parent] + 1);
+  }
+  for (std::int32_t token = 0; token < tokens; ++token) {
+    std::vector<bool>& seen = custom[first_row + token];
+    if (token % 2 == 0) {
+      seen.assign(seen.size(), false);
+      for (std::int32_t ancestor = token; ancestor >= 0; ancestor = parents[ancestor]) {
+        seen[ancestor] = true;
+      }
+    }
+    for (std::int32_t other = 0; other < tokens; ++other) {
+      seen[other] = seen[other] && depths[first_row + other] <= depths[first_row + token];
+    }
+  }
 }
 
 ScoreTables AttentionTables::place_score(Rig& rig) const {
@@ -89,7 +116,8 @@ ScoreTables AttentionTables::place_score(Rig& rig) const {
 MaskTables AttentionTables::place_mask(Rig& rig) const {
   return {.prefix_lengths = rig.input(prefix_lengths),
           .padding = place_bits(rig, padding),
-          .custom = place_bits(rig, custom)};
+          .custom = place_bits(rig, custom),
+          .depths = rig.input(depths)};
 }
 
 }  // namespace narrowgauge::test

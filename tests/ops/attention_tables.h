@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "ops/rig.h"
+#include "support/data.h"
 
 namespace narrowgauge::test {
 
@@ -23,6 +24,11 @@ struct AttentionTables {
   std::vector<std::int32_t> prefix_lengths;
   Flags padding;
   Flags custom;
+  std::vector<std::int32_t> depths;
+
+ private:
+  /// Of the next sequence. Every other token sees its ancestors, and the rest any that they may.
+  void add_tree(Random& random, std::int32_t tokens);
 };
 
 }  // namespace narrowgauge::test

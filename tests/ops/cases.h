@@ -95,8 +95,20 @@ struct Sequence {
   std::int32_t added = 1;
 };
 
+/// Where a batch's pages lie in the pool.
+struct Paging {
+  /// Of their shuffle.
+  std::uint64_t seed = 21;
+  /// Whether they all begin beyond element 2^32. The pool before them has no memory.
+  bool far = false;
+};
+
 struct CacheAppendCase {
   using Op = CacheAppend;
+  enum class Layout : std::uint8_t {
+    fused,     ///< columns of one matrix, with the queries prepared in place
+    separate,  ///< three matrices of unlike spacing, and a fourth for the prepared queries
+  };
 
   std::string name;
   Op::Problem problem;
@@ -104,6 +116,10 @@ struct CacheAppendCase {
   Spacing spacing = Spacing::dense;
   /// Added to each token's index to give its position.
   std::int32_t position_offset = 0;
+  Layout layout = Layout::fused;
+  bool norm_weight = true;
+  bool norm_bias = false;
+  Paging paging = {};
 };
 
 struct AttentionCase {
@@ -113,6 +129,9 @@ struct AttentionCase {
   Op::Problem problem;
   std::vector<Sequence> sequences;
   Spacing spacing = Spacing::padded;
+  Paging paging = {};
+  /// The deviation of the values, unless they are the keys.
+  float value_gain = 1;
 };
 
 struct EmbeddingCase {
