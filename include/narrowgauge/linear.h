@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
+#include "narrowgauge/adapter.h"
 #include "narrowgauge/context.h"
 #include "narrowgauge/operations.h"
 #include "narrowgauge/quantized_weight.h"
@@ -58,7 +60,10 @@ class Linear {
   /// The last axis must be contiguous and the others must amount to one row stride, except that a
   /// matrix `x` may have any strides. With int8 activations and no bias, `y` may be `i32`: the sums
   /// of the integer products, unscaled.
-  void forward(Context& context, const Tensor& x, const Tensor& y) const;
+  ///
+  /// `adapters`, unless empty, cover all rows in order, and each was built for this layer.
+  void forward(Context& context, const Tensor& x, const Tensor& y,
+               std::span<const AdapterRun> adapters = {}) const;
 
   /// Empty if the layer takes only floats: if its scheme leaves activations unquantized, or its
   /// weight reorders or multiplies them first.
@@ -66,8 +71,9 @@ class Linear {
 
   /// `x` has the format of `input_form()`, except that its outermost scale may be for each token or
   /// for the tensor, that fp32 scales may be fp16 or bf16, and that block scales may be in any
-  /// layout.
-  void forward(Context& context, const QuantizedTensor& x, const Tensor& y) const;
+  /// layout. Adapters see it dequantized to the type of `y`.
+  void forward(Context& context, const QuantizedTensor& x, const Tensor& y,
+               std::span<const AdapterRun> adapters = {}) const;
 
   /// Compiles kernels and reserves scratch. After it, `forward` on up to `max_rows` rows neither
   /// compiles, takes device memory nor synchronizes, if `x` is of `dtype` or quantized and `y` is
@@ -78,8 +84,11 @@ class Linear {
   /// The kernel that `forward` gives so many dense rows, with `x` and `y` of `dtype`.
   [[nodiscard]] KernelChoice explain(Context& context, std::int64_t rows, DType dtype) const;
 
- private:
   struct Impl;
+  /// For the library's own use.
+  [[nodiscard]] const Impl& impl() const { return *impl_; }
+
+ private:
   std::shared_ptr<const Impl> impl_;
 };
 

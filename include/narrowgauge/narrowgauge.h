@@ -1,5 +1,6 @@
 #pragma once
 
+#include "narrowgauge/adapter.h"
 #include "narrowgauge/attention_options.h"
 #include "narrowgauge/attention_tables.h"
 #include "narrowgauge/context.h"

@@ -27,8 +27,9 @@ void make_linear(Linear* layer, const QuantizedWeight& weight, Device device,
 }
 
 template <class Input>
-void forward(const Linear& layer, Context& context, const Input& x, const Tensor& y) {
-  layer.forward(context, x, y);
+void forward(const Linear& layer, Context& context, const Input& x, const Tensor& y,
+             const std::vector<AdapterRun>& adapters) {
+  layer.forward(context, x, y, adapters);
 }
 
 }  // namespace

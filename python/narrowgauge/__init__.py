@@ -2,6 +2,7 @@
 
 from narrowgauge import _nvrtc, ops, weights
 from narrowgauge._activations import QuantizedTensor, Quantizer
+from narrowgauge._adapter import Adapter, AdapterPart
 from narrowgauge._core import __version__
 from narrowgauge._errors import CheckpointError, DeviceError, Error, InvalidArgument
 from narrowgauge._generation import Generation
@@ -11,6 +12,8 @@ from narrowgauge._scheme import Quantization, Scheme
 from narrowgauge._weight import QuantizedWeight, quantize
 
 __all__ = [
+    "Adapter",
+    "AdapterPart",
     "CheckpointError",
     "DeviceError",
     "Error",

@@ -258,11 +258,32 @@ class Linear:
         self, weight: QuantizedWeight, device: Device, bias: Tensor | None, math: Math
     ) -> None: ...
     def input_form(self) -> InputForm | None: ...
-    def forward(self, context: Context, x: Tensor | QuantizedTensor, y: Tensor, /) -> None: ...
+    def forward(
+        self,
+        context: Context,
+        x: Tensor | QuantizedTensor,
+        y: Tensor,
+        adapters: Sequence[AdapterRun],
+        /,
+    ) -> None: ...
     def prepare(
         self, context: Context, max_rows: int, dtype: str, output_dtype: str, /
     ) -> None: ...
     def explain(self, context: Context, rows: int, dtype: str, /) -> KernelChoice: ...
+
+class AdapterPart:
+    def __init__(
+        self, a: Tensor, b: Tensor, scale: float, magnitudes: Tensor | None, first_output: int
+    ) -> None: ...
+
+class Adapter:
+    def __init__(self, layer: Linear, parts: Sequence[AdapterPart], /) -> None: ...
+    def prepare(
+        self, context: Context, max_rows: int, dtype: str, output_dtype: str, /
+    ) -> None: ...
+
+class AdapterRun:
+    def __init__(self, rows: int, adapter: Adapter | None) -> None: ...
 
 # Models
 

@@ -2,10 +2,12 @@
 
 import dataclasses
 import functools
+from math import prod
 from typing import Any, TypeVar, overload
 
 from narrowgauge import _arrays, _contexts, _core, _values
 from narrowgauge._activations import QuantizedTensor, Quantizer
+from narrowgauge._adapter import Adapters, adapter_runs
 from narrowgauge._errors import DeviceError
 from narrowgauge._scheme import Quantization
 from narrowgauge._weight import QuantizedWeight, unwrap
@@ -80,10 +82,12 @@ class Linear:
         )
 
     @overload
-    def __call__(self, x: QuantizedTensor, dtype: object = None) -> Any: ...
+    def __call__(
+        self, x: QuantizedTensor, dtype: object = None, *, adapters: Adapters = None
+    ) -> Any: ...
     @overload
-    def __call__(self, x: Array, dtype: object = None) -> Array: ...
-    def __call__(self, x: Any, dtype: object = None) -> Any:
+    def __call__(self, x: Array, dtype: object = None, *, adapters: Adapters = None) -> Array: ...
+    def __call__(self, x: Any, dtype: object = None, *, adapters: Adapters = None) -> Any:
         """Maps `[..., K]` to `[..., N]`, in an array of the kind and device of `x`.
 
         `x` is float32, float16 or bfloat16, from NumPy or anything with DLPack. If it is on the
@@ -93,6 +97,9 @@ class Linear:
 
         `dtype` is that of the result: by default that of `x`, or float32 if `x` is quantized. With
         int8 activations and no bias, "int32" gives the unscaled sums.
+
+        `adapters` is one `Adapter` for all rows, or a pair `(rows, adapter or None)` for each run
+        of rows in turn. The leading axes count as one.
         """
         context = self._context()
         source: _core.Tensor | _core.QuantizedTensor
@@ -103,7 +110,9 @@ class Linear:
             like, leading, usual = x, tuple(source.shape[:-1]), source.dtype
         name = usual if dtype is None else _values.element_name(dtype)
         shape = [*leading, self.out_features]
-        write = functools.partial(self._forward, context, source)
+        write = functools.partial(
+            self._forward, context, adapter_runs(adapters, prod(leading)), source
+        )
         try:
             return _arrays.write_like(like, shape, name, context, write)
         except DeviceError:
@@ -119,12 +128,7 @@ class Linear:
         It covers an `x` that is of `dtype` or quantized, and a result of `output_dtype`, by default
         `dtype`. Call it for each pair of types that will be used.
         """
-        rows, name = _values.integer("max_rows", max_rows), _values.dtype_name(dtype)
-        output_name = name if output_dtype is None else _values.element_name(output_dtype)
-        context = self._context()
-        self._layer.prepare(context, rows, name, output_name)
-        if not self._device.is_host:
-            self._prepared.add(context)
+        self._prepare(self._layer, max_rows, dtype, output_dtype)
 
     def explain(self, rows: int, dtype: object) -> KernelChoice:
         """The kernel that a call on so many rows of `dtype` gets."""
@@ -140,14 +144,32 @@ class Linear:
     def _context(self) -> _core.Context:
         return _contexts.current(self._device, self._threads)
 
+    def _prepare(
+        self,
+        target: _core.Linear | _core.Adapter,
+        max_rows: int,
+        dtype: object,
+        output_dtype: object,
+    ) -> None:
+        rows, name = _values.integer("max_rows", max_rows), _values.dtype_name(dtype)
+        output_name = name if output_dtype is None else _values.element_name(output_dtype)
+        context = self._context()
+        target.prepare(context, rows, name, output_name)
+        if not self._device.is_host:
+            self._prepared.add(context)
+
     def _forward(
-        self, context: _core.Context, x: _core.Tensor | _core.QuantizedTensor, y: _core.Tensor
+        self,
+        context: _core.Context,
+        runs: list[_core.AdapterRun],
+        x: _core.Tensor | _core.QuantizedTensor,
+        y: _core.Tensor,
     ) -> None:
         if isinstance(x, _core.QuantizedTensor) or self._device.is_host or not x.device.is_host:
-            self._layer.forward(context, x, y)
+            self._layer.forward(context, x, y, runs)
             return
         device_x = context.allocate(x.dtype, x.shape)
         device_y = context.allocate(y.dtype, y.shape)
         context.copy(x, device_x)
-        self._layer.forward(context, device_x, device_y)
+        self._layer.forward(context, device_x, device_y, runs)
         context.copy(device_y, y)

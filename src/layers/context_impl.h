@@ -24,8 +24,8 @@ namespace narrowgauge {
 [[nodiscard]] Tensor upload(const Tensor& tensor, Device device);
 
 /// Each level of the call stack has a scratch area of its own, so that they can be live together.
-enum class Scratch : std::uint8_t { kernel, prologue, parts, layer, model };
-constexpr std::size_t kScratchAreas = 5;
+enum class Scratch : std::uint8_t { kernel, prologue, adapter, adapted, parts, layer, model };
+constexpr std::size_t kScratchAreas = 7;
 
 class Context::Impl {
  public:

@@ -4,7 +4,7 @@
 
 #include "core/check.h"
 #include "layers/arguments.h"
-#include "layers/projection.h"
+#include "layers/linear_impl.h"
 #include "layers/quantized_tensor.h"
 
 namespace narrowgauge {
@@ -74,10 +74,6 @@ void check_form(const QuantizedTensor& x, const Projection& projection) {
 
 }  // namespace
 
-struct Linear::Impl {
-  Projection projection;
-};
-
 Linear::Linear(const QuantizedWeight& weight, Device device, const LinearOptions& options)
     : impl_(std::make_shared<const Impl>(Impl{
           Projection(weight, device,
@@ -99,30 +95,37 @@ QuantizedWeight Linear::weight() const {
   return impl_->projection.unpack();
 }
 
-void Linear::forward(Context& context, const Tensor& x, const Tensor& y) const {
+void Linear::forward(Context& context, const Tensor& x, const Tensor& y,
+                     std::span<const AdapterRun> adapters) const {
   check_float(x.dtype(), "Linear: x");
   check_columns(x, "Linear: x", in_features());
   const CheckedRows input = CheckedRows::strided_input(x, "Linear: x", device());
   const Matrix output = checked_output(*this, input, y);
-  impl_->projection.forward(
-      context,
-      {.rows = {.count = input.count},
-       .input = x.dtype(),
-       .output = y.dtype(),
-       .strided = input.column_bytes.has_value()},
-      {.input = input.matrix, .column_bytes = input.column_bytes.value_or(0), .output = output});
+  check_adapters(*this, adapters, input.count, y.dtype());
+  const CallShape shape = {.rows = {.count = input.count},
+                           .input = x.dtype(),
+                           .output = y.dtype(),
+                           .strided = input.column_bytes.has_value()};
+  const CallOperands operands = {
+      .input = input.matrix, .column_bytes = input.column_bytes.value_or(0), .output = output};
+  impl_->projection.forward(context, shape, operands);
+  apply_adapters(context, adapters, shape, operands);
 }
 
 std::optional<InputForm> Linear::input_form() const {
   return impl_->projection.input_form();
 }
 
-void Linear::forward(Context& context, const QuantizedTensor& x, const Tensor& y) const {
+void Linear::forward(Context& context, const QuantizedTensor& x, const Tensor& y,
+                     std::span<const AdapterRun> adapters) const {
   check_columns(x.codes, "Linear: x", in_features());
   validate_input(x, "Linear", device());
   check_form(x, impl_->projection);
   const CheckedRows codes = CheckedRows::input(x.codes, "Linear: the codes of x", device());
-  impl_->projection.forward(context, x, y.dtype(), checked_output(*this, codes, y));
+  const Matrix output = checked_output(*this, codes, y);
+  check_adapters(*this, adapters, codes.count, y.dtype());
+  impl_->projection.forward(context, x, y.dtype(), output);
+  apply_adapters(context, adapters, x, y.dtype(), output);
 }
 
 void Linear::prepare(Context& context, std::int64_t max_rows, DType dtype,

@@ -181,6 +181,10 @@ QuantizedWeight Projection::unpack() const {
                      spec_.scheme);
 }
 
+std::optional<Tensor> Projection::host_bias() const {
+  return bias_ ? std::optional(transfer(*bias_, Device::cpu())) : std::nullopt;
+}
+
 std::vector<float> Projection::row_values(std::int64_t row) const {
   const WeightLayout& layout = backend_of(device().kind).layout;
   const QuantizedWeight weight = layout.unpack_row(packed_spec_, bytes_in(packed_), row);
@@ -192,6 +196,14 @@ Projection Projection::clone() const {
   Projection copy = *this;
   copy.packed_ = transfer(packed_, device());
   return copy;
+}
+
+Projection Projection::sibling(const QuantizedWeight& weight) const {
+  Projection other(weight, device());
+  other.norm_ = norm_;
+  other.norm_weight_ = norm_weight_;
+  other.norm_bias_ = norm_bias_;
+  return other;
 }
 
 Matmul::Problem Projection::problem(const CallShape& shape) const {

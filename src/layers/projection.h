@@ -65,12 +65,17 @@ class Projection {
   [[nodiscard]] const WeightSpec& spec() const { return spec_; }
   [[nodiscard]] std::int64_t packed_bytes() const { return packed_.elements(); }
   [[nodiscard]] QuantizedWeight unpack() const;
+  /// An fp32 copy.
+  [[nodiscard]] std::optional<Tensor> host_bias() const;
 
   /// What one row stands for. It must be on the host, and leave the input's columns alone.
   [[nodiscard]] std::vector<float> row_values(std::int64_t row) const;
 
   /// An equal projection in memory of its own, much cheaper than packing again.
   [[nodiscard]] Projection clone() const;
+
+  /// Another weight's product with the same input, after the same norm.
+  [[nodiscard]] Projection sibling(const QuantizedWeight& weight) const;
 
   /// For an aligned input.
   [[nodiscard]] Matmul::Problem problem(const CallShape& shape) const;

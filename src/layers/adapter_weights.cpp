@@ -1,0 +1,192 @@
+#include "layers/adapter_weights.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "core/check.h"
+#include "core/parallel.h"
+#include "formats/numbers.h"
+#include "formats/row_decoder.h"
+#include "layers/arguments.h"
+#include "layers/quantized_tensor.h"
+
+namespace narrowgauge {
+namespace {
+
+std::span<float> floats_in(const Tensor& dense) {
+  return {static_cast<float*>(dense.data()), static_cast<std::size_t>(dense.elements())};
+}
+
+Tensor finite_floats(const Tensor& tensor, const std::string& what) {
+  require(tensor.device().is_host(), what, " must be on the host, got ", tensor.device());
+  check_float(tensor.dtype(), what);
+  Tensor floats = convert(tensor, DType::f32);
+  check_finite(floats, what);
+  return floats;
+}
+
+/// With its tensors as dense fp32.
+AdapterPart checked_part(const AdapterPart& part, const WeightSpec& weight,
+                         const std::string& what) {
+  const Shape& a = part.a.shape();
+  const Shape& b = part.b.shape();
+  require(a.size() == 2 && a[1] == weight.k, what, "a must have the shape [rank, ", weight.k,
+          "], got ", a);
+  require(b.size() == 2 && b[1] == a[0], what, "b must have the shape [outputs, ", a[0], "], got ",
+          b);
+  require(0 <= part.first_output && part.first_output <= weight.n - b[0], what,
+          "the outputs must lie within the layer's ", weight.n, ", got ", b[0], " from ",
+          part.first_output, " on");
+  require(std::isfinite(part.scale), what, "the scale must be finite, got ", part.scale);
+
+  AdapterPart checked = part;
+  checked.a = finite_floats(part.a, what + "a");
+  checked.b = finite_floats(part.b, what + "b");
+  if (part.magnitudes) {
+    require(part.magnitudes->shape() == Shape{b[0]}, what, "the magnitudes must have the shape ",
+            Shape{b[0]}, ", got ", part.magnitudes->shape());
+    checked.magnitudes = finite_floats(*part.magnitudes, what + "the magnitudes");
+  }
+  return checked;
+}
+
+std::vector<AdapterPart> checked_parts(std::span<const AdapterPart> parts,
+                                       const WeightSpec& weight) {
+  require(!parts.empty(), "Adapter: needs at least one part, got none");
+  std::vector<AdapterPart> checked;
+  std::vector<bool> covered(weight.n);
+  for (const AdapterPart& part : parts) {
+    const std::string what = concat("Adapter: part ", checked.size(), ": ");
+    checked.push_back(checked_part(part, weight, what));
+    for (std::int64_t row = 0; row < rows_of(part.b); ++row) {
+      const std::int64_t output = part.first_output + row;
+      require(!covered[output], what, "parts must not overlap, got output ", output, " again");
+      covered[output] = true;
+    }
+  }
+  return checked;
+}
+
+/// Gives the rows of a packed weight as an input meets them, without dequantizing them all.
+class BaseRows {
+ public:
+  explicit BaseRows(const Projection& base) : weight_(base.unpack()) {
+    if (const std::optional<Quantization>& format = weight_.scheme().weights) {
+      decoder_.emplace(*format, weight_.tensors());
+    }
+    if (const std::optional<Tensor>& multipliers = weight_.tensors().input_multipliers) {
+      multipliers_ = load_row(*multipliers, 0);
+    }
+  }
+  BaseRows(const BaseRows&) = delete;
+  BaseRows& operator=(const BaseRows&) = delete;
+
+  [[nodiscard]] std::vector<float> values(std::int64_t row) const {
+    std::vector<float> values = decoder_ ? decoder_->values(row) : load_row(weight_.codes(), row);
+    std::ranges::transform(multipliers_, values, values.begin(), std::multiplies());
+    return values;
+  }
+
+ private:
+  QuantizedWeight weight_;
+  std::optional<RowDecoder> decoder_;
+  /// Empty if there are none.
+  std::vector<float> multipliers_;
+};
+
+/// The length of `row` + scale x (a row of B) x A.
+double adapted_length(std::vector<float> row, const AdapterPart& part, std::int64_t b_row) {
+  const std::int64_t rank = rows_of(part.a);
+  const std::int64_t k = std::ssize(row);
+  float* sums = row.data();
+  for (std::int64_t index = 0; index < rank; ++index) {
+    const float factor = part.scale * floats_in(part.b)[b_row * rank + index];
+    const float* a_row = floats_in(part.a).subspan(index * k).data();
+    for (std::int64_t column = 0; column < k; ++column) {
+      sums[column] += factor * a_row[column];
+    }
+  }
+  double squares = 0;
+  for (const double value : row) {
+    squares += value * value;
+  }
+  return std::sqrt(squares);
+}
+
+Tensor dora_gains(const Projection& base, std::span<const AdapterPart> parts) {
+  const BaseRows base_rows(base);
+  Tensor gains = Tensor::allocate(DType::f32, {base.spec().n});
+  std::ranges::fill(floats_in(gains), 1.0F);
+  for (const AdapterPart& part : parts) {
+    if (!part.magnitudes) {
+      continue;
+    }
+    const Workload outputs = {.items = rows_of(part.b),
+                              .item_cost = base.spec().k + part.a.elements()};
+    parallel_for(outputs, [&](std::int64_t index) {
+      const std::int64_t row = part.first_output + index;
+      const double length = adapted_length(base_rows.values(row), part, index);
+      // A row of zeros, such as padding, has no direction to lengthen.
+      const double gain = length == 0 ? 0 : floats_in(*part.magnitudes)[index] / length;
+      floats_in(gains)[row] = static_cast<float>(gain);
+    });
+  }
+  return gains;
+}
+
+/// (1 - gains) ⊙ bias.
+Tensor bias_correction(const Tensor& bias, const Tensor& gains) {
+  Tensor correction = Tensor::allocate(DType::f32, bias.shape());
+  std::ranges::transform(floats_in(gains), floats_in(bias), floats_in(correction).begin(),
+                         [](float gain, float value) { return (1 - gain) * value; });
+  return correction;
+}
+
+/// Gives a part the ranks from `first_rank` on. The gains must be known.
+void place(const AdapterPart& part, std::int64_t first_rank, const AdapterWeights& weights) {
+  std::ranges::copy(floats_in(part.a),
+                    floats_in(weights.down).subspan(first_rank * columns_of(part.a)).begin());
+  const std::int64_t rank = rows_of(part.a);
+  for (std::int64_t index = 0; index < rows_of(part.b); ++index) {
+    const std::int64_t row = part.first_output + index;
+    const float factor = part.scale * (weights.gains ? floats_in(*weights.gains)[row] : 1);
+    const std::span target =
+        floats_in(weights.up).subspan(row * columns_of(weights.up) + first_rank);
+    std::ranges::transform(floats_in(part.b).subspan(index * rank, rank), target.begin(),
+                           [factor](float value) { return factor * value; });
+  }
+}
+
+}  // namespace
+
+AdapterWeights stack_parts(const Projection& base, std::span<const AdapterPart> parts) {
+  const WeightSpec& spec = base.spec();
+  const std::vector<AdapterPart> checked = checked_parts(parts, spec);
+  std::int64_t ranks = 0;
+  bool has_magnitudes = false;
+  for (const AdapterPart& part : checked) {
+    ranks += rows_of(part.a);
+    has_magnitudes = has_magnitudes || part.magnitudes;
+  }
+
+  AdapterWeights weights = {.down = zero_filled(DType::f32, {stacked_rank(ranks), spec.k}),
+                            .up = zero_filled(DType::f32, {spec.n, stacked_rank(ranks)})};
+  if (has_magnitudes) {
+    weights.gains = dora_gains(base, checked);
+    check_finite(*weights.gains, "Adapter: each magnitude over the length of its row");
+    if (const std::optional<Tensor> bias = base.host_bias()) {
+      weights.bias = bias_correction(*bias, *weights.gains);
+    }
+  }
+  std::int64_t first_rank = 0;
+  for (const AdapterPart& part : checked) {
+    place(part, first_rank, weights);
+    first_rank += rows_of(part.a);
+  }
+  return weights;
+}
+
+}  // namespace narrowgauge
