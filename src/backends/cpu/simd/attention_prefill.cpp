@@ -1,4 +1,5 @@
 #include "backends/cpu/parallel.h"
+#include "backends/cpu/simd/attention_ends.h"
 #include "backends/cpu/simd/attention_variant.h"
 #include "backends/cpu/simd/kernels.h"
 #include "backends/cpu/simd/spans.h"
@@ -19,15 +20,15 @@ using Lanes = std::array<T, kStripLanes>;
 /// The state of one strip of queries.
 struct QueryStrip {
   /// A channel at a time, and already scaled.
-  std::array<Lanes<float>, Heads::kMaxSize> queries;
+  std::array<Lanes<float>, Heads::kMaxLatentSize> queries;
   /// Not yet divided by `sums`.
-  std::array<Lanes<float>, Heads::kMaxSize> outputs;
+  std::array<Lanes<float>, Heads::kMaxLatentValues> outputs;
   Lanes<float> maxima;
   Lanes<float> sums;
   /// The first and the last key that each query sees, in ascending order.
   Lanes<std::int32_t> first_keys;
   Lanes<std::int32_t> last_keys;
-  Lanes<std::int32_t> indices;
+  Lanes<std::int32_t> places;
   Lanes<std::int32_t> bias_origins;
   Lanes<std::int32_t> tokens;
   Lanes<std::int32_t> heads;
@@ -39,15 +40,19 @@ struct QueryStrip {
 struct PrefillWorkspace {
   std::array<QueryStrip, kTaskQueries / kStripLanes> strips;
   std::array<Lanes<float>, kMaxBlockKeys> scores;
-  KeyBlockBuffer keys;
-  KeyBlockBuffer values;
+  BlockBuffer keys;
+  BlockBuffer values;
 };
 
 struct KeyBlock {
   std::int64_t first = 0;
   std::int64_t count = 0;
-  const float* keys = nullptr;
-  const float* values = nullptr;
+  /// Both in fp32.
+  CacheRows keys = {};
+  CacheRows values = {};
+  /// Both null unless tokens have their own.
+  const float* key_scales = nullptr;
+  const float* value_scales = nullptr;
 };
 
 /// Query q is head q % group of the sequence's new token q / group.
@@ -65,6 +70,8 @@ class PrefillTask {
         operands_(operands),
         block_(block),
         workspace_(workspace),
+        keys_(HeadPool::keys(problem, operands.cache, block.key_value_head)),
+        values_(HeadPool::values(problem, operands.cache, block.key_value_head)),
         first_token_(operands.batch.first_token[block.sequence]) {
     const std::int64_t tokens = operands.batch.first_token[block.sequence + 1] - first_token_;
     count_ = std::min(kTaskQueries, tokens * problem.heads.group() - block.first);
@@ -91,51 +98,43 @@ class PrefillTask {
   }
 
  private:
-  using HeadBuffer = std::array<float, Heads::kMaxSize>;
-
-  [[nodiscard]] std::int64_t token_of(std::int64_t query) const {
-    return first_token_ + (block_.first + query) / problem_.heads.group();
-  }
-
-  [[nodiscard]] std::int64_t query_head(std::int64_t query) const {
+  [[nodiscard]] QueryId id_of(std::int64_t query) const {
     const std::int64_t group = problem_.heads.group();
-    return block_.key_value_head * group + (block_.first + query) % group;
+    return {.token = first_token_ + (block_.first + query) / group,
+            .head = block_.key_value_head * group + (block_.first + query) % group};
   }
 
-  [[nodiscard]] Numbers<std::byte> row_of(const Matrix& matrix, std::int64_t query) const {
-    return head_of(problem_, matrix, token_of(query), query_head(query));
+  [[nodiscard]] std::int32_t place_at(std::int64_t index) const {
+    return static_cast<std::int32_t>(place_of(problem_.mask, operands_, block_.sequence, index));
   }
 
   /// Spare lanes repeat the last query.
   void begin(QueryStrip& strip, std::int64_t first_query) const {
     for (std::int64_t lane = 0; lane < kStripLanes; ++lane) {
-      const std::int64_t query = std::min(first_query + lane, count_ - 1);
-      HeadBuffer values;
-      widen(row_of(operands_.queries, query), values.data(), padded_size(problem_));
-      const std::int64_t token = token_of(query);
-      const std::int64_t head = query_head(query);
-      const std::int64_t index = index_in_sequence(operands_.batch, token);
-      const auto scale = static_cast<float>(problem_.score.scale_at(index));
+      const QueryId query = id_of(std::min(first_query + lane, count_ - 1));
+      const std::int32_t place = place_at(index_in_sequence(operands_.batch, query.token));
+      const auto scale = static_cast<float>(problem_.score.scale_at(place) * keys_.factor());
+      HeadBuffer channels;
+      read_query(problem_, operands_.queries, query, scale, channels);
       for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
-        strip.queries[channel][lane] = values[channel] * scale;
+        strip.queries[channel][lane] = channels[channel];
       }
-      const KeyRun run = run_of(problem_.mask, operands_, token);
+      const KeyRun run = run_of(problem_.mask, operands_, query.token);
       strip.first_keys[lane] = static_cast<std::int32_t>(run.begin);
       strip.last_keys[lane] = static_cast<std::int32_t>(run.end - 1);
-      strip.indices[lane] = static_cast<std::int32_t>(index);
-      strip.bias_origins[lane] = bias_origin(problem_.score, operands_.score, head, index);
-      strip.tokens[lane] = static_cast<std::int32_t>(token);
-      strip.heads[lane] = static_cast<std::int32_t>(head);
-      const SoftmaxStart start = softmax_start(problem_.score, operands_.score, head);
-      strip.maxima[lane] = start.maximum;
-      strip.sums[lane] = start.sum;
+      strip.places[lane] = place;
+      strip.bias_origins[lane] = bias_origin(problem_.score, operands_.score, query.head, place);
+      strip.tokens[lane] = static_cast<std::int32_t>(query.token);
+      strip.heads[lane] = static_cast<std::int32_t>(query.head);
     }
-    std::fill_n(strip.outputs.begin(), problem_.heads.size, Lanes<float>{});
+    strip.maxima.fill(Softmax{}.maximum);
+    strip.sums.fill(Softmax{}.sum);
+    std::fill_n(strip.outputs.begin(), problem_.heads.value_size(), Lanes<float>{});
   }
 
   /// Reads a block of keys, unless no strip sees any of it.
   void attend(std::span<QueryStrip> strips, const KeyRun& keys) const {
-    KeyBlock block = {.first = keys.begin};
+    KeyBlock block;
     for (QueryStrip& strip : strips) {
       const std::int64_t end = std::min<std::int64_t>(keys.end, strip.last_keys.back() + 1);
       const bool is_behind =
@@ -143,19 +142,43 @@ class PrefillTask {
       if (end <= keys.begin || is_behind || !find_patterns(strip, {keys.begin, end})) {
         continue;
       }
-      if (block.keys == nullptr) {
-        const PagedHead paged(problem_, operands_.batch, block_.sequence, block_.key_value_head);
-        const std::int64_t slot = paged.offset(keys.begin);
-        const std::int64_t count = keys.end - keys.begin;
-        const CachePages& cache = operands_.cache;
-        block.keys = as_float_rows(problem_, cache.keys + slot, count, workspace_.keys);
-        block.values = as_float_rows(problem_, cache.values + slot, count, workspace_.values);
+      if (block.keys.data == nullptr) {
+        block = read_block(keys);
       }
       block.count = end - keys.begin;
       score(strip, block);
+      scale_by_key(block.count, block.key_scales);
       shape_scores(strip, block);
       hide_scores(strip, block);
-      add_values(strip, block, soften(strip, block));
+      const Lanes<float> factors = soften(strip, block);
+      scale_by_key(block.count, block.value_scales);
+      add_values(strip, block, factors);
+    }
+  }
+
+  [[nodiscard]] KeyBlock read_block(const KeyRun& run) const {
+    const PagedHead paged(problem_, operands_.batch, block_.sequence, block_.key_value_head);
+    const std::int64_t slot = paged.slot(run.begin);
+    const std::int64_t count = run.end - run.begin;
+    const CacheRows keys = as_floats(keys_.rows_from(slot), count, workspace_.keys);
+    return {.first = run.begin,
+            .count = count,
+            .keys = keys,
+            .values = problem_.cache.latent
+                          ? keys
+                          : as_floats(values_.rows_from(slot), count, workspace_.values),
+            .key_scales = keys_.scales_from(slot),
+            .value_scales = values_.scales_from(slot)};
+  }
+
+  /// Multiplies the scores or the weights of `count` keys by their scales, if there are any.
+  void scale_by_key(std::int64_t count, const float* scales) const {
+    if (scales == nullptr) {
+      return;
+    }
+    for (std::int64_t key = 0; key < count; ++key) {
+      float* row = workspace_.scores[key].data();
+      store_strip(times(load_strip(row), splat_strip(scales[key])), row);
     }
   }
 
@@ -178,8 +201,8 @@ class PrefillTask {
   HWY_NOINLINE void score(const QueryStrip& strip, const KeyBlock& block) const {
     const StripProduct<float> product = {.rows = block.count,
                                          .steps = problem_.heads.size,
-                                         .left = block.keys,
-                                         .left_row_stride = padded_size(problem_),
+                                         .left = block.keys.floats(),
+                                         .left_row_stride = block.keys.float_stride(),
                                          .right = strip.queries[0].data()};
     auto& scores = workspace_.scores;
     multiply(product, [&](std::int64_t key, const Strip<float>& sums) {
@@ -198,14 +221,14 @@ class PrefillTask {
     if (problem_.score.bias == Score::Bias::none) {
       return;
     }
-    for (auto index = static_cast<std::int32_t>(block.first); Lanes<float> & key : scores) {
-      update_each(key, [&](Floats x, std::int64_t lane) {
+    for (std::int64_t key = 0; key < block.count; ++key) {
+      const std::int32_t place = place_at(block.first + key);
+      update_each(scores[key], [&](Floats x, std::int64_t lane) {
         return with_bias(x, problem_.score.bias, operands_.score,
                          {.origins = load(&strip.bias_origins[lane]),
-                          .queries = load(&strip.indices[lane]),
-                          .keys = splat(index)});
+                          .queries = load(&strip.places[lane]),
+                          .keys = splat(place)});
       });
-      ++index;
     }
   }
 
@@ -259,11 +282,11 @@ class PrefillTask {
 
   HWY_NOINLINE void add_values(QueryStrip& strip, const KeyBlock& block,
                                const Lanes<float>& factors) const {
-    const StripProduct<float> product = {.rows = problem_.heads.size,
+    const StripProduct<float> product = {.rows = problem_.heads.value_size(),
                                          .steps = block.count,
-                                         .left = block.values,
+                                         .left = block.values.floats(),
                                          .left_row_stride = 1,
-                                         .left_step_stride = padded_size(problem_),
+                                         .left_step_stride = block.values.float_stride(),
                                          .right = workspace_.scores[0].data()};
     multiply(product, [&](std::int64_t channel, const Strip<float>& sums) {
       scale_and_add(strip.outputs[channel].data(), load_strip(factors.data()), sums);
@@ -272,13 +295,14 @@ class PrefillTask {
 
   void end(const QueryStrip& strip, std::int64_t first_query) const {
     for (std::int64_t lane = 0; lane < std::min(kStripLanes, count_ - first_query); ++lane) {
-      const float inverse_sum = normaliser(strip.sums[lane]);
-      HeadBuffer values;
-      for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
-        values[channel] = strip.outputs[channel][lane] * inverse_sum;
+      HeadBuffer sums;
+      for (std::int64_t channel = 0; channel < problem_.heads.value_size(); ++channel) {
+        sums[channel] = strip.outputs[channel][lane];
       }
-      copy_numbers(floats(values.data(), problem_.heads.size),
-                   row_of(operands_.output, first_query + lane));
+      write_result(problem_, operands_, id_of(first_query + lane),
+                   {.softmax = {.maximum = strip.maxima[lane], .sum = strip.sums[lane]},
+                    .sums = sums.data(),
+                    .value_factor = values_.factor()});
     }
   }
 
@@ -286,6 +310,8 @@ class PrefillTask {
   const Attend::Operands& operands_;
   QueryBlock block_;
   PrefillWorkspace& workspace_;
+  HeadPool keys_;
+  HeadPool values_;
   std::int64_t first_token_;
   std::int64_t count_ = 0;
 };

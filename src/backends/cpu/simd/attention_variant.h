@@ -1,26 +1,36 @@
 #pragma once
 
+#include "backends/cpu/simd/cache_blocks.h"
 #include "backends/cpu/simd/functions.h"
-#include "backends/cpu/simd/paged_cache.h"
 
 // `Score` and `Mask`, for both attention kernels.
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
-/// Where a head's biases start in `ScoreTables::bias`, for the token with this index.
+/// Where the token with this index is in its text: the same, but for the new tokens of a tree.
+[[nodiscard]] inline std::int64_t place_of(const Mask& mask, const Attend::Operands& operands,
+                                           std::int64_t sequence, std::int64_t index) {
+  const std::int64_t cached = operands.batch.cached[sequence];
+  if (mask.custom != Mask::Custom::tree || index < cached) {
+    return index;
+  }
+  return cached + operands.mask.depths[operands.batch.first_token[sequence] + index - cached];
+}
+
+/// Where a head's biases start in `ScoreTables::bias`, for the token at this place.
 [[nodiscard]] inline std::int32_t bias_origin(const Score& score, const ScoreTables& tables,
-                                              std::int64_t head, std::int64_t index) {
+                                              std::int64_t head, std::int64_t place) {
   const std::int64_t reach = tables.reach;
   if (score.bias == Score::Bias::by_distance) {
     return static_cast<std::int32_t>(head * (2 * reach + 1) + reach);
   }
   if (score.bias == Score::Bias::by_pair) {
-    return static_cast<std::int32_t>((head * reach + index) * reach);
+    return static_cast<std::int32_t>((head * reach + place) * reach);
   }
   return static_cast<std::int32_t>(head);
 }
 
-/// A query and a key in each lane. The key may lie past its sequence's end.
+/// The places of a query and a key in each lane. The key may lie past its sequence's end.
 struct Pairs {
   /// See `bias_origin`.
   Ints origins;
@@ -50,33 +60,21 @@ HWY_INLINE Floats with_bias(Floats scores, Score::Bias bias, const ScoreTables& 
   return scores;
 }
 
-/// A softmax before its first key: empty, or with a learned sink. The maximum is always finite.
-struct SoftmaxStart {
-  float maximum = std::numeric_limits<float>::lowest();
-  float sum = 0;
-};
-
-[[nodiscard]] inline SoftmaxStart softmax_start(const Score& score, const ScoreTables& tables,
-                                                std::int64_t head) {
-  if (!score.learned_sinks || tables.sinks[head] == -kInfinity) {
-    return {};
-  }
-  return {.maximum = tables.sinks[head], .sum = 1};
-}
-
 struct KeyRun {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 };
 
-/// The keys that a new token's window and extent let through, sink tokens aside.
+/// The keys that a new token's window and extent let through, sink tokens aside. In a tree, the
+/// window is that of the root, and the rest of it is a pattern.
 [[nodiscard]] inline KeyRun run_of(const Mask& mask, const Attend::Operands& operands,
                                    std::int64_t token) {
   const BatchTables& batch = operands.batch;
   const std::int32_t sequence = batch.sequence_of[token];
   const std::int64_t index = index_in_sequence(batch, token);
   const std::int64_t length = index + batch.first_token[sequence + 1] - token;
-  const std::int64_t first = mask.first_key(index);
+  const std::int64_t first =
+      mask.first_key(mask.custom == Mask::Custom::tree ? batch.cached[sequence] : index);
   switch (mask.extent) {
     case Mask::Extent::causal:
       break;
@@ -102,27 +100,38 @@ class BlockPattern {
   static_assert(kMaxBlockKeys == 64);
 
   BlockPattern(const Mask& mask, const Attend::Operands& operands, const KeyRun& block)
-      : mask_(mask), batch_(operands.batch), tables_(operands.mask), block_(block) {}
+      : mask_(mask), operands_(operands), block_(block) {}
 
   [[nodiscard]] std::uint64_t of(std::int64_t token, std::int64_t head) const {
-    const std::int32_t sequence = batch_.sequence_of[token];
+    const std::int32_t sequence = operands_.batch.sequence_of[token];
+    const std::int64_t cached = operands_.batch.cached[sequence];
+    const bool is_tree = mask_.custom == Mask::Custom::tree;
     std::uint64_t bits = kAll >> (kMaxBlockKeys - (block_.end - block_.begin));
     if (mask_.padded) {
-      bits &= bits_from(tables_.padding, sequence, block_.begin);
+      bits &= bits_from(operands_.mask.padding, sequence, block_.begin);
     }
     if (mask_.custom != Mask::Custom::none) {
-      const bool from_new = mask_.custom == Mask::Custom::tree;
-      bits &=
-          bits_from(tables_.custom, token, block_.begin - (from_new ? batch_.cached[sequence] : 0));
+      bits &= bits_from(operands_.mask.custom, token, block_.begin - (is_tree ? cached : 0));
     }
-    if (mask_.sparsity) {
-      bits &= sparse_bits(*mask_.sparsity, index_in_sequence(batch_, token), head);
+    if (!mask_.window && !mask_.sparsity) {
+      return bits;
     }
-    return bits;
+    const std::int64_t index = index_in_sequence(operands_.batch, token);
+    const Query query = {sequence, head, place_of(mask_, operands_, sequence, index)};
+    if (is_tree && (block_.end > cached || block_.begin < mask_.first_key(query.place))) {
+      return bits & bits_by_place(query);
+    }
+    return mask_.sparsity ? bits & sparse_bits(*mask_.sparsity, query) : bits;
   }
 
  private:
   static constexpr std::uint64_t kAll = ~std::uint64_t{0};
+
+  struct Query {
+    std::int64_t sequence = 0;
+    std::int64_t head = 0;
+    std::int64_t place = 0;
+  };
 
   /// Bits before a row are set, and those after it clear.
   [[nodiscard]] static std::uint64_t bits_from(const BitRows& bits, std::int64_t row,
@@ -138,33 +147,46 @@ class BlockPattern {
     return word(index) >> shift | (word(index + 1) | word(index + 2) << 32) << (32 - shift);
   }
 
-  [[nodiscard]] std::uint64_t sparse_bits(const BlockSparsity& sparsity, std::int64_t index,
-                                          std::int64_t head) const {
+  /// `block` is one of the sparsity's own.
+  [[nodiscard]] static bool sees(const BlockSparsity& sparsity, const Query& query,
+                                 std::int64_t block) {
+    return query.place / sparsity.block_tokens - block < sparsity.local_blocks ||
+           (block + query.head * sparsity.head_step + 1) % sparsity.stride == 0;
+  }
+
+  [[nodiscard]] std::uint64_t sparse_bits(const BlockSparsity& sparsity, const Query& query) const {
     const std::int64_t size = sparsity.block_tokens;
     std::uint64_t bits = 0;
     for (std::int64_t block = block_.begin / size; block * size < block_.end; ++block) {
-      const bool seen = index / size - block < sparsity.local_blocks ||
-                        (block + head * sparsity.head_step + 1) % sparsity.stride == 0;
       const std::uint64_t onwards = kAll << std::max<std::int64_t>(0, block * size - block_.begin);
-      bits = seen ? bits | onwards : bits & ~onwards;
+      bits = sees(sparsity, query, block) ? bits | onwards : bits & ~onwards;
+    }
+    return bits;
+  }
+
+  /// The window and the sparsity a key at a time, for the few blocks at the ends of a tree's run.
+  [[nodiscard]] std::uint64_t bits_by_place(const Query& query) const {
+    const std::optional<BlockSparsity>& sparsity = mask_.sparsity;
+    const std::int64_t first_in_window = mask_.first_key(query.place);
+    std::uint64_t bits = 0;
+    for (std::int64_t key = block_.begin; key < block_.end; ++key) {
+      const std::int64_t place = place_of(mask_, operands_, query.sequence, key);
+      const bool in_window = place < mask_.sink_tokens || place >= first_in_window;
+      if (in_window && (!sparsity || sees(*sparsity, query, place / sparsity->block_tokens))) {
+        bits |= std::uint64_t{1} << (key - block_.begin);
+      }
     }
     return bits;
   }
 
   const Mask& mask_;
-  const BatchTables& batch_;
-  const MaskTables& tables_;
+  const Attend::Operands& operands_;
   KeyRun block_;
 };
 
 /// Hides each score whose lane of `words` lacks the one bit in its lane of `bits`.
 HWY_INLINE Floats where_set(Floats scores, Ints words, Ints bits) {
   return hn::IfThenElse(hn::RebindMask(kF32, hn::TestBit(words, bits)), scores, splat(-kInfinity));
-}
-
-/// What turns sums of weighted values into the output: zero for a query that saw no key.
-[[nodiscard]] inline float normaliser(float sum) {
-  return sum == 0 ? 0 : 1 / sum;
 }
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA

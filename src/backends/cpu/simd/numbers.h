@@ -204,12 +204,5 @@ void widen(const Numbers<Byte> source, float* destination, std::int64_t size) {
   }
 }
 
-template <class Byte>
-void copy_numbers(const Numbers<Byte> source, const Numbers<std::byte> destination) {
-  for (std::int64_t index = 0; index < destination.size(); index += kLanes) {
-    destination.store(index, source.load(index));
-  }
-}
-
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
 HWY_AFTER_NAMESPACE();
