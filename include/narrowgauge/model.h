@@ -34,6 +34,10 @@ struct LoadOptions {
   Math math = Math::exact;
   /// Leaves activations unquantized, whatever the schemes or the checkpoint say.
   bool weight_only = false;
+  /// `i8` or `e4m3`, to quantize the KV cache. It takes a checkpoint's scales if they were
+  /// calibrated for that type, and else each token gets its own. By default the cache has the
+  /// activations' type, whatever the checkpoint asks for.
+  std::optional<DType> cache_codes = {};
 };
 
 /// Which tokens of a batch get a row of logits. Rows are in the batch's order.
@@ -71,15 +75,18 @@ class Model {
   [[nodiscard]] const ModelDescription& description() const;
   [[nodiscard]] Device device() const { return description().device; }
 
+  /// A step on it runs in chunks of `batch_tokens`, which is lowered to what suits the device.
   [[nodiscard]] KvCache make_cache(const CacheOptions& options) const;
 
   /// Appends the batch to the cache and writes fp32 logits `[rows, vocabulary]` on the model's
   /// device, in stream order. A long batch runs in chunks, so scratch stays bounded. If it throws,
-  /// the cache is as it was. It copies tables from the host, so a CUDA graph cannot capture it.
+  /// the cache is as it was, except that a device which fails after the first chunk empties the
+  /// sequences whose windows have moved on. It copies tables from the host, so a CUDA graph cannot
+  /// capture it.
   void step(Context& context, const Batch& batch, KvCache& cache, const Tensor& logits) const;
 
-  /// Compiles kernels and reserves scratch. After it, a `step` within `limits`, on a cache no
-  /// larger than this one, neither compiles nor takes device memory.
+  /// Compiles kernels and reserves scratch. After it, a `step` within `limits`, on a cache like
+  /// this one or smaller, neither compiles nor takes device memory.
   void prepare(Context& context, const KvCache& cache, const StepLimits& limits) const;
 
   /// The logits of every token of one text, as fp32 `[tokens, vocabulary]` on the host.

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "narrowgauge/kv_cache.h"
 #include "narrowgauge/linear.h"
 
 namespace narrowgauge {
@@ -45,7 +47,7 @@ struct ModelDescription {
   std::vector<std::int32_t> stop_tokens;
 
   Device device;
-  /// Of activations and the cache.
+  /// Of activations, and of a cache without codes.
   DType dtype = DType::f32;
   DType checkpoint_dtype = DType::f32;
   std::vector<ProjectionDescription> projections;
@@ -53,7 +55,12 @@ struct ModelDescription {
   std::int64_t weight_bytes = 0;
   /// The part of them that generating one token reads.
   std::int64_t weight_bytes_per_token = 0;
+  /// One for each block.
+  std::vector<CacheLayer> cache_layers;
+  /// In all of them, for a token that is within their windows.
   std::int64_t cache_bytes_per_token = 0;
+  /// The codes that the checkpoint's KV scales are for, if it has any that a cache can take.
+  std::optional<DType> checkpoint_cache_codes = {};
 
   /// Why `device` was chosen, as a clause: "no GPU can be used: ...". Empty if it was asked for.
   std::string device_reason;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "narrowgauge/adapter.h"
+#include "narrowgauge/attention_batch.h"
 #include "narrowgauge/attention_options.h"
 #include "narrowgauge/attention_tables.h"
 #include "narrowgauge/context.h"

@@ -45,6 +45,7 @@ void bind_weights(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_adapter(nb::module_& module);
+void bind_cache(nb::module_& module);
 void bind_description(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_model(nb::module_& module);

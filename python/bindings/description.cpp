@@ -1,3 +1,4 @@
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -38,6 +39,8 @@ void bind_description(nb::module_& module) {
       .def_ro("projections", &Description::projections)
       .def_ro("weight_bytes", &Description::weight_bytes)
       .def_ro("weight_bytes_per_token", &Description::weight_bytes_per_token)
+      .def_ro("cache_layers", &Description::cache_layers)
+      .def_ro("checkpoint_cache_codes", &Description::checkpoint_cache_codes)
       .def_ro("cache_bytes_per_token", &Description::cache_bytes_per_token)
       .def_ro("device_reason", &Description::device_reason)
       .def_ro("warnings", &Description::warnings)

@@ -11,6 +11,7 @@ NB_MODULE(_core, module) {
   python::bind_operations(module);
   python::bind_linear(module);
   python::bind_adapter(module);
+  python::bind_cache(module);
   python::bind_description(module);
   python::bind_checkpoints(module);
   python::bind_model(module);

@@ -3,9 +3,11 @@
 from narrowgauge import _nvrtc, ops, weights
 from narrowgauge._activations import QuantizedTensor, Quantizer
 from narrowgauge._adapter import Adapter, AdapterPart
+from narrowgauge._attention_batch import AttentionBatch
 from narrowgauge._core import __version__
 from narrowgauge._errors import CheckpointError, DeviceError, Error, InvalidArgument
 from narrowgauge._generation import Generation
+from narrowgauge._kv_cache import CacheLayer, KvCache
 from narrowgauge._linear import KernelChoice, Linear
 from narrowgauge._model import Model, load
 from narrowgauge._scheme import Quantization, Scheme
@@ -14,12 +16,15 @@ from narrowgauge._weight import QuantizedWeight, quantize
 __all__ = [
     "Adapter",
     "AdapterPart",
+    "AttentionBatch",
+    "CacheLayer",
     "CheckpointError",
     "DeviceError",
     "Error",
     "Generation",
     "InvalidArgument",
     "KernelChoice",
+    "KvCache",
     "Linear",
     "Model",
     "Quantization",

@@ -74,6 +74,17 @@ def host_view(array: Any, holds: str | None = None, columns: int | None = None) 
     return view(array, holds, columns)
 
 
+def small_array(name: str, values: Any) -> npt.NDArray[Any]:
+    """Numbers that are read on the host: a scalar, nested lists, or an array on any device."""
+    if _is_torch(values):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() else values
+    try:
+        return np.asarray(values)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"{name} must be an array of numbers: {error}") from None
+
+
 def is_uint8(array: Any) -> bool:
     return _values.type_name(getattr(array, "dtype", None)) == "uint8"
 

@@ -285,6 +285,84 @@ class Adapter:
 class AdapterRun:
     def __init__(self, rows: int, adapter: Adapter | None) -> None: ...
 
+# The KV cache and batches
+
+class CacheLayer:
+    key_value_heads: int
+    key_size: int
+    value_size: int | None
+    latent: bool
+    codes: str | None
+    key_scales: list[float]
+    value_scales: list[float]
+    window: int | None
+    sink_tokens: int
+
+class CacheOptions:
+    tokens: int
+    sequences: int
+    page_tokens: int
+    contiguous: bool
+    batch_tokens: int
+    rewind_tokens: int
+
+class KvCache:
+    device: Device
+    dtype: str
+    layers: list[CacheLayer]
+    sequences: int
+    bytes: int
+    def __init__(
+        self, device: Device, dtype: str, layers: Sequence[CacheLayer], options: CacheOptions, /
+    ) -> None: ...
+    def pages(self, layer: int, /) -> int: ...
+    def length(self, sequence: int, /) -> int: ...
+    def truncate(self, sequence: int, length: int, /) -> None: ...
+    def keep_path(
+        self, context: Context, sequence: int, length: int, path: Sequence[int], /
+    ) -> None: ...
+    def fork(self, source: int, destination: int, /) -> None: ...
+    def reorder(self, parents: Sequence[int], /) -> None: ...
+
+class BatchSequence:
+    index: int
+    tokens: int
+    planned_length: int
+    prefix_length: int
+    cached: int
+    positions: Any
+    key_mask: Any
+    mask: Any
+    packed_mask: Any
+    parents: Any
+    pages: Any
+
+class AttentionBatch:
+    device: Device
+    sequences: int
+    tokens: int
+    rows: int
+    @staticmethod
+    def appending(
+        context: Context,
+        cache: KvCache,
+        sequences: Sequence[BatchSequence],
+        padded_tokens: int | None,
+        /,
+    ) -> AttentionBatch: ...
+    @staticmethod
+    def reading(
+        context: Context,
+        cache: KvCache,
+        sequences: Sequence[BatchSequence],
+        padded_tokens: int | None,
+        /,
+    ) -> AttentionBatch: ...
+    @staticmethod
+    def uncached(
+        context: Context, sequences: Sequence[BatchSequence], padded_tokens: int | None, /
+    ) -> AttentionBatch: ...
+
 # Models
 
 class ProjectionDescription:
@@ -313,7 +391,9 @@ class ModelDescription:
     projections: list[ProjectionDescription]
     weight_bytes: int
     weight_bytes_per_token: int
+    cache_layers: list[CacheLayer]
     cache_bytes_per_token: int
+    checkpoint_cache_codes: str | None
     device_reason: str
     warnings: list[str]
     unused_tensors: list[str]
@@ -325,6 +405,7 @@ class LoadOptions:
     dtype: str | None
     math: Math
     weight_only: bool
+    cache_codes: str | None
     max_context: int | None
     threads: int
     progress: Callable[[int, int], None]

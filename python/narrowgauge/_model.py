@@ -53,7 +53,7 @@ class Model:
 
     @property
     def dtype(self) -> str:
-        """Of activations and the cache."""
+        """Of activations, and of the cache unless that is quantized."""
         return self._model.description.dtype
 
     @property
@@ -219,6 +219,7 @@ def load(
     group_size: int | None = None,
     weight_only: bool = False,
     dtype: object = None,
+    kv_cache: str = "float",
     math: str = "exact",
     threads: int | None = None,
     max_context: int | None = None,
@@ -235,6 +236,8 @@ def load(
             The head follows if it has the same scheme.
         weight_only: Leaves activations unquantized, whatever the schemes.
         dtype: Of activations. By default, float32 on a CPU and the checkpoint's type on a GPU.
+        kv_cache: "float" keeps keys and values in `dtype`. "int8" and "fp8" quantize them, by the
+            checkpoint's scales if it has any for that type, and else by each token's own.
         math: "fast" permits the shortcuts that docs/formats.md lists.
         threads: CPU threads. By default, OpenMP's choice.
         max_context: Lowers the model's own limit on the length of a sequence.
@@ -247,6 +250,7 @@ def load(
         group_size=group_size,
         weight_only=weight_only,
         dtype=dtype,
+        kv_cache=kv_cache,
         math=math,
         threads=threads,
         max_context=max_context,

@@ -6,10 +6,21 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from narrowgauge import _core
+from narrowgauge import _core, _kv_cache
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._scheme import Scheme, native_scheme
-from narrowgauge._values import UINT64, choice, dtype_name, integer, real, thread_count, token_ids
+from narrowgauge._values import (
+    UINT64,
+    choice,
+    dtype_name,
+    integer,
+    one_of,
+    real,
+    thread_count,
+    token_ids,
+)
+
+KV_CACHES = ("float", *_kv_cache.CODES)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,6 +33,7 @@ class LoadOptions:
     group_size: int | None = None
     weight_only: bool = False
     dtype: object = None
+    kv_cache: str = "float"
     math: str = "exact"
     threads: int | None = None
     max_context: int | None = None
@@ -44,6 +56,8 @@ class LoadOptions:
             options.head_scheme = native_scheme(self.head_scheme, group_size, self.weight_only)
         if self.dtype is not None:
             options.dtype = dtype_name(self.dtype)
+        if one_of("kv_cache", self.kv_cache, KV_CACHES) != "float":
+            options.cache_codes = _kv_cache.CODES[self.kv_cache]
         if self.max_context is not None:
             options.max_context = integer("max_context", self.max_context)
         return options

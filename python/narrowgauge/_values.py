@@ -3,7 +3,7 @@
 import contextlib
 import enum
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import SupportsFloat, TypeVar
 
 from narrowgauge import _core
@@ -64,6 +64,12 @@ def token_ids(tokens: Iterable[int], limits: range = INT32) -> list[int]:
     return [integer("a token id", token, limits) for token in tokens]
 
 
+def integers(name: str, values: Iterable[int], limits: range = INT64) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise InvalidArgument(f"{name} must be a list of integers, but is {values!r:.80}")
+    return [integer(f"an element of {name}", value, limits) for value in values]
+
+
 def thread_count(threads: int | None) -> int:
     """The library takes 0 for OpenMP's default."""
     return 0 if threads is None else integer("threads", threads, THREADS)
@@ -88,11 +94,14 @@ def dtype_name(dtype: object) -> str:
     return name
 
 
+def one_of(name: str, value: str, names: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in names:
+        raise InvalidArgument(f"{name} must be one of {', '.join(names)}, but is {value!r:.80}")
+    return value
+
+
 def choice(name: str, value: str, choices: type[Choice]) -> Choice:
-    if not isinstance(value, str) or value not in choices.__members__:
-        names = ", ".join(choices.__members__)
-        raise InvalidArgument(f"{name} must be one of {names}, but is {value!r:.80}")
-    return choices[value]
+    return choices[one_of(name, value, choices.__members__)]
 
 
 def scale_layout(name: str) -> _core.ScaleLayout:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "checkpoint/stored_values.h"
 #include "checkpoint/tensor_files.h"
@@ -33,11 +34,19 @@ std::vector<float> read_scales(const StoredTensor& stored, std::int64_t heads) {
   }
   std::vector<float> scales = load_row(load_finite(stored, {extents.empty() ? 1 : heads}), 0);
   const float least = std::ranges::min(scales);
-  require<CheckpointError>(least > 0, locate(stored), " must be positive, but holds ", least);
+  require<CheckpointError>(least > 0 && std::isfinite(1 / least), locate(stored),
+                           " must be positive and have a finite reciprocal, but holds ", least);
   return scales;
 }
 
 }  // namespace
+
+std::optional<DType> cache_codes_named(std::string_view name) {
+  if (name.empty() || name == "fp8") {
+    return DType::e4m3;
+  }
+  return name == "int8" ? std::optional(DType::i8) : std::nullopt;
+}
 
 StoredCacheScales read_cache_scales(const TensorFiles& files, const std::string& attention,
                                     std::int64_t heads) {

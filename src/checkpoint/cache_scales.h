@@ -1,9 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "narrowgauge/dtype.h"
 
 namespace narrowgauge {
 
@@ -19,7 +22,13 @@ struct CacheScales {
 struct StoredCacheScales {
   CacheScales scales = {};
   std::vector<std::string> tensors = {};
+  /// What they were calibrated for, if a cache can hold that.
+  std::optional<DType> codes = {};
 };
+
+/// The codes of a cache as `QuantizationSummary::kv_cache` names it. Producers that store scales
+/// and name nothing mean FP8.
+[[nodiscard]] std::optional<DType> cache_codes_named(std::string_view name);
 
 /// Under any producer's names. `attention` is the parent of the key and value projections.
 [[nodiscard]] StoredCacheScales read_cache_scales(const TensorFiles& files,

@@ -164,7 +164,11 @@ StoredWeight Checkpoint::float_weight(const WeightRequest& request) const {
 }
 
 StoredCacheScales Checkpoint::cache_scales(const std::string& attention, std::int64_t heads) const {
-  return read_cache_scales(files_, attention, heads);
+  StoredCacheScales stored = read_cache_scales(files_, attention, heads);
+  if (!stored.tensors.empty()) {
+    stored.codes = cache_codes_named(reader_ ? reader_->summary().kv_cache : "");
+  }
+  return stored;
 }
 
 bool Checkpoint::is_idle_bias(const std::string& name) const {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -91,6 +92,20 @@ std::byte* Context::Impl::scratch(Scratch area, std::int64_t bytes) {
     current = {.memory = std::move(memory), .bytes = grown};
   }
   return static_cast<std::byte*>(current.memory.get());
+}
+
+std::shared_ptr<void> Context::Impl::lease(std::int64_t bytes) {
+  constexpr std::uint64_t kLeastBytes = 4096;
+  const auto rounded =
+      static_cast<std::int64_t>(std::bit_ceil(std::max<std::uint64_t>(bytes, kLeastBytes)));
+  auto found = std::ranges::find_if(leased_, [rounded](const std::shared_ptr<Area>& area) {
+    return area.use_count() == 1 && area->bytes == rounded;
+  });
+  if (found == leased_.end()) {
+    const Area area = {.memory = allocate(rounded), .bytes = rounded};
+    found = leased_.insert(found, std::make_shared<Area>(area));
+  }
+  return {*found, (*found)->memory.get()};
 }
 
 Execution Context::Impl::execution(std::int64_t scratch_bytes) {

@@ -42,6 +42,10 @@ class Context::Impl {
   /// At least `bytes`, aligned to 256. It allocates only to grow, and then loses the contents.
   std::byte* scratch(Scratch area, std::int64_t bytes);
 
+  /// At least `bytes`, for work in this stream. It serves another lease once the pointer is
+  /// dropped, so a loop neither allocates nor frees, which would wait for the device.
+  [[nodiscard]] std::shared_ptr<void> lease(std::int64_t bytes);
+
   [[nodiscard]] Execution execution(std::int64_t scratch_bytes);
 
  private:
@@ -61,6 +65,8 @@ class Context::Impl {
   std::array<Area, kScratchAreas> areas_;
   /// Queued work and captured graphs may still point into an area that has been outgrown.
   std::vector<std::shared_ptr<void>> outgrown_;
+  /// One that has no other owner is free.
+  std::vector<std::shared_ptr<Area>> leased_;
 };
 
 }  // namespace narrowgauge

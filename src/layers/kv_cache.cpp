@@ -1,199 +1,213 @@
-#include <numeric>
+#include <string>
 #include <utility>
 
 #include "core/check.h"
+#include "core/matrix.h"
 #include "layers/context_impl.h"
 #include "layers/kv_cache_impl.h"
 
 namespace narrowgauge {
 namespace {
 
-constexpr std::int64_t kPoolAlignment = 256;
+constexpr std::int64_t kMaxBytes = std::int64_t{1} << 50;
 
-std::int64_t pages_for(std::int64_t tokens) {
-  return ceil_div(tokens, CacheLayout::kPageTokens);
+std::vector<CacheLayer> validated(std::vector<CacheLayer> layers) {
+  require(!layers.empty(), "cache: it needs at least one layer");
+  for (std::size_t index = 0; index < layers.size(); ++index) {
+    validate(concat("cache: layer ", index), layers[index]);
+  }
+  return layers;
+}
+
+void check_path(std::span<const std::int32_t> path, std::int64_t candidates) {
+  std::int64_t least = 0;
+  for (const std::int32_t token : path) {
+    require(token >= least && token < candidates, "keep_path: the path must ascend within the ",
+            candidates, " tokens after the kept length, but has ", token, " where at least ", least,
+            " is due");
+    least = token + 1;
+  }
 }
 
 }  // namespace
 
-KvCache::Impl::Impl(const CacheLayout& layout, const CacheOptions& options) : layout_(layout) {
-  require(options.tokens >= 1 && options.tokens <= kMaxTokens,
-          "make_cache: tokens must be from 1 to ", kMaxTokens, ", but is ", options.tokens);
-  require(options.sequences >= 1 && options.sequences <= kMaxSequences,
-          "make_cache: sequences must be from 1 to ", kMaxSequences, ", but is ",
-          options.sequences);
-
-  // Each further sequence can leave most of one more page unused.
-  pages_ = pages_for(options.tokens) + options.sequences - 1;
-  memory_ = runtime_of(layout.device).allocate(bytes());
-  sequences_.resize(options.sequences);
-  holders_.resize(pages_);
-  free_pages_.resize(pages_);
-  std::iota(free_pages_.rbegin(), free_pages_.rend(), 0);
+KvCache::Impl::Impl(Device device, DType dtype, std::vector<CacheLayer> layers,
+                    const CacheOptions& options)
+    : device_(device),
+      dtype_(dtype),
+      layers_(validated(std::move(layers))),
+      ledger_(layers_, options) {
+  require(is_float(dtype), "cache: dtype must be float32, float16 or bfloat16, but is ", dtype);
+  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    const LayerLayout layout(
+        layers_[layer], dtype,
+        {.count = pool_of(layer).pages(), .tokens = ledger_.options().page_tokens});
+    regions_.push_back({.layout = layout, .offset = bytes_});
+    bytes_ += layout.bytes();
+    require(bytes_ <= kMaxBytes, "cache: it would take more than ", kMaxBytes, " bytes");
+  }
+  memory_ = runtime_of(device).allocate(bytes_);
+  upload_scales();
 }
 
-std::int64_t KvCache::Impl::pool_bytes() const {
-  return round_up(pages_ * CacheLayout::kPageTokens * layout_.slot_bytes(), kPoolAlignment);
+void KvCache::Impl::check_layer(std::string_view operation, std::int64_t layer) const {
+  require(layer >= 0 && layer < std::ssize(layers_), operation,
+          ": a layer's number in the cache must be from 0 to ", layers_.size() - 1, ", but is ",
+          layer);
 }
 
-CachePages KvCache::Impl::layer(std::int64_t index) const {
-  const std::int64_t pool = pool_bytes();
-  std::byte* keys = static_cast<std::byte*>(memory_.get()) + 2 * index * pool;
-  return {.keys = keys, .values = keys + pool};
+void KvCache::Impl::check_context(std::string_view operation, const Context& context) const {
+  require(context.device() == device_, operation, ": the cache is on ", device_,
+          ", but the context is on ", context.device());
 }
 
-void KvCache::Impl::check_sequence(std::int64_t sequence) const {
-  require(sequence >= 0 && sequence < sequences(), "cache: a sequence's number must be from 0 to ",
-          sequences() - 1, ", but is ", sequence);
+const CacheFormat& KvCache::Impl::format(std::int64_t layer) const {
+  return regions_[layer].layout.format();
 }
 
-std::int64_t KvCache::Impl::length(std::int64_t sequence) const {
-  check_sequence(sequence);
-  return sequences_[sequence].length;
+CachePages KvCache::Impl::pages(std::int64_t layer) const {
+  return regions_[layer].layout.pages_at(memory_of(layer));
 }
 
-std::span<const std::int32_t> KvCache::Impl::pages_of(std::int64_t sequence) const {
-  return sequences_[sequence].pages;
+void KvCache::Impl::grow(Context& context, std::span<const CacheLedger::Growth> growths) {
+  copy_pages(context, ledger_.grow(growths));
 }
 
-std::int32_t KvCache::Impl::take_page() noexcept {
-  const std::int32_t page = free_pages_.back();
-  free_pages_.pop_back();
-  holders_[page] = 1;
-  return page;
+void KvCache::Impl::keep_path(Context& context, std::int64_t sequence, std::int64_t length,
+                              std::span<const std::int32_t> path) {
+  check_context("keep_path", context);
+  ledger_.check_cut("keep_path", sequence, length);
+  check_path(path, ledger_.length(sequence) - length);
+
+  const std::int64_t count = std::ssize(path);
+  std::int64_t in_place = 0;
+  while (in_place < count && path[in_place] == in_place) {
+    ++in_place;
+  }
+  if (in_place < count) {
+    copy_pages(context, ledger_.rewrite({sequence, length + in_place, length + count}));
+  }
+  for (std::int64_t place = in_place; place < count; ++place) {
+    copy_token(context, sequence, length + path[place], length + place);
+  }
+  ledger_.cut(sequence, length + count);
 }
 
-void KvCache::Impl::give_back(std::int32_t page) noexcept {
-  if (--holders_[page] == 0) {
-    free_pages_.push_back(page);
+std::byte* KvCache::Impl::memory_of(std::int64_t layer) const {
+  return static_cast<std::byte*>(memory_.get()) + regions_[layer].offset;
+}
+
+const PagePool& KvCache::Impl::pool_of(std::int64_t layer) const {
+  return ledger_.pools()[ledger_.pool_of(layer)];
+}
+
+void KvCache::Impl::upload_scales() const {
+  Runtime& runtime = runtime_of(device_);
+  bool has_uploaded = false;
+  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    const auto upload = [&](std::vector<float> scales, float* destination) {
+      if (!scales.empty()) {
+        scales.resize(layers_[layer].key_value_heads, scales.front());
+        runtime.copy(std::as_bytes(std::span(scales)), reinterpret_cast<std::byte*>(destination),
+                     nullptr);
+        has_uploaded = true;
+      }
+    };
+    upload(layers_[layer].key_scales, pages(layer).key_scales);
+    upload(layers_[layer].value_scales, pages(layer).value_scales);
+  }
+  if (has_uploaded) {
+    runtime.synchronize(nullptr);
   }
 }
 
-std::optional<KvCache::Impl::PageCopy> KvCache::Impl::extend(std::int64_t sequence,
-                                                             std::int64_t tokens) {
-  const std::int64_t old_length = length(sequence);
-  const std::int64_t new_length = old_length + tokens;
-  std::vector<std::int32_t>& pages = sequences_[sequence].pages;
-  const bool writes_to_shared_page =
-      tokens > 0 && old_length % CacheLayout::kPageTokens != 0 && holders_[pages.back()] > 1;
-  const std::int64_t needed =
-      pages_for(new_length) - std::ssize(pages) + (writes_to_shared_page ? 1 : 0);
-  require(needed <= free_pages(), "cache: it is full: to reach ", new_length, " tokens, sequence ",
-          sequence, " needs ", needed, " more pages of ", CacheLayout::kPageTokens, " tokens, but ",
-          free_pages(), " of ", pages_, " are free");
-
-  pages.reserve(pages_for(new_length));
-  std::optional<PageCopy> copy;
-  if (writes_to_shared_page) {
-    copy = {.source = pages.back(), .destination = take_page()};
-    give_back(copy->source);
-    pages.back() = copy->destination;
-  }
-  while (std::ssize(pages) < pages_for(new_length)) {
-    pages.push_back(take_page());
-  }
-  sequences_[sequence].length = new_length;
-  return copy;
-}
-
-void KvCache::Impl::copy_page(Context& context, const PageCopy& copy) const {
-  const std::int64_t page_bytes = CacheLayout::kPageTokens * layout_.slot_bytes();
-  for (std::int64_t index = 0; index < layout_.layers; ++index) {
-    const CachePages pools = layer(index);
-    for (std::byte* pool : {pools.keys, pools.values}) {
-      const std::span source(pool + copy.source * page_bytes, page_bytes);
-      context.impl().runtime().copy(source, pool + copy.destination * page_bytes,
-                                    context.impl().stream());
+void KvCache::Impl::copy_slots(Context& context, std::int64_t layer, const SlotCopy& copy) const {
+  for (const LayerLayout::Plane& plane : regions_[layer].layout.planes()) {
+    if (plane.slot_bytes > 0) {
+      const Matrix slots = {memory_of(layer) + plane.offset, plane.slot_bytes};
+      const std::span source(slots.row(copy.source), copy.count * plane.slot_bytes);
+      context.impl().runtime().copy(source, slots.row(copy.destination), context.impl().stream());
     }
   }
 }
 
-void KvCache::Impl::abandon(std::int64_t sequence, const PageCopy& copy) noexcept {
-  give_back(copy.destination);
-  ++holders_[copy.source];
-  sequences_[sequence].pages.back() = copy.source;
-}
-
-void KvCache::Impl::shrink(std::int64_t sequence, std::int64_t length) noexcept {
-  std::vector<std::int32_t>& pages = sequences_[sequence].pages;
-  while (std::ssize(pages) > pages_for(length)) {
-    give_back(pages.back());
-    pages.pop_back();
-  }
-  sequences_[sequence].length = length;
-}
-
-void KvCache::Impl::fork(std::int64_t source, std::int64_t destination) {
-  check_sequence(source);
-  check_sequence(destination);
-  Sequence twin = sequences_[source];
-  for (const std::int32_t page : twin.pages) {
-    ++holders_[page];
-  }
-  shrink(destination, 0);
-  sequences_[destination] = std::move(twin);
-}
-
-CacheTransaction::~CacheTransaction() {
-  while (!undo_.empty()) {
-    const Undo& undo = undo_.back();
-    cache_.shrink(undo.sequence, undo.length);
-    cache_.set_rope_length(undo.sequence, undo.rope_length);
-    if (undo.pending_copy) {
-      cache_.abandon(undo.sequence, *undo.pending_copy);
-    }
-    undo_.pop_back();
-  }
-}
-
-void CacheTransaction::extend(std::int64_t sequence, std::int64_t tokens,
-                              std::int64_t rope_length) {
-  undo_.push_back({.sequence = sequence,
-                   .length = cache_.length(sequence),
-                   .rope_length = cache_.rope_length(sequence)});
-  undo_.back().pending_copy = cache_.extend(sequence, tokens);
-  cache_.set_rope_length(sequence, rope_length);
-}
-
-void CacheTransaction::copy_pages(Context& context) {
-  for (Undo& undo : undo_) {
-    if (undo.pending_copy) {
-      cache_.copy_page(context, *undo.pending_copy);
-      undo.pending_copy.reset();
+void KvCache::Impl::copy_pages(Context& context, const CacheLedger::Copies& copies) const {
+  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    const std::int64_t slots = layers_[layer].key_value_heads * ledger_.options().page_tokens;
+    for (const PagePool::Copy& copy : copies[ledger_.pool_of(layer)]) {
+      copy_slots(context, layer, {copy.source * slots, copy.destination * slots, slots});
     }
   }
 }
 
-KvCache::KvCache(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+void KvCache::Impl::copy_token(Context& context, std::int64_t sequence, std::int64_t source,
+                               std::int64_t destination) const {
+  const std::int64_t page_tokens = ledger_.options().page_tokens;
+  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    const std::int64_t heads = layers_[layer].key_value_heads;
+    for (std::int64_t head = 0; head < heads; ++head) {
+      const auto slot_of = [&](std::int64_t token) {
+        const std::int64_t page = pool_of(layer).page_of(sequence, token);
+        return (page * heads + head) * page_tokens + token % page_tokens;
+      };
+      copy_slots(context, layer, {slot_of(source), slot_of(destination)});
+    }
+  }
+}
+
+KvCache::KvCache(Device device, DType dtype, std::vector<CacheLayer> layers,
+                 const CacheOptions& options)
+    : impl_(std::make_shared<Impl>(device, dtype, std::move(layers), options)) {}
+
 KvCache::KvCache(KvCache&&) noexcept = default;
 KvCache& KvCache::operator=(KvCache&&) noexcept = default;
 KvCache::~KvCache() = default;
 
 Device KvCache::device() const {
-  return impl_->layout().device;
+  return impl_->device();
+}
+
+DType KvCache::dtype() const {
+  return impl_->dtype();
+}
+
+const std::vector<CacheLayer>& KvCache::layers() const {
+  return impl_->layers();
 }
 
 std::int64_t KvCache::sequences() const {
-  return impl_->sequences();
+  return impl_->ledger().sequences();
 }
 
 std::int64_t KvCache::bytes() const {
   return impl_->bytes();
 }
 
+std::int64_t KvCache::pages(std::int64_t layer) const {
+  impl_->check_layer("pages", layer);
+  return impl_->ledger().pools()[impl_->ledger().pool_of(layer)].pages();
+}
+
 std::int64_t KvCache::length(std::int64_t sequence) const {
-  return impl_->length(sequence);
+  return impl_->ledger().length(sequence);
 }
 
 void KvCache::truncate(std::int64_t sequence, std::int64_t length) {
-  const std::int64_t held = impl_->length(sequence);
-  require(length >= 0 && length <= held, "truncate: sequence ", sequence, " holds ", held,
-          " tokens, so it cannot be cut to ", length);
-  impl_->shrink(sequence, length);
+  impl_->ledger().check_cut("truncate", sequence, length);
+  impl_->ledger().cut(sequence, length);
+}
+
+void KvCache::keep_path(Context& context, std::int64_t sequence, std::int64_t length,
+                        std::span<const std::int32_t> path) {
+  impl_->keep_path(context, sequence, length, path);
 }
 
 void KvCache::fork(std::int64_t source, std::int64_t destination) {
-  impl_->fork(source, destination);
+  impl_->ledger().fork(source, destination);
+}
+
+void KvCache::reorder(std::span<const std::int64_t> parents) {
+  impl_->ledger().reorder(parents);
 }
 
 }  // namespace narrowgauge

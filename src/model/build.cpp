@@ -11,11 +11,12 @@
 namespace narrowgauge {
 namespace {
 
-std::vector<std::size_t> distinct_blocks(const std::vector<BlockPlan>& blocks) {
-  std::vector<std::size_t> distinct;
-  for (std::size_t index = 0; index < blocks.size(); ++index) {
-    const auto is_alike = [&](std::size_t other) {
+std::vector<std::int64_t> distinct_blocks(const std::vector<BlockPlan>& blocks) {
+  std::vector<std::int64_t> distinct;
+  for (std::int64_t index = 0; index < std::ssize(blocks); ++index) {
+    const auto is_alike = [&](std::int64_t other) {
       return blocks[index].attention == blocks[other].attention &&
+             blocks[index].cache.key_scales.empty() == blocks[other].cache.key_scales.empty() &&
              std::ranges::equal(blocks[index].projections(), blocks[other].projections(),
                                 [](const auto* a, const auto* b) { return same_format(*a, *b); });
     };
@@ -83,7 +84,6 @@ DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source, Devi
                     build_last(plan.output, plan.output_norm), read_attention(plan, source)},
       .mlp = {build_fused_projection(plan.up, source, device),
               build_last(plan.down, plan.down_norm)},
-      .cache_scales = plan.cache_scales,
   };
 }
 
@@ -117,7 +117,6 @@ Model build_model(const DecoderPlan& plan, const WeightSource& source, const Loa
 
   return Model(std::make_shared<const Model::Impl>(Model::Impl{
       .description = describe(plan),
-      .cache_layout = plan.cache_layout(),
       .embedding = std::move(embedding),
       .blocks = std::move(blocks),
       .distinct_blocks = distinct_blocks(plan.blocks),

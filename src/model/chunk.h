@@ -1,12 +1,12 @@
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <vector>
 
-#include "layers/kv_cache_impl.h"
+#include "layers/cache_ledger.h"
 #include "narrowgauge/model.h"
+#include "ops/paged_cache.h"
 
 namespace narrowgauge {
 
@@ -16,52 +16,30 @@ struct Run {
   /// The tokens of the sequence before these.
   std::int64_t cached = 0;
   std::span<const std::int32_t> tokens;
-  /// Whether the sequence's part of the batch ends here.
+  /// The length for which all of the sequence's part of the batch is rotated.
+  std::int64_t rope_length = 0;
+  /// Whether that part ends here.
   bool is_last = true;
 };
 
 /// The part of a batch that goes through the layers together.
 using Chunk = std::vector<Run>;
 
+/// The most tokens of a chunk: enough to keep the device's products busy, and few enough to bound
+/// scratch.
+[[nodiscard]] inline std::int64_t chunk_tokens(Device device) {
+  return device.is_host() ? 512 : 4096;
+}
+
 [[nodiscard]] BatchShape shape_of(const Chunk& chunk);
 
 /// The length for which a sequence's new tokens are rotated. The cache does not hold them yet.
-[[nodiscard]] std::int64_t rope_length(const Batch::Sequence& sequence, const KvCache::Impl& cache);
+[[nodiscard]] std::int64_t rope_length(const Batch::Sequence& sequence, const CacheLedger& ledger);
 
-/// Splits a batch, in order, before the cache is extended for it. No run is empty.
-[[nodiscard]] std::vector<Chunk> split_batch(const Batch& batch, const KvCache::Impl& cache,
-                                             std::int64_t max_tokens);
+/// Splits a batch, in order, before the cache grows for it. No run is empty.
+[[nodiscard]] std::vector<Chunk> split_batch(const Batch& batch, const CacheLedger& ledger);
 
-/// A chunk as kernels see it: tables in device memory.
-struct ChunkTables {
-  BatchTables batch;
-  const std::int32_t* tokens = nullptr;
-  /// The rows at which a sequence's part of the batch ends.
-  const std::int32_t* last_rows = nullptr;
-};
-
-/// All of a chunk's tables in one host buffer, so that one copy takes them to the device.
-class PackedChunk {
- public:
-  /// The cache must have been extended for the chunk.
-  PackedChunk(const Chunk& chunk, const KvCache::Impl& cache);
-
-  /// The most that `bytes()` can hold for a chunk of this shape or smaller.
-  [[nodiscard]] static std::int64_t max_bytes(const BatchShape& shape);
-
-  [[nodiscard]] const BatchShape& shape() const { return shape_; }
-  [[nodiscard]] std::int64_t last_row_count() const { return last_row_count_; }
-  [[nodiscard]] std::span<const std::byte> bytes() const {
-    return std::as_bytes(std::span(words_));
-  }
-
-  /// The tables within a copy of `bytes()`.
-  [[nodiscard]] ChunkTables tables_at(const std::byte* copy) const;
-
- private:
-  BatchShape shape_;
-  std::int64_t last_row_count_ = 0;
-  std::vector<std::int32_t> words_;
-};
+/// Throws unless the cache has room for each chunk after those before it.
+void check_room(std::span<const Chunk> chunks, const CacheLedger& ledger);
 
 }  // namespace narrowgauge

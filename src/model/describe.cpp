@@ -1,5 +1,6 @@
 #include <utility>
 
+#include "layers/cache_layer.h"
 #include "model/plan.h"
 
 namespace narrowgauge {
@@ -91,6 +92,13 @@ ModelDescription describe(const DecoderPlan& plan) {
     packed_bytes += projection.count * projection.bytes;
   }
 
+  std::vector<CacheLayer> cache_layers;
+  std::int64_t cache_bytes = 0;
+  for (const BlockPlan& block : plan.blocks) {
+    cache_layers.push_back(block.cache);
+    cache_bytes += bytes_per_token(block.cache, plan.dtype);
+  }
+
   const bool learns_positions = plan.embedding.positions.has_value();
   const std::int64_t row_bytes = bytes_of(plan.embedding.dtype, config.hidden_size);
   const std::int64_t position_bytes = learns_positions ? config.max_positions * row_bytes : 0;
@@ -111,7 +119,9 @@ ModelDescription describe(const DecoderPlan& plan) {
       .projections = projections,
       .weight_bytes = packed_bytes + token_table_bytes(plan) + position_bytes,
       .weight_bytes_per_token = packed_bytes + (learns_positions ? 2 : 1) * row_bytes,
-      .cache_bytes_per_token = plan.cache_layout().bytes_per_token(),
+      .cache_layers = cache_layers,
+      .cache_bytes_per_token = cache_bytes,
+      .checkpoint_cache_codes = plan.checkpoint_cache_codes,
       .device_reason = plan.device_reason,
       .warnings = plan.warnings,
       .unused_tensors = plan.unused_tensors,

@@ -10,21 +10,23 @@ namespace {
 void check_companions(std::string_view operation, const Model::Impl& model, const Context& context,
                       const KvCache& cache) {
   check_context(operation, model.description, context);
-  require(cache.impl().layout() == model.cache_layout, operation,
-          ": the cache was made by a model of another shape, type or device");
+  const ModelDescription& description = model.description;
+  require(cache.device() == description.device && cache.dtype() == description.dtype &&
+              cache.layers() == description.cache_layers,
+          operation, ": the cache was made for a model of another shape, type or device");
 }
 
 void check_rope_length(const Model::Impl& model, const Batch::Sequence& sequence,
-                       const KvCache::Impl& cache) {
+                       const CacheLedger& ledger) {
   const std::int64_t max_context = model.description.max_context;
   require(sequence.planned_length >= 0 && sequence.planned_length <= max_context,
           "step: planned_length must be from 0 to the model's context of ", max_context,
           ", but is ", sequence.planned_length);
-  if (cache.length(sequence.index) == 0 || sequence.tokens.empty()) {
+  if (ledger.length(sequence.index) == 0 || sequence.tokens.empty()) {
     return;
   }
-  const std::int64_t before = cache.rope_length(sequence.index);
-  const std::int64_t after = rope_length(sequence, cache);
+  const std::int64_t before = ledger.rope_length(sequence.index);
+  const std::int64_t after = rope_length(sequence, ledger);
   const std::optional<std::int64_t> crossed = model.rope_switch_between(before, after);
   require(!crossed, "step: the keys of sequence ", sequence.index, " were rotated for a length of ",
           before, ", and do not suit ", after, ", as LongRoPE changes beyond ", crossed.value_or(0),
@@ -39,7 +41,7 @@ std::int64_t check_batch(const Model::Impl& model, const Batch& batch, const KvC
     check_tokens("step", model.description, sequence.tokens, cache.length(sequence.index));
     require(!seen[sequence.index], "step: the batch names sequence ", sequence.index, " twice");
     seen[sequence.index] = true;
-    check_rope_length(model, sequence, cache.impl());
+    check_rope_length(model, sequence, cache.impl().ledger());
 
     const std::int64_t count = std::ssize(sequence.tokens);
     rows += batch.logits == LogitRows::all ? count : std::min<std::int64_t>(count, 1);
@@ -69,14 +71,13 @@ void run_blocks(const Model::Impl& model, const Pass& pass, Observe observe) {
 }
 
 /// A shape that no chunk of a step within `limits` exceeds in any respect.
-BatchShape largest_chunk(const ModelDescription& model, const KvCache::Impl& cache,
+BatchShape largest_chunk(const ModelDescription& model, const CacheLedger& ledger,
                          const StepLimits& limits) {
-  const std::int64_t max_keys =
-      std::min(model.max_context, cache.pages() * CacheLayout::kPageTokens);
+  const std::int64_t max_keys = std::min(model.max_context, ledger.max_length());
   const std::int64_t tokens =
-      std::min({limits.tokens, chunk_tokens(model.device), cache.sequences() * max_keys});
+      std::min({limits.tokens, ledger.options().batch_tokens, ledger.sequences() * max_keys});
   return {
-      .sequences = std::min(tokens, cache.sequences()),
+      .sequences = std::min(tokens, ledger.sequences()),
       .tokens = tokens,
       .max_new_tokens = std::min(tokens, max_keys),
       .max_keys = max_keys,
@@ -94,21 +95,21 @@ std::optional<std::int64_t> Model::Impl::rope_switch_between(std::int64_t first,
 
 void prepare_steps(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
                    const StepLimits& limits) {
-  const BatchShape largest = largest_chunk(model.description, cache.impl(), limits);
-  Pass::prepare_blocks(model, preparation, largest);
+  const BatchShape largest = largest_chunk(model.description, cache.impl().ledger(), limits);
+  Pass::prepare_blocks(model, preparation, cache.impl(), largest);
   for (std::int64_t tokens = 1; tokens <= largest.tokens; ++tokens) {
     // Attention depends on how the tokens are shared out, so both extremes are added.
     BatchShape concentrated = largest;
     concentrated.tokens = tokens;
     concentrated.max_new_tokens = std::min(tokens, largest.max_new_tokens);
     concentrated.sequences = ceil_div(tokens, concentrated.max_new_tokens);
-    Pass::prepare_blocks(model, preparation, concentrated);
+    Pass::prepare_blocks(model, preparation, cache.impl(), concentrated);
 
     BatchShape spread = concentrated;
     spread.sequences = std::min(tokens, largest.sequences);
     spread.max_new_tokens = ceil_div(tokens, spread.sequences);
     if (spread != concentrated) {
-      Pass::prepare_blocks(model, preparation, spread);
+      Pass::prepare_blocks(model, preparation, cache.impl(), spread);
     }
 
     if (tokens <= largest.sequences) {
@@ -122,9 +123,9 @@ void prepare_steps(const Model::Impl& model, Preparation& preparation, const KvC
 
 void prepare_prompts(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
                      const Batch& batch) {
-  for (const Chunk& chunk : split_batch(batch, cache.impl(), chunk_tokens(cache.device()))) {
+  for (const Chunk& chunk : split_batch(batch, cache.impl().ledger())) {
     const BatchShape shape = shape_of(chunk);
-    Pass::prepare_blocks(model, preparation, shape);
+    Pass::prepare_blocks(model, preparation, cache.impl(), shape);
     if (const std::int64_t rows = std::ranges::count(chunk, true, &Run::is_last); rows > 0) {
       Pass::prepare_head(model, preparation, {.count = rows, .gathered = rows != shape.tokens});
     }
@@ -156,7 +157,9 @@ const ModelDescription& Model::description() const {
 }
 
 KvCache Model::make_cache(const CacheOptions& options) const {
-  return KvCache(std::make_unique<KvCache::Impl>(impl_->cache_layout, options));
+  CacheOptions chunked = options;
+  chunked.batch_tokens = std::min(options.batch_tokens, chunk_tokens(device()));
+  return {device(), description().dtype, description().cache_layers, chunked};
 }
 
 void Model::step(Context& context, const Batch& batch, KvCache& cache, const Tensor& logits) const {

@@ -6,7 +6,6 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/cache_scales.h"
 #include "layers/decoder_attention.h"
 #include "layers/kv_cache_impl.h"
 #include "layers/mlp.h"
@@ -18,8 +17,6 @@ namespace narrowgauge {
 struct DecoderBlock {
   DecoderAttention attention;
   Mlp mlp;
-  /// For a quantized cache. One of floats has no use for them.
-  CacheScales cache_scales = {};
 };
 
 /// On the model's device, and of one type.
@@ -33,11 +30,10 @@ struct EmbeddingTables {
 
 struct Model::Impl {
   ModelDescription description;
-  CacheLayout cache_layout;
   EmbeddingTables embedding;
   std::vector<DecoderBlock> blocks;
   /// The first block of each format and kind of attention. The others run the same kernels.
-  std::vector<std::size_t> distinct_blocks;
+  std::vector<std::int64_t> distinct_blocks;
   /// Carries the final norm.
   Projection head;
   /// The lengths beyond which a layer rotates by another table, so that keys from before are of no

@@ -193,10 +193,10 @@ EmbeddingPlan ModulePlanner::embedding(const std::optional<TensorRequest>& posit
   return plan;
 }
 
-CacheScales ModulePlanner::cache_scales(const std::string& module, std::int64_t heads) {
+StoredCacheScales ModulePlanner::cache_scales(const std::string& module, std::int64_t heads) {
   StoredCacheScales stored = source_.cache_scales(module.substr(0, module.rfind('.')), heads);
   used_.insert(stored.tensors.begin(), stored.tensors.end());
-  return std::move(stored.scales);
+  return stored;
 }
 
 std::int64_t ModulePlanner::parameters() const {

@@ -101,7 +101,7 @@ class ModulePlanner {
   [[nodiscard]] EmbeddingPlan embedding(const std::optional<TensorRequest>& positions);
 
   /// Of the attention that a projection belongs to.
-  [[nodiscard]] CacheScales cache_scales(const std::string& module, std::int64_t heads);
+  [[nodiscard]] StoredCacheScales cache_scales(const std::string& module, std::int64_t heads);
 
   // These three cover all that has been planned so far.
   [[nodiscard]] std::int64_t parameters() const;

@@ -14,9 +14,26 @@ std::int64_t hidden_row_bytes(const ModelDescription& model) {
   return aligned_row_bytes(model.dtype, model.hidden_size);
 }
 
+std::int64_t extra_words(const BatchShape& shape) {
+  return shape.tokens + shape.sequences;
+}
+
 /// The model's scratch holds a chunk's hidden states, and then its tables.
-std::int64_t scratch_bytes(const ModelDescription& model, const BatchShape& shape) {
-  return shape.tokens * hidden_row_bytes(model) + PackedChunk::max_bytes(shape);
+std::int64_t scratch_bytes(const ModelDescription& model, const CacheLedger& ledger,
+                           const BatchShape& shape) {
+  return shape.tokens * hidden_row_bytes(model) +
+         PackedBatch::max_bytes(shape, ledger, extra_words(shape));
+}
+
+AttentionBatch::Sequences sequences_of(const Chunk& chunk) {
+  AttentionBatch::Sequences sequences;
+  sequences.reserve(chunk.size());
+  for (const Run& run : chunk) {
+    sequences.push_back({.index = run.sequence,
+                         .tokens = std::ssize(run.tokens),
+                         .planned_length = run.rope_length});
+  }
+  return sequences;
 }
 
 Embedding::Problem embedding_problem(const ModelDescription& model,
@@ -43,28 +60,39 @@ std::span<float> row_of(const Tensor& matrix, std::int64_t row) {
 
 void Pass::for_each(const ModelDescription& model, Context& context, const Batch& batch,
                     KvCache::Impl& cache, const std::function<void(const Pass&)>& visit) {
-  const std::vector<Chunk> chunks = split_batch(batch, cache, chunk_tokens(context.device()));
-  CacheTransaction transaction(cache);
+  CacheLedger& ledger = cache.ledger();
+  const std::vector<Chunk> chunks = split_batch(batch, ledger);
+  // Later chunks free pages behind windows, after which there is no way back.
+  if (chunks.size() > 1) {
+    check_room(chunks, ledger);
+  }
+  std::vector<CacheLedger::Mark> marks;
+  marks.reserve(batch.sequences.size());
   for (const Batch::Sequence& sequence : batch.sequences) {
-    if (!sequence.tokens.empty()) {
-      transaction.extend(sequence.index, std::ssize(sequence.tokens), rope_length(sequence, cache));
+    marks.push_back(ledger.mark(sequence.index));
+  }
+
+  try {
+    for (const Chunk& chunk : chunks) {
+      visit(Pass(model, context, chunk, cache));
     }
+  } catch (...) {
+    for (const CacheLedger::Mark& mark : marks) {
+      ledger.restore(mark);
+    }
+    throw;
   }
-  transaction.copy_pages(context);
-  for (const Chunk& chunk : chunks) {
-    visit(Pass(model, context, chunk, cache));
-  }
-  transaction.commit();
 }
 
 void Pass::prepare_blocks(const Model::Impl& model, Preparation& preparation,
-                          const BatchShape& shape) {
+                          const KvCache::Impl& cache, const BatchShape& shape) {
   const ModelDescription& description = model.description;
-  preparation.reserve(Scratch::model, scratch_bytes(description, shape));
+  preparation.reserve(Scratch::model, scratch_bytes(description, cache.ledger(), shape));
   model.embedding.tokens.prepare(preparation, shape.tokens);
   preparation.add<Embedding>(embedding_problem(description, model.embedding, shape.tokens));
-  for (const std::size_t index : model.distinct_blocks) {
-    model.blocks[index].attention.prepare(preparation, shape, {}, description.dtype);
+  for (const std::int64_t index : model.distinct_blocks) {
+    model.blocks[index].attention.prepare(preparation, shape, cache.format(index),
+                                          description.dtype);
     model.blocks[index].mlp.prepare(preparation, shape.tokens, description.dtype);
   }
 }
@@ -74,39 +102,46 @@ void Pass::prepare_head(const Model::Impl& model, Preparation& preparation, Rows
 }
 
 Pass::Pass(const ModelDescription& model, Context& context, const Chunk& chunk,
-           const KvCache::Impl& cache)
-    : model_(model), context_(context), cache_(cache), packed_(chunk, cache) {
-  Context::Impl& device = context.impl();
+           KvCache::Impl& cache)
+    : model_(model), context_(context), cache_(cache) {
+  const BatchShape shape = shape_of(chunk);
+  const AttentionBatch::Sequences sequences = sequences_of(chunk);
+  PackedBatch packed(BatchForm::appending, sequences, &cache.ledger(), extra_words(shape));
+
+  const std::span<std::int32_t> last_rows = packed.extra().subspan(shape.tokens);
+  std::int64_t row = 0;
+  for (const Run& run : chunk) {
+    std::ranges::copy(run.tokens, packed.extra().begin() + row);
+    row += std::ssize(run.tokens);
+    if (run.is_last) {
+      last_rows[last_row_count_++] = static_cast<std::int32_t>(row - 1);
+    }
+  }
+
+  std::byte* scratch =
+      context.impl().scratch(Scratch::model, scratch_bytes(model, cache.ledger(), shape));
   hidden_ = {
-      .values = {device.scratch(Scratch::model, scratch_bytes(model, packed_.shape())),
-                 hidden_row_bytes(model)},
-      .rows = packed_.shape().tokens,
-      .dtype = model.dtype,
-  };
-  std::byte* table_memory = hidden_.values.row(hidden_.rows);
-  device.runtime().copy(packed_.bytes(), table_memory, device.stream());
-  tables_ = packed_.tables_at(table_memory);
+      .values = {scratch, hidden_row_bytes(model)}, .rows = shape.tokens, .dtype = model.dtype};
+  packed.append_to(context, cache);
+  batch_ = packed.upload(context, hidden_.values.row(hidden_.rows));
 }
 
 void Pass::embed(const EmbeddingTables& embedding) const {
   const std::optional<Tensor>& positions = embedding.positions;
-  const TokenTable::Rows rows = embedding.tokens.look_up(context_, tables_.tokens, tokens());
+  const TokenTable::Rows rows = embedding.tokens.look_up(context_, batch_.extra, tokens());
   narrowgauge::run<Embedding>(
       context_, embedding_problem(model_, embedding, tokens()),
       {
           .tokens = rows.indices,
           .token_table = rows.table,
-          .positions = tables_.batch.positions,
+          .positions = batch_.tables.positions,
           .position_table = positions ? as_matrix(*positions, "the position table") : Matrix{},
           .output = hidden_.values,
       });
 }
 
 void Pass::run(const DecoderAttention& attention, std::int64_t cache_layer) const {
-  attention.forward(context_, hidden_,
-                    {.traits = {.shape = packed_.shape()},
-                     .tables = tables_.batch,
-                     .cache = cache_.layer(cache_layer)});
+  attention.forward(context_, hidden_, batch_.for_layer(cache_, cache_layer));
 }
 
 void Pass::run(const Mlp& mlp) const {
@@ -114,11 +149,11 @@ void Pass::run(const Mlp& mlp) const {
 }
 
 std::int64_t Pass::run_head(const Projection& head, LogitRows wanted, const Matrix& logits) const {
-  const std::int64_t count = wanted == LogitRows::all ? tokens() : packed_.last_row_count();
+  const std::int64_t count = wanted == LogitRows::all ? tokens() : last_row_count_;
   const Rows rows = {.count = count, .gathered = count != tokens()};
   head.forward(context_, head_call(model_, rows),
                {.input = hidden_.values,
-                .gather = rows.gathered ? tables_.last_rows : nullptr,
+                .gather = rows.gathered ? batch_.extra + tokens() : nullptr,
                 .output = logits});
   return count;
 }

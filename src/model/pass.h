@@ -3,29 +3,24 @@
 #include <cstdint>
 #include <functional>
 
+#include "layers/packed_batch.h"
 #include "model/chunk.h"
 #include "model/model_impl.h"
 
 namespace narrowgauge {
 
-/// The most tokens that go through the layers together: enough to keep the device's products busy,
-/// and few enough to bound scratch.
-[[nodiscard]] inline std::int64_t chunk_tokens(Device device) {
-  return device.is_host() ? 512 : 4096;
-}
-
 /// One chunk on its way through the layers. Its hidden states and its tables are in the context's
 /// scratch, so a context has one pass at a time.
 class Pass {
  public:
-  /// Extends the cache for a sound batch, and calls `visit` on each of its chunks in turn. If that
-  /// throws, the cache is as it was.
+  /// Calls `visit` on each chunk of a sound batch in turn, once the cache has grown for that chunk.
+  /// If either throws, the growth is undone.
   static void for_each(const ModelDescription& model, Context& context, const Batch& batch,
                        KvCache::Impl& cache, const std::function<void(const Pass&)>& visit);
 
   /// Adds all that a pass of this shape does before the head.
   static void prepare_blocks(const Model::Impl& model, Preparation& preparation,
-                             const BatchShape& shape);
+                             const KvCache::Impl& cache, const BatchShape& shape);
   static void prepare_head(const Model::Impl& model, Preparation& preparation, Rows rows);
 
   [[nodiscard]] std::int64_t tokens() const { return hidden_.rows; }
@@ -43,8 +38,7 @@ class Pass {
   void write_hidden(const Tensor& source) const;
 
  private:
-  Pass(const ModelDescription& model, Context& context, const Chunk& chunk,
-       const KvCache::Impl& cache);
+  Pass(const ModelDescription& model, Context& context, const Chunk& chunk, KvCache::Impl& cache);
 
   /// With the padding of each row.
   [[nodiscard]] Tensor padded_hidden() const;
@@ -52,9 +46,11 @@ class Pass {
   const ModelDescription& model_;
   Context& context_;
   const KvCache::Impl& cache_;
-  PackedChunk packed_;
   Activations hidden_;
-  ChunkTables tables_;
+  /// Its extra words are the tokens, and then the rows at which a sequence's part of the batch
+  /// ends.
+  DeviceBatch batch_;
+  std::int64_t last_row_count_ = 0;
 };
 
 }  // namespace narrowgauge

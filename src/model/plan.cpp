@@ -1,6 +1,7 @@
 #include "model/plan.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 #include "core/parallel.h"
@@ -13,6 +14,9 @@ void validate(const LoadOptions& options, const DecoderConfig& config) {
   validate(options.head_scheme.value_or(Scheme{}));
   const DType dtype = options.dtype.value_or(DType::f32);
   require(is_float(dtype), "load: dtype must be float32, float16 or bfloat16, but is ", dtype);
+  const DType codes = options.cache_codes.value_or(DType::i8);
+  require(codes == DType::i8 || codes == DType::e4m3, "load: cache_codes must be ", DType::i8,
+          " or ", DType::e4m3, ", but is ", codes);
   const std::int64_t max_context = options.max_context.value_or(config.max_positions);
   require(max_context >= 1 && max_context <= config.max_positions,
           "load: max_context must be from 1 to the model's own limit of ", config.max_positions,
@@ -55,6 +59,7 @@ class Planner {
     plan.head.norm = norm(root_.body, names_.final_norm, config_.hidden_size);
     plan.head.epilogue = {.softcap = config_.logit_softcap};
 
+    plan.checkpoint_cache_codes = checkpoint_cache_codes_;
     plan.parameters = modules_.parameters();
     plan.warnings = modules_.warnings(names_.unused);
     plan.unused_tensors = modules_.unused_tensors(names_.unused);
@@ -91,6 +96,22 @@ class Planner {
       modules_.claim(*plan.bias);
     }
     return plan;
+  }
+
+  CacheLayer cache_layer(const std::string& projection, const DecoderAttentionSpec& attention) {
+    CacheLayer layer = {.key_value_heads = attention.heads.key_value,
+                        .key_size = attention.heads.size,
+                        .codes = options_.cache_codes,
+                        .window = attention.window};
+    StoredCacheScales stored = modules_.cache_scales(projection, layer.key_value_heads);
+    if (stored.codes) {
+      checkpoint_cache_codes_ = stored.codes;
+    }
+    if (stored.codes && stored.codes == layer.codes) {
+      layer.key_scales = std::move(stored.scales.keys);
+      layer.value_scales = std::move(stored.scales.values);
+    }
+    return layer;
   }
 
   BlockPlan block(std::int64_t index) {
@@ -131,8 +152,7 @@ class Planner {
         .key_norm = norm(path, names_.key_norm, config_.heads.size),
         .output_norm = norm(path, names_.attention_output_norm, hidden),
         .down_norm = norm(path, names_.mlp_output_norm, hidden),
-        .cache_scales =
-            modules_.cache_scales(concat(path, names_.qkv.back()), config_.heads.key_value),
+        .cache = cache_layer(concat(path, names_.qkv.back()), config_.attention[index]),
     };
     plan.qkv.norm = norm(path, names_.attention_norm, hidden);
     plan.up.norm = norm(path, names_.mlp_norm, hidden);
@@ -146,6 +166,7 @@ class Planner {
   Device device_;
   ModuleNames::Root root_;
   ModulePlanner modules_;
+  std::optional<DType> checkpoint_cache_codes_;
 };
 
 }  // namespace

@@ -7,7 +7,6 @@
 
 #include "checkpoint/weight_source.h"
 #include "layers/decoder_attention.h"
-#include "layers/kv_cache_impl.h"
 #include "model/decoder_config.h"
 #include "model/module_planner.h"
 #include "narrowgauge/model.h"
@@ -29,7 +28,7 @@ struct BlockPlan {
   /// Of what is added to the hidden states.
   std::optional<NormPlan> output_norm = {};
   std::optional<NormPlan> down_norm = {};
-  CacheScales cache_scales = {};
+  CacheLayer cache = {};
 
   [[nodiscard]] std::vector<const ProjectionPlan*> projections() const {
     return {&qkv, &output, &up, &down};
@@ -42,6 +41,7 @@ struct DecoderPlan {
   DType dtype = DType::f32;
   DType checkpoint_dtype = DType::f32;
   std::int64_t max_context = 0;
+  std::optional<DType> checkpoint_cache_codes = {};
 
   EmbeddingPlan embedding = {};
   std::vector<BlockPlan> blocks = {};
@@ -51,10 +51,6 @@ struct DecoderPlan {
   std::string device_reason = {};
   std::vector<std::string> warnings = {};
   std::vector<std::string> unused_tensors = {};
-
-  [[nodiscard]] CacheLayout cache_layout() const {
-    return {.device = device, .dtype = dtype, .layers = config.layers, .heads = config.heads};
-  }
 };
 
 /// For `device`, whatever the options say; it need not be present.

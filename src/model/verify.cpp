@@ -30,6 +30,9 @@ constexpr double kMargin = 4;
 /// Rows of logits are long, so the head is checked on no more tokens than these.
 constexpr std::int64_t kHeadTokens = 32;
 
+/// As coarse as the sums of FP8 tensor cores, and enough to tip some codes of every token.
+constexpr double kQuantizedNoise = 0x1p-10;
+
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
 /// The largest relative error of one rounding.
@@ -46,11 +49,9 @@ double noise_level(const Scheme& scheme, Math math) {
     // The shortcuts round weights to e4m3, or unquantized activations to int8.
     return 0x1p-5;
   }
-  // As coarse as the sums of FP8 tensor cores, and enough to tip some codes of every token.
-  constexpr double kQuantized = 0x1p-10;
   // That of an fp32 sum of 2^14 terms.
   constexpr double kUnquantized = 0x1p-17;
-  return scheme.activations ? kQuantized : kUnquantized;
+  return scheme.activations ? kQuantizedNoise : kUnquantized;
 }
 
 double noise_level(DType dtype, std::initializer_list<const ProjectionPlan*> projections) {
@@ -122,17 +123,16 @@ double median_of(std::vector<double> values) {
   return *middle;
 }
 
+struct CachedAttention {
+  const DecoderAttention& layer;
+  const CacheLayer& cache;
+};
+
 /// Runs single layers of a model on one device.
 class LayerRunner {
  public:
   LayerRunner(const Model& model, Device device, int threads, std::span<const std::int32_t> tokens)
-      : model_(model.description()),
-        layout_(model.impl().cache_layout),
-        context_(device, {.threads = threads}),
-        tokens_(tokens) {
-    layout_.device = device;
-    layout_.layers = 1;
-  }
+      : model_(model.description()), context_(device, {.threads = threads}), tokens_(tokens) {}
 
   [[nodiscard]] Outcome embed(const EmbeddingTables& embedding) {
     const Tensor output = Tensor::allocate(DType::f32, {std::ssize(tokens_), model_.hidden_size});
@@ -143,8 +143,9 @@ class LayerRunner {
     return {.output = output, .dtype = model_.dtype};
   }
 
-  [[nodiscard]] Outcome run(const DecoderAttention& attention, const Tensor& input) {
-    return add_to(input, [&](const Pass& pass) { pass.run(attention, 0); });
+  [[nodiscard]] Outcome run(const CachedAttention& attention, const Tensor& input) {
+    return add_to(
+        input, [&](const Pass& pass) { pass.run(attention.layer, 0); }, attention.cache);
   }
 
   [[nodiscard]] Outcome run(const Mlp& mlp, const Tensor& input) {
@@ -169,27 +170,30 @@ class LayerRunner {
     return matrix.slice(0, first, first + pass.tokens());
   }
 
-  Outcome add_to(const Tensor& input, const std::function<void(const Pass&)>& layer) {
+  Outcome add_to(const Tensor& input, const std::function<void(const Pass&)>& layer,
+                 const CacheLayer& cached = {}) {
     const Tensor output = Tensor::allocate(DType::f32, input.shape());
-    in_steps(rows_of(input), [&](const Pass& pass, std::int64_t first) {
+    const auto visit = [&](const Pass& pass, std::int64_t first) {
       pass.write_hidden(rows_for(pass, input, first));
       layer(pass);
       pass.read_hidden(rows_for(pass, output, first));
-    });
+    };
+    in_steps(rows_of(input), visit, cached);
     return {.output = output, .dtype = model_.dtype, .residual = input};
   }
 
   /// A prompt, then four tokens and then one, as each gets other kernels. No device splits a step,
   /// which would change a scale that all its tokens share.
-  void in_steps(std::int64_t count, const std::function<void(const Pass&, std::int64_t)>& visit) {
-    KvCache::Impl cache(layout_, {.tokens = count});
+  void in_steps(std::int64_t count, const std::function<void(const Pass&, std::int64_t)>& visit,
+                const CacheLayer& cached = {}) {
+    KvCache cache(context_.device(), model_.dtype, {cached}, {.tokens = count});
     for (const std::int64_t end : {count - 5, count - 1, count}) {
       while (cache.length(0) < end) {
         const std::int64_t first = cache.length(0);
         const std::int64_t size = std::min(end - first, chunk_tokens(Device::reference()));
         const Batch batch = {
             .sequences = {{.tokens = tokens_.subspan(first, size), .planned_length = count}}};
-        Pass::for_each(model_, context_, batch, cache,
+        Pass::for_each(model_, context_, batch, cache.impl(),
                        [&](const Pass& pass) { visit(pass, first); });
       }
     }
@@ -197,7 +201,6 @@ class LayerRunner {
   }
 
   const ModelDescription& model_;
-  CacheLayout layout_;
   Context context_;
   std::span<const std::int32_t> tokens_;
 };
@@ -279,10 +282,13 @@ std::vector<LayerCheck> verify_layers(const Model& model, const DecoderPlan& pla
   for (std::int64_t index = 0; index < blocks && verifier.can_go_on(); ++index) {
     const BlockPlan& block = plan.blocks[index];
     const DecoderBlock reference = build_block(block, source, device);
-    hidden = verifier.check<DecoderAttention>(concat("block ", index, " attention"),
-                                              {tested.blocks[index].attention, reference.attention},
-                                              hidden,
-                                              noise_level(plan.dtype, {&block.qkv, &block.output}));
+    const CachedAttention tested_attention = {tested.blocks[index].attention, block.cache};
+    const CachedAttention reference_attention = {reference.attention, block.cache};
+    const double noise = std::max(noise_level(plan.dtype, {&block.qkv, &block.output}),
+                                  block.cache.codes ? kQuantizedNoise : 0);
+    hidden =
+        verifier.check<CachedAttention>(concat("block ", index, " attention"),
+                                        {tested_attention, reference_attention}, hidden, noise);
     hidden = verifier.check<Mlp>(concat("block ", index, " mlp"),
                                  {tested.blocks[index].mlp, reference.mlp}, hidden,
                                  noise_level(plan.dtype, {&block.up, &block.down}));
@@ -308,7 +314,8 @@ std::vector<LayerCheck> verify_model(const Model& model, const std::filesystem::
   const Checkpoint source(folder);
   // Planned for the model's own device, so that both have the same types of weights.
   const DecoderPlan plan = plan_for_device(config, source, options, model.device());
-  require(plan.cache_layout() == model.impl().cache_layout &&
+  require(std::ranges::equal(plan.blocks, description.cache_layers, {}, &BlockPlan::cache) &&
+              plan.dtype == description.dtype && config.heads.query == description.query_heads &&
               config.hidden_size == description.hidden_size &&
               config.vocabulary == description.vocabulary &&
               plan.max_context == description.max_context,

@@ -36,7 +36,7 @@ TinyCheckpoint dynamic_rope() {
 }
 
 std::int64_t used_pages(const KvCache& cache) {
-  return cache.impl().pages() - cache.impl().free_pages();
+  return cache.pages() - cache.impl().ledger().pools().front().free_pages();
 }
 
 class Searches : public DeviceTest {
@@ -138,6 +138,14 @@ TEST_P(Searches, BeamsHaveRoomToCrossLongRope) {
   expect_as_alone(load(long_rope()), {.max_tokens = 10, .beams = 3});
 }
 
+TEST_P(Searches, KeepEnoughBehindAWindow) {
+  const Model model = load(TinyCheckpoint::windowed());
+  const Model near = load(TinyCheckpoint::windowed(), {.scheme = Scheme::named("w4a16")});
+  // Wrong guesses are cut off across the end of a page, in both models.
+  expect_as_alone(model, {.max_tokens = 30, .draft = near, .draft_tokens = 12});
+  expect_as_alone(model, {.max_tokens = 30, .beams = 3});
+}
+
 TEST_P(Searches, AContinuationThatEndsFreesItsPages) {
   Context context(GetParam());
   Job job = {.model = load(),
@@ -160,7 +168,7 @@ TEST_P(Searches, BeamsStoreThePromptOnce) {
              .continuations = {continuation(4 * 64 + 10, 4 * 64 + 20)}};
   Preparation preparation(context.impl().hardware());
   const std::unique_ptr<Search> search = make_beam_search(job, preparation);
-  EXPECT_LT(search->cache().impl().pages(), 2 * 4 + 4);
+  EXPECT_LT(search->cache().pages(), 2 * 4 + 4);
   while (job.continuations.front().is_open()) {
     EXPECT_LE(used_pages(search->cache()), 4 + 4);
     search->advance();

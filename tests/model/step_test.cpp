@@ -107,20 +107,10 @@ TEST_P(Step, QuantizedLogitsStayNearTheFloatOnes) {
   }
 }
 
-TinyCheckpoint with_window() {
-  TinyCheckpoint checkpoint = TinyCheckpoint::llama();
-  checkpoint.config["model_type"] = "\"qwen2\"";
-  checkpoint.config["mlp_bias"] = "false";
-  checkpoint.config["use_sliding_window"] = "true";
-  checkpoint.config["max_window_layers"] = "1";
-  checkpoint.config["sliding_window"] = "21";
-  return checkpoint;
-}
-
 TEST_P(Step, CachedTokensEqualOnePass) {
   const Tokens tokens = random_tokens(140);
-  for (const Model& model :
-       {load(TinyCheckpoint::llama()), load(TinyCheckpoint::gpt2()), load(with_window())}) {
+  for (const Model& model : {load(TinyCheckpoint::llama()), load(TinyCheckpoint::gpt2()),
+                             load(TinyCheckpoint::windowed())}) {
     const Tensor expected = logits_of(model, tokens);
     Context context(GetParam());
     KvCache cache = model.make_cache({.tokens = 140});
@@ -244,8 +234,72 @@ TEST_P(Step, NeighboursAndPageOrderDoNotMatter) {
 
 /// Makes every slot NaN.
 void poison(Context& context, const KvCache& cache) {
-  const std::span memory(cache.impl().layer(0).keys, cache.bytes());
+  const std::span memory(cache.impl().pages(0).keys, cache.bytes());
   context.impl().runtime().fill(memory, std::byte{0xFF}, context.impl().stream());
+}
+
+TEST_P(Step, AWindowedLayerReusesItsPages) {
+  const Model model = load(TinyCheckpoint::windowed());
+  const Tokens tokens = random_tokens(400);
+  Context context(GetParam());
+  KvCache whole = model.make_cache({.tokens = 400, .contiguous = true});
+  const Tensor expected =
+      step(model, context, {.sequences = {{.tokens = tokens}}, .logits = LogitRows::all}, whole);
+
+  KvCache cache = model.make_cache(
+      {.tokens = 400, .sequences = 2, .page_tokens = 16, .batch_tokens = 30, .rewind_tokens = 0});
+  EXPECT_EQ(cache.pages(0), 26);
+  EXPECT_EQ(cache.pages(1), 8);
+  poison(context, cache);
+  for (const std::int64_t count : {100, 1, 1, 250, 1, 47}) {
+    const std::int64_t done = cache.length(0);
+    const Batch::Sequence sequence = {0, std::span(tokens).subspan(done, count)};
+    if (done > 16) {
+      // Its first chunks would fit.
+      EXPECT_REFUSED(step(model, context, {.sequences = {sequence, {1, tokens}}}, cache), "full");
+    }
+    EXPECT_LT(relative_error(step(model, context, {.sequences = {sequence}}, cache),
+                             row_of(expected, done + count - 1)),
+              kReordering);
+  }
+}
+
+TEST_P(Step, AStepThatRunsOutOfMemoryIsUndone) {
+  const Model model = load();
+  const Tokens tokens = random_tokens(100);
+  const Batch rest = {.sequences = {{0, std::span(tokens).subspan(30)}}};
+  Context context(GetParam());
+  KvCache cache = model.make_cache({.tokens = 100});
+  step(model, context, {.sequences = {{0, std::span(tokens).first(30)}}}, cache);
+
+  // Enough for the context, the logits and the hidden states, but not for the first layer.
+  int allowed = 3;
+  Context starved(GetParam(), {.allocator = [&](std::size_t bytes) {
+                    return allowed-- > 0 ? context.impl().allocate(static_cast<std::int64_t>(bytes))
+                                         : nullptr;
+                  }});
+  EXPECT_THROW(step(model, starved, rest, cache), DeviceError);
+  starved.synchronize();
+  EXPECT_EQ(cache.length(0), 30);
+  EXPECT_LT(relative_error(step(model, context, rest, cache), row_of(logits_of(model, tokens), 99)),
+            kReordering);
+}
+
+TEST_P(Step, MemoryGrowsNoFasterThanTheContext) {
+  const auto bytes_for = [](const std::string& full_layers, std::int64_t tokens) {
+    TinyCheckpoint checkpoint = TinyCheckpoint::windowed();
+    checkpoint.config["max_position_embeddings"] = "80000";
+    checkpoint.config["max_window_layers"] = full_layers;
+    const Model model = load(checkpoint);
+    CountingContext counting(GetParam());
+    const KvCache cache = model.make_cache({.tokens = tokens, .batch_tokens = 32});
+    model.prepare(counting.context, cache, {.tokens = tokens});
+    return cache.bytes() + counting.bytes;
+  };
+  const std::int64_t cache_a_token = load().description().cache_bytes_per_token;
+  // The page tables have 4 bytes for 64 tokens.
+  EXPECT_LT(bytes_for("2", 80'000) - bytes_for("2", 8'000), 72'000 * (cache_a_token + 1));
+  EXPECT_LT(bytes_for("0", 80'000) - bytes_for("0", 8'000), 72'000);
 }
 
 TEST_P(Step, AnyScheduleOnATightCacheEqualsEachTextAlone) {
@@ -297,7 +351,7 @@ TEST_P(Step, AnyScheduleOnATightCacheEqualsEachTextAlone) {
   for (std::int64_t index = 0; index < kSequences; ++index) {
     cache.release(index);
   }
-  EXPECT_EQ(cache.impl().free_pages(), cache.impl().pages());
+  EXPECT_EQ(cache.impl().ledger().pools().front().free_pages(), cache.pages());
 }
 
 TEST_P(Step, ARefusedStepLeavesTheCacheAsItWas) {

@@ -24,20 +24,48 @@ TinyCheckpoint with_attention_tensors(const NamedTensors& tensors) {
   return checkpoint;
 }
 
+/// Without a warning about unused tensors.
+std::vector<CacheLayer> cache_layers(const TinyCheckpoint& checkpoint, std::optional<DType> codes) {
+  const Model model = checkpoint.load({.device = Device::cpu(), .cache_codes = codes});
+  EXPECT_THAT(model.description().warnings, IsEmpty());
+  return model.description().cache_layers;
+}
+
 TEST(CacheScales, AreKeptUnderEveryProducersNames) {
   const Tensor one = tensor_of(DType::f32, {}, {0.5});
   const Tensor per_head = tensor_of(DType::bf16, {2, 1, 1}, {2, 3});
   for (const auto& [keys, values] :
        {std::pair(".k_scale", ".v_scale"), std::pair(".k_proj.k_scale", ".v_proj.v_scale"),
         std::pair(".k_proj.output_scale", ".v_proj.output_scale")}) {
-    const Model model = with_attention_tensors({{keys, one}, {values, per_head}}).load();
-    EXPECT_THAT(model.description().warnings, IsEmpty());
-    EXPECT_THAT(model.impl().blocks[0].cache_scales.keys, IsEmpty());
-    EXPECT_THAT(model.impl().blocks[1].cache_scales.keys, ElementsAre(0.5));
-    EXPECT_THAT(model.impl().blocks[1].cache_scales.values, ElementsAre(2, 3));
+    const std::vector layers =
+        cache_layers(with_attention_tensors({{keys, one}, {values, per_head}}), DType::e4m3);
+    EXPECT_THAT(layers[0].key_scales, IsEmpty());
+    EXPECT_THAT(layers[1].key_scales, ElementsAre(0.5));
+    EXPECT_THAT(layers[1].value_scales, ElementsAre(2, 3));
   }
-  const Model model = with_attention_tensors({{".kv_scale", one}}).load();
-  EXPECT_THAT(model.impl().blocks[1].cache_scales.values, ElementsAre(0.5));
+  const std::vector layers =
+      cache_layers(with_attention_tensors({{".kv_scale", one}}), DType::e4m3);
+  EXPECT_THAT(layers[1].value_scales, ElementsAre(0.5));
+}
+
+TEST(CacheScales, ServeOnlyTheCodesThatTheyWereCalibratedFor) {
+  TinyCheckpoint checkpoint =
+      with_attention_tensors({{".kv_scale", tensor_of(DType::f32, {}, {2})}});
+  const std::vector<std::pair<std::string, std::optional<DType>>> declarations = {
+      {R"("FP8")", DType::e4m3},
+      {R"("INT8")", DType::i8},
+      {R"("NVFP4")", std::nullopt},
+      {R"({"type": "int", "num_bits": 8, "symmetric": false})", std::nullopt}};
+  for (const auto& [declared, calibrated] : declarations) {
+    checkpoint.config["quantization_config"] =
+        concat(R"({"quant_method": "modelopt", "kv_cache_quant_algo": )", declared, '}');
+    EXPECT_EQ(cache_layers(checkpoint, std::nullopt)[1].codes, std::nullopt);
+    for (const DType codes : {DType::i8, DType::e4m3}) {
+      const CacheLayer layer = cache_layers(checkpoint, codes)[1];
+      EXPECT_EQ(layer.codes, codes);
+      EXPECT_EQ(layer.key_scales.size(), codes == calibrated ? 1U : 0U) << declared;
+    }
+  }
 }
 
 TEST(CacheScales, MustBePositiveAndComeInPairs) {

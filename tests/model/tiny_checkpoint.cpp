@@ -94,6 +94,16 @@ TinyCheckpoint TinyCheckpoint::llama() {
   };
 }
 
+TinyCheckpoint TinyCheckpoint::windowed() {
+  TinyCheckpoint checkpoint = llama();
+  checkpoint.config["model_type"] = "\"qwen2\"";
+  checkpoint.config["mlp_bias"] = "false";
+  checkpoint.config["use_sliding_window"] = "true";
+  checkpoint.config["max_window_layers"] = "1";
+  checkpoint.config["sliding_window"] = "21";
+  return checkpoint;
+}
+
 TinyCheckpoint TinyCheckpoint::gpt2() {
   TensorMaker maker(DType::f32, /*transposed=*/true);
   const auto layer_norm = [&maker](const std::string& module) {
@@ -153,9 +163,10 @@ Model TinyCheckpoint::load(const LoadOptions& options) const {
 }
 
 CountingContext::CountingContext(Device device)
-    : context(device, {.allocator = [this, device](std::size_t bytes) {
+    : context(device, {.allocator = [this, device](std::size_t size) {
                 ++allocations;
-                return runtime_of(device).allocate(static_cast<std::int64_t>(bytes));
+                bytes += static_cast<std::int64_t>(size);
+                return runtime_of(device).allocate(static_cast<std::int64_t>(size));
               }}) {}
 
 Tokens random_tokens(std::int64_t count, std::uint64_t seed) {

@@ -19,6 +19,8 @@ class TinyCheckpoint {
 
   /// In bf16, with grouped heads that do not add up to the hidden size, biases and its own head.
   [[nodiscard]] static TinyCheckpoint llama();
+  /// The same, but the second block has a window of 21.
+  [[nodiscard]] static TinyCheckpoint windowed();
   /// In fp32, with tied embeddings.
   [[nodiscard]] static TinyCheckpoint gpt2();
 
@@ -32,11 +34,12 @@ class TinyCheckpoint {
   NamedTensors tensors;
 };
 
-/// A context that counts how often it takes device memory.
+/// A context that counts the device memory that it takes.
 struct CountingContext {
   explicit CountingContext(Device device);
 
   int allocations = 0;
+  std::int64_t bytes = 0;
   Context context;
 };
 

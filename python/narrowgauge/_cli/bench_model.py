@@ -63,6 +63,7 @@ def _bench_model(arguments: argparse.Namespace) -> None:
         "random_weights": folder is None,
         **output.device_fields(description.device, context.hardware),
         "dtype": description.dtype,
+        **output.cache_fields(description),
         "scheme": description.projections[0].scheme.name,
         "head_scheme": description.projections[-1].scheme.name,
         "schemes": {
@@ -101,7 +102,9 @@ def _peer(
 def _lines(report: Report) -> Iterator[str]:
     weights = " with random weights" if report["random_weights"] else ""
     yield f"{report['model']}{weights}, on {output.device_label(report)}"
-    yield "Scheme {scheme}, head {head_scheme}, {dtype} activations.".format(**report)
+    yield "Scheme {scheme}, head {head_scheme}, {dtype} activations, {kv_cache} cache.".format(
+        **report
+    )
     yield "{prompt_tokens} tokens in, {generated_tokens} out; median of {repeats}.".format(**report)
     yield ""
 

@@ -26,7 +26,6 @@ _FACTS = (
     "dtype",
     "weight_bytes",
     "weight_bytes_per_token",
-    "cache_bytes_per_token",
     "device_reason",
     "warnings",
     "unused_tensors",
@@ -64,6 +63,7 @@ def _inspect(arguments: argparse.Namespace) -> None:
     report |= {
         **{fact: getattr(model, fact) for fact in _FACTS},
         **output.device_fields(model.device, hardware),
+        **output.cache_fields(model),
         "projections": [_describe(projection, hardware) for projection in model.projections],
     }
     output.print_report(report, arguments, _lines)
@@ -133,7 +133,7 @@ def _quantization_rows(quantization: Report | None) -> Iterator[tuple[str, str]]
     if quantization["skipped"]:
         yield "unquantized", _some(quantization["skipped"])
     if quantization["kv_cache"]:
-        yield "KV scales", f"for {quantization['kv_cache']}; the cache itself stays unquantized"
+        yield "declared cache", quantization["kv_cache"]
 
 
 def _with_block(declared: Report) -> str:
@@ -166,7 +166,7 @@ def _lines(report: Report) -> Iterator[str]:
         "device": "{label}; {device_reason}" if report["device_reason"] else "{label}",
         "activations": "{dtype}",
         "weights": output.size(report["weight_bytes"]),
-        "cache": f"{output.size(report['cache_bytes_per_token'])} a token",
+        "cache": output.cache_label(report),
     }
     label = output.device_label(report)
     rows = [(name, text.format(**report, label=label)) for name, text in facts.items()]

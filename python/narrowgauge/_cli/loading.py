@@ -54,6 +54,12 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     flag("--scheme", help=f"quantize while loading: {', '.join(_core.Scheme.names())}")
     flag("--head-scheme", metavar="SCHEME", help="the same for the output head")
     add_compute_flags(parser)
+    flag(
+        "--kv-cache",
+        choices=_options.KV_CACHES,
+        default="float",
+        help="the type of cached keys and values (default: float, that of the activations)",
+    )
     flag("--max-context", type=positive_integer, metavar="N", help="lower the model's own limit")
     add_revision_flag(parser)
 
@@ -95,6 +101,7 @@ def load_with_progress(
     reason = f"; {description.device_reason}" if description.device_reason else ""
     device = output.device_label(output.device_fields(description.device, hardware))
     output.note(f"device: {device}{reason}")
+    output.note(f"cache: {output.cache_label(output.cache_fields(description))}")
     schemes = dict.fromkeys(each.scheme.name for each in description.projections[:-1])
     output.note(
         f"model: {description.architecture}, scheme {' and '.join(schemes)}, "

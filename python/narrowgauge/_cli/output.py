@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from narrowgauge import _core
+from narrowgauge._kv_cache import CODES, codes_name
 from narrowgauge._scheme import Scheme
 
 Report = dict[str, Any]
@@ -69,6 +70,34 @@ def device_label(report: Report) -> str:
         return f"{device} ({hardware['name']})"
     threads = "1 thread" if hardware["threads"] == 1 else f"{hardware['threads']} threads"
     return f"{device} ({hardware['instruction_set']}, {threads})"
+
+
+def cache_fields(model: _core.ModelDescription) -> Report:
+    layers = model.cache_layers
+    return {
+        "kv_cache": codes_name(layers[0].codes) or model.dtype,
+        "cache_bytes_per_token": model.cache_bytes_per_token,
+        "cache_windows": [layer.window for layer in layers],
+        "calibrated_cache_layers": sum(bool(layer.key_scales) for layer in layers),
+        "checkpoint_cache_scales": codes_name(model.checkpoint_cache_codes),
+    }
+
+
+def cache_label(report: Report) -> str:
+    """Of a report that has the `cache_fields`."""
+    kind, stored = report["kv_cache"], report["checkpoint_cache_scales"]
+    layers, calibrated = len(report["cache_windows"]), report["calibrated_cache_layers"]
+    clauses = [f"{kind}, {size(report['cache_bytes_per_token'])} a token"]
+    if calibrated:
+        where = "" if calibrated == layers else f" in {calibrated} of {layers} layers"
+        clauses.append(f"the checkpoint's scales{where}")
+    elif kind in CODES:
+        clauses.append("scales for each token and head")
+    if stored not in (None, kind):
+        clauses.append(f"the checkpoint's scales are for --kv-cache {stored}")
+    if windows := [window for window in report["cache_windows"] if window]:
+        clauses.append(f"{len(windows)} of {layers} layers keep only a window of {max(windows)}")
+    return "; ".join(clauses)
 
 
 def scheme_fields(scheme: _core.Scheme) -> Report:

@@ -81,7 +81,8 @@ std::string read_kv_cache(const Json& scheme) {
   if (!scheme.present() || scheme.is_text()) {
     return lower_case(scheme.text(""));
   }
-  return concat(scheme["type"].text("int") == "int" ? "int" : "fp",
+  return concat(scheme["symmetric"].boolean(true) ? "" : "asymmetric ",
+                scheme["type"].text("int") == "int" ? "int" : "fp",
                 scheme["num_bits"].integer({1, 32}, 8));
 }
 

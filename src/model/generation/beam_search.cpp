@@ -54,7 +54,7 @@ class BeamSearch final : public Search {
     if (job_.model.impl().rope_switch_between(prompt, continuation.max_length)) {
       return 0;
     }
-    return prompt - prompt % CacheLayout::kPageTokens;
+    return prompt - prompt % CacheOptions{}.page_tokens;
   }
 
   [[nodiscard]] CachedModel::Workload workload() const {
@@ -64,7 +64,7 @@ class BeamSearch final : public Search {
       tokens += shared + job_.options.beams * (continuation.max_length - shared);
     }
     return {
-        .cache = {.tokens = tokens, .sequences = sequences()},
+        .cache = {.tokens = tokens, .sequences = sequences(), .rewind_tokens = 0},
         .prompts = readings(),
         .steps = {.tokens = sequences()},
     };

@@ -24,7 +24,7 @@ CachedModel::CachedModel(Model model, Context& context, const Workload& workload
 }
 
 std::span<const std::int32_t> CachedModel::unread(const Reading& reading) const {
-  const std::int64_t rotated_for = cache_.impl().rope_length(reading.sequence);
+  const std::int64_t rotated_for = cache_.impl().ledger().rope_length(reading.sequence);
   if (model_.impl().rope_switch_between(rotated_for, std::ssize(reading.text))) {
     return reading.text;
   }

@@ -46,9 +46,12 @@ class ChainSearch final : public Search {
   [[nodiscard]] const KvCache& cache() override { return model_.cache(); }
 
  private:
+  [[nodiscard]] std::int64_t max_guesses() const {
+    return job_.options.draft ? job_.options.draft_tokens : 0;
+  }
+
   [[nodiscard]] std::int64_t max_rows() const {
-    const std::int64_t guesses = job_.options.draft ? job_.options.draft_tokens : 0;
-    return std::ssize(job_.continuations) * (1 + guesses);
+    return std::ssize(job_.continuations) * (1 + max_guesses());
   }
 
   [[nodiscard]] std::vector<Reading> open_texts() const {
@@ -67,7 +70,9 @@ class ChainSearch final : public Search {
       tokens += continuation.max_length;
     }
     return {
-        .cache = {.tokens = tokens, .sequences = std::ssize(job_.continuations)},
+        .cache = {.tokens = tokens,
+                  .sequences = std::ssize(job_.continuations),
+                  .rewind_tokens = max_guesses()},
         .prompts = open_texts(),
         .steps = {.tokens = max_rows(), .logits = LogitRows::all},
     };

@@ -44,7 +44,7 @@ void check_generation(const ModelDescription& model,
                       std::span<const std::vector<std::int32_t>> prompts,
                       const GenerationOptions& options) {
   check_generation_options(options);
-  const std::int64_t max_prompts = KvCache::Impl::kMaxSequences / options.beams;
+  const std::int64_t max_prompts = CacheLedger::kMaxSequences / options.beams;
   require(!prompts.empty() && std::ssize(prompts) <= max_prompts,
           "generate: a batch must have from 1 to ", max_prompts, " prompts, but has ",
           prompts.size());

@@ -29,7 +29,9 @@ CachedModel::Workload workload_of(const Job& job, const ModelDescription& draft)
     tokens += std::min(continuation.max_length, draft.max_context);
   }
   return {
-      .cache = {.tokens = tokens, .sequences = sequences},
+      .cache = {.tokens = tokens,
+                .sequences = sequences,
+                .rewind_tokens = job.options.draft_tokens},
       .prompts = readable_prompts(job, draft),
       // If all guesses were right, the last of them is unread as well as the model's own token.
       .steps = {.tokens = 2 * sequences},

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "narrowgauge/kv_cache.h"
+#include "ops/mask.h"
+
+namespace narrowgauge {
+
+/// Who holds which pages, in the layers of a cache that have one window or none. A page has the
+/// same number in all of those, so one page table serves them.
+class PagePool {
+ public:
+  /// The tokens `[first, end)` of a sequence, which are to be written.
+  struct Write {
+    std::int64_t sequence = 0;
+    std::int64_t first = 0;
+    std::int64_t end = 0;
+  };
+
+  /// A sequence's own page that stands in for a shared one, and has yet to get its contents.
+  struct Copy {
+    std::int32_t source = 0;
+    std::int32_t destination = 0;
+  };
+
+  /// Only the mask's window and sink tokens count. A contiguous cache's options give its page size.
+  PagePool(const Mask& mask, const CacheOptions& options);
+
+  /// The pages of a pool without a window.
+  [[nodiscard]] static std::int64_t full_size(const CacheOptions& options);
+
+  [[nodiscard]] const Mask& mask() const { return mask_; }
+  [[nodiscard]] std::int64_t pages() const { return std::ssize(holders_); }
+  [[nodiscard]] std::int64_t free_pages() const { return free_count_; }
+
+  /// The token must not lie in a freed page.
+  [[nodiscard]] std::int32_t page_of(std::int64_t sequence, std::int64_t token) const;
+
+  /// Leaves the entries of freed pages alone.
+  void write_table(std::int64_t sequence, std::int32_t* table) const;
+
+  /// The free pages that it takes to claim all of these, which are for distinct sequences.
+  [[nodiscard]] std::int64_t needed_for(std::span<const Write> writes) const;
+
+  /// Gives the sequence pages of its own for a write, and adds the copies that they need.
+  void claim(const Write& write, std::vector<Copy>& copies);
+
+  /// Frees the pages that no token from this index on sees.
+  void free_behind(std::int64_t sequence, std::int64_t index);
+
+  /// Whether the sequence still has all that the token at this index sees.
+  [[nodiscard]] bool can_resume_at(std::int64_t sequence, std::int64_t index) const;
+
+  /// To a length at which it can resume.
+  void shrink(std::int64_t sequence, std::int64_t length);
+
+  void fork(std::int64_t source, std::int64_t destination);
+  void reorder(std::span<const std::int64_t> parents);
+
+ private:
+  struct Holding {
+    /// Those of the sink tokens, and those after the freed ones.
+    std::vector<std::int32_t> pages;
+    std::int64_t freed = 0;
+  };
+
+  [[nodiscard]] std::int64_t pages_for(std::int64_t tokens) const;
+
+  /// Where an entry of the page table is among a holding's pages.
+  [[nodiscard]] std::int64_t place_of(const Holding& holding, std::int64_t entry) const;
+
+  [[nodiscard]] std::int32_t take();
+  void hold(std::span<const std::int32_t> pages);
+  void give_back(std::span<const std::int32_t> pages);
+
+  Mask mask_;
+  std::int64_t page_tokens_;
+  std::int64_t sink_pages_;
+  std::vector<Holding> holdings_;
+  /// For each page, how many sequences hold it.
+  std::vector<std::int32_t> holders_;
+  /// A stack of `free_count_` pages, with room for all.
+  std::vector<std::int32_t> free_;
+  std::int64_t free_count_;
+};
+
+}  // namespace narrowgauge
