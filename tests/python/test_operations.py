@@ -97,6 +97,13 @@ def test_blocks_and_static_scales_along_another_axis(put):
     np.testing.assert_array_equal(restored(ops.quantize(put(x), to)), expected)
 
 
+@pytest.mark.parametrize("scheme", ACTIVATIONS)
+def test_a_clamp_applies_to_every_format(put, scheme):
+    x = normal(4, K)
+    found = ops.quantize(put(x), Quantizer(activations_of(scheme), clamp=(-1, 0.5)))
+    assert relative_error(restored(found), ACTIVATIONS[scheme](x.clip(-1, 0.5))) < 1e-6
+
+
 def test_clamp_and_row_sums(put):
     x = normal(4, K)
     found = ops.quantize(put(x), Quantizer(INT8, clamp=(-1, 0.5), sums="float32"))
