@@ -1,6 +1,7 @@
 #pragma once
 
 #include "consumers.cuh"
+#include "stage_shape.h"
 #include "weight_format.cuh"
 
 // How the tiled matmul divides its work and its shared memory.
@@ -19,23 +20,30 @@ struct Job {
 };
 
 /// The ring. Each stage holds one block along K: the tile's activations as boxes of swizzled lines,
-/// its weights, and perhaps a scale for each token. With `kTokenRows` the panels' lines must follow
-/// one another, so only the first 16 bytes of each group's scales come along, and lie apart.
+/// its weights, and perhaps a scale for each token.
 template <class Config>
 struct Stages {
   using Format = WeightFormat<Config>;
 
-  static constexpr int kBoxes = Format::kSteps * 32 / kLineBytes;
+  static constexpr StageShape shape() {
+    return {.weights = Format::tile(),
+            .operand_bytes = sizeof(typename Format::Operand),
+            .tokens = Config::kTokens,
+            .groups = Config::kGroups,
+            .panels = Config::kPanels,
+            .token_rows = Config::kTokenRows != 0,
+            .token_scales = Format::kTokenGroups};
+  }
+
+  static constexpr int kActivationBytes = shape().activation_bytes();
   static constexpr int kBoxBytes = Config::kTokens * kLineBytes;
-  static constexpr int kActivationBytes = kBoxes * kBoxBytes;
-  static constexpr int kPanelBytes =
-      Config::kTokenRows ? kPanelStrips * Format::kCodeBytes : Format::tile().shared_bytes();
-  static constexpr int kWeightBytes = Consumers<Config>::kTilePanels * kPanelBytes;
-  static constexpr int kTokenScaleBytes =
-      Format::kTokenGroups ? Config::kTokens * sizeof(float) : 0;
-  static constexpr int kBlockScaleBytes = Config::kTokenRows ? Config::kGroups * sizeof(Words) : 0;
-  static constexpr int kScaleBytes = kTokenScaleBytes + kBlockScaleBytes;
-  static constexpr int kBytes = Config::kStages * (kActivationBytes + kWeightBytes + kScaleBytes);
+  static constexpr int kBoxes = kActivationBytes / kBoxBytes;
+  static constexpr int kPanelBytes = shape().panel_bytes();
+  static constexpr int kWeightBytes = shape().weight_bytes();
+  static constexpr int kTokenScaleBytes = shape().token_scale_bytes();
+  static constexpr int kBlockScaleBytes = shape().block_scale_bytes();
+  static constexpr int kScaleBytes = shape().scale_bytes();
+  static constexpr int kBytes = Config::kStages * shape().bytes();
 
   /// Of a row's `piece`-th 16 bytes.
   static __device__ int activation_offset(u32 row, u32 piece) {

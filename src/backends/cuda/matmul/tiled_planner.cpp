@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "backends/cuda/kernels/stage_shape.h"
 #include "backends/cuda/matmul/tiled.h"
 
 // Which tile a problem gets. The constants, in clock cycles, are fitted to `tune_matmul` on an
@@ -166,11 +167,16 @@ class Planner {
 
   [[nodiscard]] std::int64_t stage_bytes(const TileShape& tile) const {
     constexpr int kBarrierBytes = 16;
-    const int scale_bytes = problem_.token_group_columns() == 0 ? 0 : 4;
-    const device::WeightTile& weights = geometry_.tile;
-    const std::int64_t group_bytes = tile.token_rows ? tile.panels * weights.side_offset(0) + 16
-                                                     : tile.panels * weights.shared_bytes();
-    return tile.tokens * (row_bytes() + scale_bytes) + tile.groups * group_bytes + kBarrierBytes;
+    const device::StageShape stage = {
+        .weights = geometry_.tile,
+        .operand_bytes = bit_width(problem_.operand()) / 8,
+        .tokens = tile.tokens,
+        .groups = tile.groups,
+        .panels = tile.panels,
+        .token_rows = tile.token_rows,
+        .token_scales = problem_.token_group_columns() != 0,
+    };
+    return stage.bytes() + kBarrierBytes;
   }
 
   /// One block along K is bound by what the groups issue together, by the latency of one group's
