@@ -158,5 +158,6 @@ NARROWGAUGE_DISPATCH(Embedding);
 NARROWGAUGE_DISPATCH(Sampling);
 NARROWGAUGE_DISPATCH(BlockQuantize);
 NARROWGAUGE_DISPATCH(BlockDequantize);
+NARROWGAUGE_DISPATCH(GroupNorm);
 
 }  // namespace narrowgauge

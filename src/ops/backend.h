@@ -6,6 +6,7 @@
 #include "ops/blocks.h"
 #include "ops/cache_append.h"
 #include "ops/embedding.h"
+#include "ops/group_norm.h"
 #include "ops/kernel.h"
 #include "ops/matmul.h"
 #include "ops/prologue.h"
@@ -21,7 +22,7 @@ struct Backend {
   const WeightLayout& layout;
   std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>, KernelList<Attend>,
              KernelList<Embedding>, KernelList<Sampling>, KernelList<BlockQuantize>,
-             KernelList<BlockDequantize>>
+             KernelList<BlockDequantize>, KernelList<GroupNorm>>
       kernel_lists;
 
   template <class Op>

@@ -34,6 +34,7 @@ Preparation prepare_every_case(const Hardware& hardware) {
   add(attention_cases());
   add(embedding_cases());
   add(sampling_cases());
+  add(group_norm_cases());
   return preparation;
 }
 

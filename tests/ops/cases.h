@@ -143,6 +143,15 @@ struct EmbeddingCase {
   Spacing spacing = Spacing::dense;
 };
 
+struct GroupNormCase {
+  using Op = GroupNorm;
+
+  std::string name;
+  Op::Problem problem;
+  std::vector<std::int32_t> first_token;
+  Spacing spacing = Spacing::padded;
+};
+
 struct SamplingCase {
   using Op = Sampling;
   enum class Values : std::uint8_t {
@@ -165,6 +174,7 @@ struct SamplingCase {
 [[nodiscard]] const std::vector<AttentionCase>& attention_cases();
 [[nodiscard]] const std::vector<EmbeddingCase>& embedding_cases();
 [[nodiscard]] const std::vector<SamplingCase>& sampling_cases();
+[[nodiscard]] const std::vector<GroupNormCase>& group_norm_cases();
 
 /// The parts joined by underscores, with only such characters as a test's name may have.
 [[nodiscard]] std::string case_name(const std::vector<std::string>& parts);

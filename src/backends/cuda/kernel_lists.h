@@ -14,5 +14,6 @@ namespace narrowgauge::cuda {
 [[nodiscard]] KernelList<Sampling> sampling_kernels();
 [[nodiscard]] KernelList<BlockQuantize> block_quantize_kernels();
 [[nodiscard]] KernelList<BlockDequantize> block_dequantize_kernels();
+[[nodiscard]] KernelList<GroupNorm> group_norm_kernels();
 
 }  // namespace narrowgauge::cuda

@@ -58,7 +58,8 @@ const Backend& backend() {
       .layout = layout,
       .kernel_lists = {only_kernel<Prologue>(), only_kernel<Matmul>(), only_kernel<CacheAppend>(),
                        only_kernel<Attend>(), only_kernel<Embedding>(), only_kernel<Sampling>(),
-                       only_kernel<BlockQuantize>(), only_kernel<BlockDequantize>()}};
+                       only_kernel<BlockQuantize>(), only_kernel<BlockDequantize>(),
+                       only_kernel<GroupNorm>()}};
   return backend;
 }
 

@@ -20,6 +20,7 @@ void compute(const Sampling::Problem& problem, const Sampling::Operands& operand
 void compute(const BlockQuantize::Problem& problem, const BlockQuantize::Operands& operands,
              int threads);
 void compute(const BlockView& view, const BlockDequantize::Operands& operands, int threads);
+void compute(const GroupNorm::Problem& problem, const GroupNorm::Operands& operands, int threads);
 
 [[nodiscard]] double activate(Activation activation, double x);
 

@@ -44,9 +44,11 @@ const Routines& routines() {
   static const std::array samplings = {&sampling()};
   static const std::array quantizers = {&block_quantize()};
   static const std::array dequantizers = {&block_dequantize()};
-  static const Routines all = {.kernel_lists = {prologues, matmuls, cache_appends, attentions,
-                                                embeddings, samplings, quantizers, dequantizers},
-                               .read = read_memory};
+  static const std::array group_norms = {&group_norm()};
+  static const Routines all = {
+      .kernel_lists = {prologues, matmuls, cache_appends, attentions, embeddings, samplings,
+                       quantizers, dequantizers, group_norms},
+      .read = read_memory};
   return all;
 }
 

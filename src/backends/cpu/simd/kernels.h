@@ -17,6 +17,7 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 [[nodiscard]] const Kernel<Sampling>& sampling();
 [[nodiscard]] const Kernel<BlockQuantize>& block_quantize();
 [[nodiscard]] const Kernel<BlockDequantize>& block_dequantize();
+[[nodiscard]] const Kernel<GroupNorm>& group_norm();
 
 /// Fusing would gain nothing here: a single row takes its prologue without waking a thread, and
 /// beside a product with many the extra pass is lost.

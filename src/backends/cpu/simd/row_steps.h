@@ -100,19 +100,11 @@ class RowSteps {
     update_rounded([=](Floats x, std::int64_t column) { return x + load(residual + column); });
   }
 
-  [[nodiscard]] float mean() const {
-    return sum_over(values_, [&](Floats x) { return x; }) / static_cast<float>(values_.size());
-  }
-
-  [[nodiscard]] float mean_square_about(float centre) const {
-    const auto square = [=](Floats x) { return (x - splat(centre)) * (x - splat(centre)); };
-    return sum_over(values_, square) / static_cast<float>(values_.size());
-  }
-
   void normalise(const Norm& norm) {
-    const float centre = norm.kind == Norm::Kind::layer ? mean() : 0;
-    const float variance = norm.one_pass ? std::max(mean_square_about(0) - centre * centre, 0.0F)
-                                         : mean_square_about(centre);
+    const float centre = norm.kind == Norm::Kind::layer ? mean_of(values_) : 0;
+    const float variance = norm.one_pass
+                               ? std::max(mean_square_about(0, values_) - centre * centre, 0.0F)
+                               : mean_square_about(centre, values_);
     const float inverse_deviation = 1 / std::sqrt(variance + norm.epsilon);
 
     const auto parameters = [&](const void* data) {

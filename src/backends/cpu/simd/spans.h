@@ -61,6 +61,15 @@ HWY_INLINE float sum_over(std::span<const float> values, const Term term) {
   return sum_of(fold(values, 0, term, [&](Floats a, Floats b) { return a + b; }));
 }
 
+HWY_INLINE float mean_of(std::span<const float> values) {
+  return sum_over(values, [&](Floats x) { return x; }) / static_cast<float>(values.size());
+}
+
+HWY_INLINE float mean_square_about(float centre, std::span<const float> values) {
+  const auto square = [=](Floats x) { return (x - splat(centre)) * (x - splat(centre)); };
+  return sum_over(values, square) / static_cast<float>(values.size());
+}
+
 /// The greatest `term(x)`, none of which may be NaN.
 template <class Term>
 HWY_INLINE float greatest_of(std::span<const float> values, const Term term) {
