@@ -1,5 +1,6 @@
 #pragma once
 
+#include "numbers.cuh"
 #include "threads.cuh"
 
 // Cooperation of a whole block, and between the blocks of a launch. All threads must take part.
@@ -36,6 +37,35 @@ __device__ inline u64 reduce_full_block(u64 value, Combine combine) {
   }
   __syncthreads();
   return over_warp(of_warp[lane_index()]);
+}
+
+/// Combines each of `values` over each team of `kTeamWarps` neighbouring warps; all of the team get
+/// the results.
+template <int kThreads, int kTeamWarps, int kCount, class Combine>
+__device__ inline Vector<float, kCount> reduce_teams(Vector<float, kCount> values,
+                                                     Combine combine) {
+  __shared__ Vector<float, kCount> of_warp[kThreads / kWarpSize];
+  __syncthreads();  // The previous call's values may still be in use.
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = reduce_lanes(values[i], combine);
+  }
+  const u32 warp = threadIdx.x / kWarpSize;
+  if (lane_index() == 0) {
+    of_warp[warp] = values;
+  }
+  __syncthreads();
+
+  const Vector<float, kCount>* const team = of_warp + warp / kTeamWarps * kTeamWarps;
+  values = team[0];
+#pragma unroll
+  for (int member = 1; member < kTeamWarps; ++member) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = combine(values[i], team[member][i]);
+    }
+  }
+  return values;
 }
 
 }  // namespace narrowgauge::device

@@ -1,174 +1,129 @@
 #pragma once
 
-#include "cache_append_params.h"
-#include "numbers.cuh"
-#include "threads.cuh"
+#include "head_norm.cuh"
 
 namespace narrowgauge::device {
 
-/// Two channels of a head.
-struct ChannelPair {
-  float first;
-  float second;
-};
-
-struct Turn {
-  float cosine = 1;
-  float sine = 0;
-
-  /// Whole turns are taken off in double precision. That is as accurate at large angles as
-  /// `sincosf`, whose own reduction needs local memory.
-  static __device__ Turn by(float radians, float amplitude) {
-    constexpr double kTurnsPerRadian = 0.15915494309189533577;
-    const double turns = radians * kTurnsPerRadian;
-    Turn turn;
-    sincospif(2 * static_cast<float>(turns - rint(turns)), &turn.sine, &turn.cosine);
-    return {turn.cosine * amplitude, turn.sine * amplitude};
-  }
-
-  __device__ ChannelPair apply(ChannelPair pair) const {
-    return {pair.first * cosine - pair.second * sine, pair.second * cosine + pair.first * sine};
-  }
-};
-
-/// A thread moves the same two channels of a few heads, so that one angle serves them all.
+/// See `CacheAppend` on the host. Options that are off leave no instruction behind.
 template <class Config>
 class AppendToCache {
  public:
   using Params = CacheAppendParams;
-  static constexpr int kThreads = Params::kThreads;
-  static constexpr int kBlocksPerSm = 4;
+  static constexpr int kThreads = Config::kThreads;
+  /// Only the common norm fits 64 registers, and only on its own.
+  static constexpr bool kIsHeavy =
+      Config::kNormalizes && (Config::kCentres || Config::kDistinctHeads || kThreads > 256 ||
+                              kPresent<typename Config::Code>);
+  static constexpr int kBlocksPerSm = (kIsHeavy ? 768 : 1024) / kThreads;
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();
-    const AppendToCache thread(params);
+    const Share share(params, blockIdx.y);
+    // Spare threads leave, unless barriers need them. This also keeps the divisions ahead of the
+    // wait, where they cost nothing.
+    if (Config::kTeamWarps == 0 && !Config::kNormSpansHeads && !share.has_head(0)) {
+      return;
+    }
     wait_for_previous_kernel();
-    // A norm needs every thread of the block at its barrier.
-    if (Config::kNormalizes || thread.first_head_ < thread.heads_) {
-      thread.append();
+    const Norm norm(params);
+    if constexpr (Config::kNormSpansHeads) {
+      // The token's only block takes all of its runs.
+      for (int run = 0; run < params.runs; ++run) {
+        append(Share(params, run), norm);
+      }
+    } else {
+      append(share, norm);
     }
   }
 
  private:
   using T = typename Config::Element;
-  using Pairs = ChannelPair[Params::kThreadHeads];
-  static constexpr int kHeads = Params::kThreadHeads;
+  using Code = typename Config::Code;
+  using Share = HeadShare<Config>;
+  using Norm = HeadNormHook<Config>;
+  using Values = typename Share::Values;
+  using PerHead = Floats<Share::kHeads>;
 
-  __device__ explicit AppendToCache(const Params& params) : params_(params) {}
+  static __device__ void append(const Share& share, const Norm& norm) {
+    const Params& params = share.params;
+    const PagedBatch& batch = params.batch;
+    const bool is_query = !Config::kCaches || share.part_index == Params::kQueries;
+    // Finding the slot takes three trips to memory. In this order, all else happens meanwhile.
+    const int sequence = params.sequence_of[share.token];
+    const int key = batch.cached[sequence] + share.token - batch.first_token[sequence];
+    Values values;
+    share.load(values);
+    const bool turns = share.pair.turns() && share.part_index != Params::kValues;
+    const float angle = turns ? share.pair.angle(share.token, sequence) : 0.0F;
+    const i64 row = is_query ? share.token : batch.slot(sequence, key);
+    const Turn turn = Turn::by(angle, params.rotation.amplitude);
 
-  __device__ void append() const {
-    const PagedBatch& batch = params_.batch;
-    const int sequence = params_.sequence_of[token_];
-    Pairs pairs;
-#pragma unroll
-    for (int index = 0; index < kHeads; ++index) {
-      const T* const source = head_in_row(min(first_head_ + index, heads_ - 1));
-      pairs[index] = {to_float(source[first_]), to_float(source[second_])};
-    }
-    const float angle = rotates_ ? params_.positions[token_] * frequency(sequence) : 0.0F;
-    const int key = batch.cached[sequence] + token_ - batch.first_token[sequence];
-    const i64 slot = batch.slot(sequence, key);
-    const Turn turn = Turn::by(angle, params_.rotation.amplitude);
     if constexpr (Config::kNormalizes) {
-      normalize(pairs);
+      norm.apply(share, values);
     }
-
 #pragma unroll
-    for (int index = 0; index < kHeads; ++index) {
-      const int head = first_head_ + index;
-      if (head < heads_ && has_channels()) {
-        const bool turns = rotates_ && head < first_value_head_;
-        const ChannelPair result = turns ? turn.apply(pairs[index]) : pairs[index];
-        T* const channels = destination(head, slot);
-        channels[first_] = from_float<T>(result.first);
-        channels[second_] = from_float<T>(result.second);
-      }
+    for (Floats<2>& pair : values) {
+      pair = turns ? turn.apply(pair) : pair;
     }
-  }
 
-  /// Only a norm's teams have threads to spare.
-  __device__ bool has_channels() const {
-    return !Config::kNormalizes || 2 * pair_ < size_;
-  }
-
-  __device__ float frequency(int sequence) const {
-    const RotationParams& rotation = params_.rotation;
-    if constexpr (Config::kExtendsRotation) {
-      const double excess = params_.lengths[sequence] - rotation.original_length;
-      if (excess > 0) {
-        const float frequency = rotation.frequencies[rotation.pairs + pair_];
-        if (rotation.growth == 0) {
-          return frequency;
+    if constexpr (kPresent<Code>) {
+      const PerHead multipliers = code_multipliers(share, values, row);
+      if (!is_query) {
+#pragma unroll
+        for (int index = 0; index < Share::kHeads; ++index) {
+          values[index] = multiply_all(values[index], multipliers[index]);
         }
-        const double stretch = 1 + rotation.growth * (excess / rotation.original_length);
-        const double share = static_cast<double>(pair_) / max(rotation.pairs - 1, 1);
-        return static_cast<float>(frequency * exp2(-share * log2(stretch)));
+        store<Code>(share, values, row);
+        return;
       }
     }
-    return rotation.frequencies[pair_];
+    store<T>(share, values, row);
   }
 
-  __device__ void normalize(Pairs& pairs) const {
-    __shared__ float squares_of_warps[kHeads][kThreads / kWarpSize];
-    const int warp = threadIdx.x / kWarpSize;
+  /// Also stores the scales, if they are the token's own. The whole block must take part.
+  static __device__ PerHead code_multipliers(const Share& share, const Values& values, i64 slot) {
+    const auto has_scale = [&](int index) {
+      return share.part_index != Params::kQueries && share.has_head(index);
+    };
+    PerHead multipliers;
+    if constexpr (Config::kTokenScales) {
+      const PerHead largest = share.over_channels(
+          MaxOrNan{}, [&](int index, int side) { return fabsf(values[index][side]); });
 #pragma unroll
-    for (int index = 0; index < kHeads; ++index) {
-      const auto [first, second] = pairs[index];
-      const float squares = first * first + (second_ != first_ ? second * second : 0.0F);
-      const float of_warp = reduce_lanes(has_channels() ? squares : 0.0F, Sum{});
-      if (lane_index() == 0) {
-        squares_of_warps[index][warp] = of_warp;
-      }
-    }
-    __syncthreads();
-
-    const HeadNormParams& norm = params_.norm;
-    const int team_warps = params_.team_threads / kWarpSize;
-#pragma unroll
-    for (int index = 0; index < kHeads; ++index) {
-      const int head = first_head_ + index;
-      if (head < first_value_head_) {
-        float squares = 0;
-        for (int member = 0; member < team_warps; ++member) {
-          squares += squares_of_warps[index][warp / team_warps * team_warps + member];
+      for (int index = 0; index < Share::kHeads; ++index) {
+        const auto own =
+            RowScale<Code, Computed, false>::of_largest(at_least(largest[index], kMagnitudeFloor));
+        multipliers[index] = own.multiplier;
+        if (has_scale(index) && share.pair.is_first()) {
+          share.part.scales[share.params.batch.row(slot, share.first_head + index)] = own.scale;
         }
-        const float factor = rsqrtf(squares / size_ + norm.epsilon);
-        const float* weights = head < params_.query_heads ? norm.query_weights : norm.key_weights;
-        pairs[index].first *= factor * weights[first_];
-        pairs[index].second *= factor * weights[second_];
+      }
+    } else {
+      // All loads come first, since a reciprocal branches.
+#pragma unroll
+      for (int index = 0; index < Share::kHeads; ++index) {
+        multipliers[index] = has_scale(index) ? share.part.scales[share.first_head + index] : 1.0F;
+      }
+#pragma unroll
+      for (float& multiplier : multipliers.items) {
+        multiplier = __frcp_rn(multiplier);
       }
     }
+    return multipliers;
   }
 
-  /// Heads are counted through queries, keys and values.
-  __device__ T* head_in_row(int head) const {
-    return params_.qkv.template row<T>(token_) + head * size_;
+  template <class Stored>
+  static __device__ void store(const Share& share, const Values& values, i64 row) {
+    const PartParams& part = share.part;
+    Stored* const first_head =
+        part.destination.row<Stored>(row) + share.first_head * part.head_stride;
+    Share::for_each([&](int index, int side) {
+      if (share.has(index, side)) {
+        first_head[index * part.head_stride + share.channels[side]] =
+            from_float<Stored>(values[index][side]);
+      }
+    });
   }
-
-  __device__ T* destination(int head, i64 slot) const {
-    const PagedBatch& batch = params_.batch;
-    if (head >= first_value_head_) {
-      return static_cast<T*>(batch.values) + batch.offset(slot, head - first_value_head_);
-    }
-    if (head >= params_.query_heads) {
-      return static_cast<T*>(batch.keys) + batch.offset(slot, head - params_.query_heads);
-    }
-    return head_in_row(head);
-  }
-
-  const Params& params_;
-  const int token_ = blockIdx.x;
-  const int size_ = params_.batch.head_size;
-  const int first_value_head_ = params_.query_heads + params_.batch.key_value_heads;
-  const int heads_ = first_value_head_ + params_.batch.key_value_heads;
-
-  const int thread_ = blockIdx.y * kThreads + threadIdx.x;
-  const int first_head_ = thread_ / params_.team_threads * kHeads;
-  const int pair_ = thread_ % params_.team_threads;
-  const bool rotates_ = pair_ < params_.rotation.pairs;
-  // Channels past the rotation pair up with their neighbours, and an odd last one with itself.
-  const int first_ = rotates_ ? pair_ : min(2 * pair_, size_ - 1);
-  const int second_ = rotates_ ? pair_ + params_.rotation.pairs : min(first_ + 1, size_ - 1);
 };
 
 }  // namespace narrowgauge::device

@@ -276,7 +276,7 @@ class RowPrologue {
       return Result::of_largest(at_most(largest_or_given(), given_));
     } else {
       constexpr bool kCouldStoreZero = kSame<Element, i8> && kSame<Scale, f16>;
-      const float floor = fmaxf(to_float(from_float<Input>(1e-6F)),
+      const float floor = fmaxf(to_float(from_float<Input>(kMagnitudeFloor)),
                                 kCouldStoreZero ? kLargestCode<i8> * kSmallestHalf : 0.0F);
       return Result::of_largest(at_least(largest_or_given(), floor));
     }

@@ -15,6 +15,8 @@ constexpr float kLargestCode = kSame<Element, i8>     ? 127.0F
                                : kSame<Element, e5m2> ? 57344.0F
                                                       : 6.0F;
 
+/// What the largest magnitude of a row is taken to be at least.
+constexpr float kMagnitudeFloor = 1e-6F;
 constexpr float kLargestHalf = 65504.0F;
 constexpr float kSmallestHalf = 0x1p-24F;
 
