@@ -54,6 +54,8 @@ class AttentionBatch {
     /// `[tokens]`, for a draft tree: an earlier new token, or -1 to follow the cached ones. A token
     /// sees those, its ancestors and itself, and stands where it would if it had no siblings.
     std::span<const std::int32_t> parents = {};
+    /// `[tokens]`. Where it is not zero, a layer that has projections for vision uses those.
+    std::span<const std::uint8_t> vision = {};
     /// In place of `index`. The cache must have no windows, and hold no sequence of its own.
     std::optional<PageList> page_list = {};
   };

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "narrowgauge/adapter.h"
+#include "narrowgauge/attention.h"
 #include "narrowgauge/attention_batch.h"
+#include "narrowgauge/attention_layers.h"
 #include "narrowgauge/attention_options.h"
 #include "narrowgauge/attention_tables.h"
 #include "narrowgauge/context.h"

@@ -37,11 +37,6 @@ void bind_bench(nb::module_& module) {
       .def_ro("read_seconds", &LinearResult::read_seconds)
       .def_ro("timings", &LinearResult::timings);
 
-  nb::class_<Heads>(module, "Heads")
-      .def_rw("query", &Heads::query)
-      .def_rw("key_value", &Heads::key_value)
-      .def_rw("size", &Heads::size);
-
   using bench::AttentionCase;
   nb::class_<AttentionCase>(module, "AttentionCase")
       .def(nb::init<>())

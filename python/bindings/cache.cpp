@@ -34,6 +34,7 @@ struct BatchSequence {
   Array<std::uint8_t> mask;
   Array<std::uint32_t> packed_mask;
   Array<std::int32_t> parents;
+  Array<std::uint8_t> vision;
   Array<std::int32_t> pages;
 
   [[nodiscard]] AttentionBatch::Sequence view() const {
@@ -47,6 +48,7 @@ struct BatchSequence {
             .mask = span_of(mask),
             .packed_mask = span_of(packed_mask),
             .parents = span_of(parents),
+            .vision = span_of(vision),
             .page_list = pages ? std::optional(list) : std::nullopt};
   }
 };
@@ -136,6 +138,7 @@ void bind_batch(nb::module_& module) {
       .def_rw("mask", &BatchSequence::mask)
       .def_rw("packed_mask", &BatchSequence::packed_mask)
       .def_rw("parents", &BatchSequence::parents)
+      .def_rw("vision", &BatchSequence::vision)
       .def_rw("pages", &BatchSequence::pages);
 
   nb::class_<AttentionBatch>(module, "AttentionBatch")

@@ -12,6 +12,9 @@ NB_MODULE(_core, module) {
   python::bind_linear(module);
   python::bind_adapter(module);
   python::bind_cache(module);
+  python::bind_attention_options(module);
+  python::bind_attention(module);
+  python::bind_attention_layers(module);
   python::bind_description(module);
   python::bind_checkpoints(module);
   python::bind_model(module);

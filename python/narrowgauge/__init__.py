@@ -1,9 +1,11 @@
 """Transformer layers and models in low precision, on a CPU or an NVIDIA GPU."""
 
-from narrowgauge import _nvrtc, ops, weights
+from narrowgauge import _nvrtc, attention, ops, weights
 from narrowgauge._activations import QuantizedTensor, Quantizer
 from narrowgauge._adapter import Adapter, AdapterPart
+from narrowgauge._attention import Attention
 from narrowgauge._attention_batch import AttentionBatch
+from narrowgauge._attention_layers import CrossAttention, SelfAttention
 from narrowgauge._core import __version__
 from narrowgauge._errors import CheckpointError, DeviceError, Error, InvalidArgument
 from narrowgauge._generation import Generation
@@ -16,9 +18,11 @@ from narrowgauge._weight import QuantizedWeight, quantize
 __all__ = [
     "Adapter",
     "AdapterPart",
+    "Attention",
     "AttentionBatch",
     "CacheLayer",
     "CheckpointError",
+    "CrossAttention",
     "DeviceError",
     "Error",
     "Generation",
@@ -32,7 +36,9 @@ __all__ = [
     "QuantizedWeight",
     "Quantizer",
     "Scheme",
+    "SelfAttention",
     "__version__",
+    "attention",
     "load",
     "ops",
     "quantize",

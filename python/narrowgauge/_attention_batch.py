@@ -15,7 +15,7 @@ from narrowgauge._kv_cache import KvCache
 
 # Words of bits may come as int32, which every array library has.
 _WORDS = range(-(2**31), 2**32)
-_FLAGS = range(2)
+FLAGS = range(2)
 
 
 class AttentionBatch:
@@ -51,6 +51,8 @@ class AttentionBatch:
         """The same as `[tokens, ceil(keys / 32)]`, with key j at bit `j % 32` of word `j // 32`."""
         parents: Any = None
         """`[tokens]`, for a draft tree: an earlier new token, or -1 to follow the cached ones."""
+        vision: Any = None
+        """`[tokens]`. Where it is set, a layer that has projections for vision uses those."""
         pages: Any = None
         """In place of `index`, if the caller hands out the cache's pages."""
         cached: int = 0
@@ -161,22 +163,24 @@ def _native_sequence(sequence: AttentionBatch.Sequence, place: int) -> _core.Bat
     native.cached = _values.integer("cached", sequence.cached)
     if sequence.positions is not None:
         positions = np.atleast_2d(_arrays.small_array("positions", sequence.positions))
-        native.positions = _table("positions", positions, ("axes", tokens)).astype(np.int32)
+        native.positions = table_of("positions", positions, ("axes", tokens)).astype(np.int32)
     if sequence.key_mask is not None:
-        native.key_mask = _table("key_mask", sequence.key_mask, ("keys",), _FLAGS).astype(np.uint8)
+        native.key_mask = table_of("key_mask", sequence.key_mask, ("keys",), FLAGS).astype(np.uint8)
     if sequence.mask is not None:
-        native.mask = _table("mask", sequence.mask, (tokens, "keys"), _FLAGS).astype(np.uint8)
+        native.mask = table_of("mask", sequence.mask, (tokens, "keys"), FLAGS).astype(np.uint8)
     if sequence.packed_mask is not None:
-        words = _table("packed_mask", sequence.packed_mask, (tokens, "words"), _WORDS)
+        words = table_of("packed_mask", sequence.packed_mask, (tokens, "words"), _WORDS)
         native.packed_mask = words.astype(np.uint32)
     if sequence.parents is not None:
-        native.parents = _table("parents", sequence.parents, (tokens,)).astype(np.int32)
+        native.parents = table_of("parents", sequence.parents, (tokens,)).astype(np.int32)
+    if sequence.vision is not None:
+        native.vision = table_of("vision", sequence.vision, (tokens,), FLAGS).astype(np.uint8)
     if sequence.pages is not None:
         native.pages = np.array(_values.integers("pages", sequence.pages, _values.INT32), np.int32)
     return native
 
 
-def _table(
+def table_of(
     name: str, values: Any, shape: tuple[int | str, ...], limits: range = _values.INT32
 ) -> npt.NDArray[Any]:
     """Dense whole numbers. An extent that is named is the library's to check, but must not be 0."""

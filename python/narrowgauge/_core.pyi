@@ -335,6 +335,7 @@ class BatchSequence:
     mask: Any
     packed_mask: Any
     parents: Any
+    vision: Any
     pages: Any
 
 class AttentionBatch:
@@ -362,6 +363,209 @@ class AttentionBatch:
     def uncached(
         context: Context, sequences: Sequence[BatchSequence], padded_tokens: int | None, /
     ) -> AttentionBatch: ...
+
+# The options of attention
+
+class LinearScaling:
+    def __init__(self, factor: float, /) -> None: ...
+
+class DynamicScaling:
+    def __init__(self, factor: float, original_context: int, /) -> None: ...
+
+class Llama3Scaling:
+    def __init__(self, factor: float, low: float, high: float, context: int, /) -> None: ...
+
+class YarnScaling:
+    def __init__(
+        self, factor: float, low: float, high: float, context: int, whole_pairs: bool, /
+    ) -> None: ...
+    def gain(self, strength: float, /) -> float: ...
+
+class LongRopeScaling:
+    def __init__(
+        self, short: Sequence[float], long: Sequence[float], context: int, factor: float, /
+    ) -> None: ...
+
+class Pairing(enum.Enum):
+    halves = 0
+    adjacent = 1
+    two_dimensional = 2
+
+class RopeSections:
+    def __init__(self, pairs: Sequence[int], interleaved: bool, /) -> None: ...
+
+class Rope:
+    width: int
+    base: float
+    scaling: LinearScaling | DynamicScaling | Llama3Scaling | YarnScaling | LongRopeScaling
+    amplitude: float | None
+    pairing: Pairing
+    first_channel: int
+    sections: RopeSections | None
+
+class NormSpan(enum.Enum):
+    head = 0
+    distinct_heads = 1
+    all_heads = 2
+
+class HeadNorm:
+    def __init__(self, kind: NormKind, epsilon: float, span: NormSpan, /) -> None: ...
+
+class NormTensors:
+    weight: Tensor | None
+    bias: Tensor | None
+
+class QueryKeyNorm:
+    def __init__(self, norm: HeadNorm, query: NormTensors, key: NormTensors, /) -> None: ...
+
+class AlibiBias:
+    def __init__(self, slopes: Tensor, /) -> None: ...
+
+class RelativeBuckets:
+    def __init__(self, count: int, max_distance: int, two_sided: bool, /) -> None: ...
+
+class RelativeBias:
+    def __init__(self, weights: Tensor, buckets: RelativeBuckets, /) -> None: ...
+
+class PairBias:
+    def __init__(self, table: Tensor, /) -> None: ...
+
+class ScoreOptions:
+    scale: float | None
+    logn_length: int | None
+    softcap: float | None
+    bias: AlibiBias | RelativeBias | PairBias | None
+    sinks: Tensor | None
+
+class MaskExtent(enum.Enum):
+    causal = 0
+    prefix = 1
+    all = 2
+    cross = 3
+
+class Window:
+    def __init__(self, keys: int, sink_tokens: int, shifts_positions: bool, /) -> None: ...
+
+class BlockSparsity:
+    def __init__(self, block_tokens: int, local: int, stride: int, head_step: int, /) -> None: ...
+
+class MaskOptions:
+    extent: MaskExtent
+    window: Window | None
+    sparsity: BlockSparsity | None
+
+class Heads:
+    query: int
+    key_value: int
+    size: int
+    def __init__(self, query: int, key_value: int, size: int, values: int | None, /) -> None: ...
+
+class AttentionOptions:
+    latent: bool
+    clip: float | None
+    norm: QueryKeyNorm | None
+    rope: Rope | None
+    score: ScoreOptions
+    mask: MaskOptions
+    def __init__(self, heads: Heads, /) -> None: ...
+
+class MaskSubject:
+    def __init__(self, tokens: int, cached: int, prefix_length: int, head: int, /) -> None: ...
+
+def rope_tables(rope: Rope, positions: Any, length: int | None, /) -> tuple[Tensor, Tensor]: ...
+def alibi_slopes(heads: int, max_exponent: float, /) -> list[float]: ...
+def buckets_by_distance(buckets: RelativeBuckets, /) -> list[int]: ...
+def build_mask(mask: MaskOptions, subject: MaskSubject, /) -> Tensor: ...
+def pack_mask(mask: Tensor, /) -> Tensor: ...
+
+# Attention
+
+class AttentionStep:
+    def __init__(self, batch: AttentionBatch, layer: int, /) -> None: ...
+
+class AttentionLimits:
+    dtype: str
+    rows: int
+    sequences: int
+    keys: int
+    cache: KvCache | None
+    layer: int
+    padded_rows: bool
+    key_masks: bool
+    masks: bool
+    trees: bool
+    log_sums: bool
+
+class AttentionInputs:
+    def __init__(self, queries: Tensor, keys: Tensor | None, values: Tensor | None, /) -> None: ...
+
+class Attention:
+    device: Device
+    def __init__(self, options: AttentionOptions, device: Device, /) -> None: ...
+    def cache_layer(self) -> CacheLayer: ...
+    def forward(
+        self,
+        context: Context,
+        step: AttentionStep,
+        inputs: AttentionInputs,
+        output: Tensor,
+        log_sums: Tensor | None,
+        /,
+    ) -> None: ...
+    def forward_quantized(
+        self,
+        context: Context,
+        step: AttentionStep,
+        inputs: AttentionInputs,
+        output: QuantizedTensor,
+        options: QuantizeOptions,
+        /,
+    ) -> None: ...
+    def store(
+        self, context: Context, step: AttentionStep, keys: Tensor, values: Tensor | None, /
+    ) -> None: ...
+    def prepare(self, context: Context, limits: AttentionLimits, /) -> None: ...
+
+class AttentionProjections:
+    def __init__(self, inputs: Sequence[Linear], output: Linear, /) -> None: ...
+
+class InnerNorm:
+    def __init__(self, kind: NormKind, epsilon: float, tensors: NormTensors, /) -> None: ...
+
+class AttentionWeights:
+    inner_norm: InnerNorm | None
+    vision: AttentionProjections | None
+    def __init__(self, projections: AttentionProjections, /) -> None: ...
+
+class AdaptedRows:
+    def __init__(self, rows: int, adapters: Sequence[Adapter], /) -> None: ...
+
+class _ProjectedAttention:
+    def __init__(self, options: AttentionOptions, weights: AttentionWeights, /) -> None: ...
+    def attention(self) -> Attention: ...
+    def forward(
+        self,
+        context: Context,
+        step: AttentionStep,
+        x: Tensor | QuantizedTensor,
+        y: Tensor,
+        adapters: Sequence[AdaptedRows],
+        skip: bool,
+        /,
+    ) -> None: ...
+    def prepare(self, context: Context, limits: AttentionLimits, /) -> None: ...
+
+class SelfAttention(_ProjectedAttention): ...
+
+class CrossAttention(_ProjectedAttention):
+    def store(
+        self,
+        context: Context,
+        step: AttentionStep,
+        encoded: Tensor | QuantizedTensor,
+        adapters: Sequence[AdaptedRows],
+        /,
+    ) -> None: ...
 
 # Models
 
@@ -528,11 +732,6 @@ class LinearResult:
     packed_bytes: int
     read_seconds: float
     timings: list[LinearTiming]
-
-class Heads:
-    query: int
-    key_value: int
-    size: int
 
 class AttentionCase:
     sequences: int

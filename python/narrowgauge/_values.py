@@ -104,6 +104,13 @@ def choice(name: str, value: str, choices: type[Choice]) -> Choice:
     return choices[one_of(name, value, choices.__members__)]
 
 
+def instance(name: str, value: Item, *kinds: type) -> Item:
+    if not isinstance(value, kinds):
+        names = " or ".join(kind.__qualname__ for kind in kinds)
+        raise InvalidArgument(f"{name} must be a {names}, but is a {type(value).__name__}")
+    return value
+
+
 def scale_layout(name: str) -> _core.ScaleLayout:
     return choice("a scale layout", name, _core.ScaleLayout)
 

@@ -11,6 +11,8 @@
 #include "layers/kv_cache_impl.h"
 #include "layers/layer_batch.h"
 #include "layers/packed_batch.h"
+#include "layers/vision_rows.h"
+#include "layers/window_shift.h"
 #include "narrowgauge/attention_batch.h"
 
 namespace narrowgauge {
@@ -51,6 +53,10 @@ class AttentionBatch::Impl {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const BatchTraits& traits() const { return tables_.traits; }
   [[nodiscard]] const std::optional<Padding>& padding() const { return padding_; }
+  [[nodiscard]] const std::optional<VisionRows>& vision() const { return vision_; }
+  /// Empty unless the batch appends to a cache with this window, and has outgrown it.
+  [[nodiscard]] std::optional<WindowShift> window_shift(const Window& window) const;
+  [[nodiscard]] std::optional<DType> cache_dtype() const;
   /// The new tokens of each sequence.
   [[nodiscard]] std::span<const std::int64_t> lengths() const { return lengths_; }
 
@@ -71,6 +77,8 @@ class AttentionBatch::Impl {
   std::shared_ptr<void> memory_;
   DeviceBatch tables_;
   std::optional<Padding> padding_;
+  std::optional<VisionRows> vision_;
+  std::vector<WindowShift> shifts_;
   std::vector<std::int64_t> lengths_;
   std::int64_t scratch_pages_ = 0;
 };

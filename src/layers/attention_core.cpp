@@ -147,13 +147,15 @@ void AttentionCore::check(const BatchTraits& batch) const {
 
 CacheAppend::Problem AttentionCore::append_problem(const LayerBatch& batch, DType dtype,
                                                    CacheAppend::Parts parts) const {
+  const bool of_encoder =
+      mask_.extent == MaskExtent::cross && parts == CacheAppend::Parts::keys_and_values;
   return {.tokens = batch.traits.shape.tokens,
           .heads = heads_,
           .dtype = dtype,
           .cache = batch.format,
           .rotation = rotation_,
           .norm = norm_,
-          .clip = clip_,
+          .clip = of_encoder ? std::nullopt : clip_,
           .parts = parts};
 }
 

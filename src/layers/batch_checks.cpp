@@ -36,6 +36,9 @@ class SequenceCheck {
     check_positions();
     check_masks();
     check_tree();
+    expect(sequence_.vision.empty() || std::ssize(sequence_.vision) == sequence_.tokens,
+           "vision must have a flag for each of its ", sequence_.tokens, " tokens, but has ",
+           sequence_.vision.size());
   }
 
  private:

@@ -21,7 +21,6 @@ struct BatchTraits {
   Mask::Custom custom = Mask::Custom::none;
   /// The most that a sequence gave. The table has three in any case.
   int position_axes = 1;
-  std::int64_t largest_position = 0;
 };
 
 /// A batch as one layer sees it: tables in device memory, and the layer's part of the cache.

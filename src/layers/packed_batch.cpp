@@ -36,7 +36,6 @@ std::int64_t axes_of(const Sequence& sequence) {
   return sequence.positions.empty() ? 0 : std::ssize(sequence.positions) / sequence.tokens;
 }
 
-/// All but the largest position.
 BatchTraits traits_of(BatchForm form, BatchSequences sequences, const CacheLedger* ledger) {
   BatchTraits traits = {.shape = {.sequences = std::ssize(sequences)}, .form = form};
   BatchShape& shape = traits.shape;
@@ -131,6 +130,12 @@ std::int64_t PackedBatch::max_bytes(const BatchShape& shape, const CacheLedger& 
   return bytes_of(DType::i32, Offsets({.shape = shape}, &ledger).extra + extra_words);
 }
 
+std::int64_t PackedBatch::add_extra(std::span<const std::int32_t> table) {
+  const std::int64_t offset = std::ssize(extra());
+  words_.insert(words_.end(), table.begin(), table.end());
+  return offset;
+}
+
 void PackedBatch::append_to(Context& context, KvCache::Impl& cache) const {
   std::vector<CacheLedger::Growth> growths;
   growths.reserve(sequences_.size());
@@ -149,7 +154,14 @@ void PackedBatch::append_to(Context& context, KvCache::Impl& cache) const {
 DeviceBatch PackedBatch::upload(Context& context, std::byte* memory) {
   pack_page_tables();
   context.impl().runtime().copy(std::as_bytes(std::span(words_)), memory, context.impl().stream());
+  return tables_at(memory);
+}
 
+DeviceBatch PackedBatch::on_host() const {
+  return tables_at(reinterpret_cast<const std::byte*>(words_.data()));
+}
+
+DeviceBatch PackedBatch::tables_at(const std::byte* memory) const {
   const auto* words = reinterpret_cast<const std::int32_t*>(memory);
   const auto* bits = reinterpret_cast<const std::uint32_t*>(memory);
   return {
@@ -204,7 +216,6 @@ void PackedBatch::pack_positions(std::int32_t number, std::int64_t row) {
       const std::int32_t position =
           given < axes ? sequence.positions[given * sequence.tokens + token] : index_of(token);
       words_[offsets_.positions + axis * shape().tokens + row + token] = position;
-      traits_.largest_position = std::max<std::int64_t>(traits_.largest_position, position);
     }
   }
   words_[offsets_.lengths + number] = static_cast<std::int32_t>(length);

@@ -56,6 +56,12 @@ class PackedBatch {
     return std::span(words_).subspan(offsets_.extra);
   }
 
+  /// Lengthens that room by a table, and returns where in it the table begins.
+  std::int64_t add_extra(std::span<const std::int32_t> table);
+
+  /// The tables where they are now, all but that of the pages.
+  [[nodiscard]] DeviceBatch on_host() const;
+
   /// Lengthens the cache's sequences, or throws and leaves them as they are.
   void append_to(Context& context, KvCache::Impl& cache) const;
 
@@ -83,6 +89,8 @@ class PackedBatch {
     std::int64_t page_tables;
     std::int64_t extra;
   };
+
+  [[nodiscard]] DeviceBatch tables_at(const std::byte* memory) const;
 
   [[nodiscard]] std::span<std::int32_t> words(std::int64_t offset, std::int64_t count) {
     return std::span(words_).subspan(offset, count);

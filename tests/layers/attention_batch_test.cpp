@@ -58,7 +58,6 @@ TEST_F(BatchTest, GivesEveryTokenThreePositions) {
   const LayerBatch layer = view(batch);
   EXPECT_THAT(first(12, layer.tables.positions), ElementsAre(7, 8, 9, 0, 1, 2, 9, 0, 3, 4, 9, 0));
   EXPECT_EQ(layer.traits.position_axes, 3);
-  EXPECT_EQ(layer.traits.largest_position, 9);
 }
 
 TEST_F(BatchTest, PlacesATreesTokensAtTheirDepths) {

@@ -1,0 +1,181 @@
+"""Attention between `Linear` layers of any schemes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from narrowgauge import _arrays, _core, _values
+from narrowgauge._activations import QuantizedTensor
+from narrowgauge._adapter import Adapter
+from narrowgauge._attention import AttendingLayer, Call, step_of
+from narrowgauge._attention_batch import AttentionBatch
+from narrowgauge._attention_options import Options, norm_tensors
+from narrowgauge._errors import InvalidArgument
+from narrowgauge._linear import Linear
+
+Adapted: TypeAlias = Iterable[tuple[int, Iterable[Adapter]]] | None
+"""For each run of rows in turn, its length and its adapters."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Projections:
+    """The products around attention, on one device."""
+
+    inputs: Sequence[Linear]
+    """Side by side they give the queries, keys and values: one fused, three, or any split."""
+    output: Linear
+    """If its scheme quantizes activations, as to FP8 or FP4, attention's result enters it so."""
+
+    def _native(self) -> _core.AttentionProjections:
+        inputs = _values.instance("inputs", self.inputs, list, tuple)
+        return _core.AttentionProjections(
+            [_values.instance("an input projection", linear, Linear)._layer for linear in inputs],
+            _values.instance("output", self.output, Linear)._layer,
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class InnerNorm:
+    """An "rms" or "layer" norm of all heads' results together, before the output projection."""
+
+    weight: Any = None
+    bias: Any = None
+    _: dataclasses.KW_ONLY
+    kind: str = "rms"
+    epsilon: float = 1e-6
+
+    def _native(self) -> _core.InnerNorm:
+        return _core.InnerNorm(
+            _values.choice("kind", self.kind, _core.NormKind),
+            _values.real("epsilon", self.epsilon),
+            norm_tensors(self.weight, self.bias),
+        )
+
+
+class _ProjectedAttention(AttendingLayer):
+    def __init__(
+        self, native: _core.SelfAttention | _core.CrossAttention, width: int, threads: int | None
+    ) -> None:
+        attention = native.attention()
+        super().__init__(native, attention.device, attention.cache_layer(), threads)
+        self._layer = native
+        self._width = width
+
+    def __call__(
+        self,
+        batch: AttentionBatch,
+        x: Any,
+        dtype: object = None,
+        *,
+        layer: int = 0,
+        adapters: Adapted = None,
+        skip: bool = False,
+    ) -> Any:
+        """Maps `[..., K]`, whose leading axes are the batch's rows, to an array of the same kind.
+
+        Rows of padding must be finite, and what they give is of no use.
+
+        Args:
+            batch: A reading one for cross attention, and otherwise appending or uncached.
+            x: Floats, or a `QuantizedTensor` that every input projection takes.
+            dtype: Of the activations and the result: by default that of `x`, or else float32.
+            layer: Its number in the batch's cache.
+            adapters: A pair `(rows, adapters)` for each run of rows in turn. Each adapter changes
+                the projection that it was built for.
+            skip: Returns a copy of `x`, and caches nothing.
+        """
+        step, runs = step_of(batch, layer), _runs(adapters)
+        with self._call() as call:
+            source = _source(call, x)
+            if isinstance(source, _core.Tensor):
+                like, rows, usual = x, source.shape[:-1], source.dtype
+            else:
+                like, rows, usual = x.codes, list(x.shape[:-1]), "float32"
+            name = _values.dtype_name(usual if dtype is None else dtype)
+            y = _arrays.empty(like, [*rows, self._width], name)
+            self._layer.forward(call.context, step, source, call.output(y), runs, bool(skip))
+        return y
+
+
+class SelfAttention(_ProjectedAttention):
+    """Projects its input to queries, keys and values, attends, and projects the result.
+
+    `vision` is for CogVLM: the projections of the tokens that a batch marks as such.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        projections: Projections,
+        *,
+        inner_norm: InnerNorm | None = None,
+        vision: Projections | None = None,
+        threads: int | None = None,
+    ) -> None:
+        weights = _weights(projections, inner_norm)
+        if vision is not None:
+            weights.vision = _values.instance("vision", vision, Projections)._native()
+        native = _core.SelfAttention(_options(options), weights)
+        super().__init__(native, projections.output.out_features, threads)
+
+
+class CrossAttention(_ProjectedAttention):
+    """Queries come from its input, and keys and values from an encoder's output.
+
+    The mask's extent is taken to be "cross". A projection that gives both kinds runs whole for
+    each, so separate ones are faster.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        projections: Projections,
+        *,
+        inner_norm: InnerNorm | None = None,
+        threads: int | None = None,
+    ) -> None:
+        self._cross = _core.CrossAttention(_options(options), _weights(projections, inner_norm))
+        super().__init__(self._cross, projections.output.out_features, threads)
+
+    def store(
+        self, batch: AttentionBatch, encoded: Any, *, layer: int = 0, adapters: Adapted = None
+    ) -> None:
+        """Caches the encoder's keys and values, once. The batch appends the encoder's tokens."""
+        step, runs = step_of(batch, layer), _runs(adapters)
+        with self._call() as call:
+            self._cross.store(call.context, step, _source(call, encoded), runs)
+
+
+def _options(options: Options) -> _core.AttentionOptions:
+    return _values.instance("options", options, Options)._native()
+
+
+def _weights(projections: Projections, inner_norm: InnerNorm | None) -> _core.AttentionWeights:
+    native = _values.instance("projections", projections, Projections)._native()
+    weights = _core.AttentionWeights(native)
+    if inner_norm is not None:
+        weights.inner_norm = _values.instance("inner_norm", inner_norm, InnerNorm)._native()
+    return weights
+
+
+def _source(call: Call, x: Any) -> _core.Tensor | _core.QuantizedTensor:
+    return x._native() if isinstance(x, QuantizedTensor) else call.input(x)
+
+
+def _runs(adapters: Adapted) -> list[_core.AdaptedRows]:
+    if adapters is None:
+        return []
+    return [_run(run) for run in (adapters if isinstance(adapters, Iterable) else [adapters])]
+
+
+def _run(run: Any) -> _core.AdaptedRows:
+    match run:
+        case (rows, Iterable() as adapters):
+            natives = [_values.instance("an adapter", one, Adapter)._adapter for one in adapters]
+            return _core.AdaptedRows(_values.integer("the rows of a run", rows), natives)
+    raise InvalidArgument(
+        "adapters must be pairs of a number of rows and a list of Adapter, "
+        f"but there is {run!r:.80}"
+    )

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "layers/layer_batch.h"
+#include "narrowgauge/attention.h"
+
+// What a preparation has to cover.
+namespace narrowgauge {
+
+/// Throws unless the limits are sound, and their cache, if any, has a layer that suits `needs`.
+void check_limits(const AttentionLimits& limits, const CacheLayer& needs, const Context& context);
+
+/// Kernels depend on how tokens are shared out among sequences, so for each number of them this
+/// visits the extremes.
+void for_each_shape(const AttentionLimits& limits,
+                    const std::function<void(const BatchShape&)>& visit);
+
+/// Each mixture of the masks that a batch may bring.
+[[nodiscard]] std::vector<BatchTraits> mask_traits(const AttentionLimits& limits);
+
+}  // namespace narrowgauge
