@@ -1,5 +1,3 @@
-#include <utility>
-
 #include "backends/cpu/parallel.h"
 #include "backends/cpu/simd/attention_variant.h"
 #include "backends/cpu/simd/decode_products.h"
@@ -103,15 +101,14 @@ void soften(HeadState& head, std::span<float> scores) {
   for (std::int64_t key = 0; key < std::ssize(scores); key += kLanes) {
     maxima = hn::Max(maxima, load(&scores[key]));
   }
-  const float earlier_maximum = std::exchange(softmax.maximum, max_of(maxima));
+  head.factor = softmax.raise_to(max_of(maxima));
   Floats sums = splat(0.0F);
   update_each(scores, [&, maximum = softmax.maximum](Floats x, std::int64_t) {
     const Floats weights = exp_of_negative(x - splat(maximum));
     sums += weights;
     return weights;
   });
-  head.factor = softmax.weight_of(earlier_maximum);
-  softmax.sum = softmax.sum * head.factor + sum_of(sums);
+  softmax.sum += sum_of(sums);
 }
 
 /// Multiplies scores or weights by their tokens' scales, if there are any.
@@ -211,13 +208,12 @@ class RangeTask {
     const bool is_latent = problem_.cache.latent;
     const CacheRows keys = readable(keys_.rows_from(slot), seen.end, buffers_.keys);
     const CacheRows stored_values = values_.rows_from(slot);
-    const CacheRows next_keys = keys_.rows_from(paged_.slot(std::min(block.end, run.end - 1)));
 
+    // Memory stays busy: the values arrive during the first product, the next keys in the second.
     for (std::int64_t key = 0; key < seen.end; key += kLanes) {
       if (!is_latent) {
-        prefetch_rows(stored_values, key);
+        prefetch(stored_values.row(key), 0, kLanes * stored_values.row_bytes);
       }
-      prefetch_rows(next_keys, key);
       score_keys(heads_, keys, key);
     }
     for (HeadState& head : heads_) {
@@ -228,8 +224,15 @@ class RangeTask {
       soften(head, scores);
       scale_by_key(scores, values_.scales_from(slot));
     }
-    add_values(heads_, is_latent ? keys : readable(stored_values, seen.end, buffers_.values), seen,
-               problem_.heads.value_size());
+
+    const CacheRows values = is_latent ? keys : readable(stored_values, seen.end, buffers_.values);
+    const CacheRows next_keys = keys_.rows_from(paged_.slot(std::min(block.end, run.end - 1)));
+    const std::int64_t strips = ceil_div(problem_.heads.value_size(), kStripLanes);
+    const std::int64_t share = ceil_div(seen.end * next_keys.row_bytes, strips);
+    for (std::int64_t strip = 0; strip < strips; ++strip) {
+      prefetch(next_keys.data, strip * share, share);
+      add_values(heads_, values, seen, strip * kStripLanes);
+    }
   }
 
   /// One tile of heads reads the cache itself. Several share rows that are widened once.
@@ -237,10 +240,6 @@ class RangeTask {
                                    BlockBuffer& buffer) const {
     const bool as_stored = std::ssize(heads_) <= kTileHeads && rows.has_whole_strips();
     return as_stored ? rows : as_floats(rows, count, buffer);
-  }
-
-  static void prefetch_rows(const CacheRows& rows, std::int64_t first) {
-    prefetch(rows.data, first * rows.row_bytes, kLanes * rows.row_bytes);
   }
 
   /// Caps the scores and adds their bias. A lone new token's place is its index, even in a tree.

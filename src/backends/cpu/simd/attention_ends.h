@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <utility>
 
 #include "backends/cpu/simd/cache_blocks.h"
 #include "backends/cpu/simd/functions.h"
@@ -23,9 +24,10 @@ inline void read_query(const Attend::Problem& problem, const Matrix& queries, co
                        float scale, HeadBuffer& channels) {
   const std::int64_t size = problem.heads.size;
   const Numbers row(queries.row(query.token), problem.dtype, problem.heads.query * size);
-  widen(row.slice(query.head * size, size), channels.data(), padded(size));
+  const Numbers head = row.slice(query.head * size, size);
+  store(splat(0.0F), &channels[padded(size) - kLanes]);
   for (std::int64_t channel = 0; channel < size; channel += kLanes) {
-    store(load(&channels[channel]) * splat(scale), &channels[channel]);
+    store(head.load(channel) * splat(scale), &channels[channel]);
   }
 }
 
@@ -37,12 +39,20 @@ struct Softmax {
   [[nodiscard]] HWY_INLINE float weight_of(float score) const {
     return hn::GetLane(exp_of_negative(splat(score - maximum)));
   }
+
+  /// Raises the maximum to at least `score`. Returns the factor by which all weights have shrunk.
+  HWY_INLINE float raise_to(float score) {
+    const float earlier = std::exchange(maximum, std::max(maximum, score));
+    const float factor = weight_of(earlier);
+    sum *= factor;
+    return factor;
+  }
 };
 
 /// What all the keys of a query come to.
 struct Attended {
   Softmax softmax;
-  /// The weighted sums of the values, which are yet to be multiplied by `value_factor`.
+  /// The weighted sums of the values in whole strips, yet to be multiplied by `value_factor`.
   const float* sums = nullptr;
   float value_factor = 1;
 };
@@ -52,13 +62,18 @@ inline void write_result(const Attend::Problem& problem, const Attend::Operands&
                          const QueryId& query, const Attended& keys) {
   const std::int64_t number = query.token * problem.heads.query + query.head;
   const bool merges = problem.log_sums == Attend::LogSums::merged;
-  const float earlier = merges ? operands.log_sums[number] : -kInfinity;
-  const float sink = problem.score.learned_sinks ? operands.score.sinks[query.head] : -kInfinity;
-
-  Softmax all = {.maximum = std::max({keys.softmax.maximum, earlier, sink})};
-  const float keys_weight = all.weight_of(keys.softmax.maximum);
-  const float earlier_weight = all.weight_of(earlier);
-  all.sum = keys.softmax.sum * keys_weight + earlier_weight + all.weight_of(sink);
+  Softmax all = keys.softmax;
+  float keys_weight = 1;
+  const auto join = [&](float score) {
+    keys_weight *= all.raise_to(score);
+    const float weight = all.weight_of(score);
+    all.sum += weight;
+    return weight;
+  };
+  if (problem.score.learned_sinks) {
+    join(operands.score.sinks[query.head]);
+  }
+  const float earlier_weight = merges ? join(operands.log_sums[number]) : 0;
   if (problem.log_sums != Attend::LogSums::unused) {
     operands.log_sums[number] = all.maximum + std::log(all.sum);
   }
@@ -69,9 +84,9 @@ inline void write_result(const Attend::Problem& problem, const Attend::Operands&
   const std::int64_t size = problem.heads.value_size();
   const Numbers row(operands.output.row(query.token), problem.dtype, problem.heads.query * size);
   const Numbers output = row.slice(query.head * size, size);
-  const Numbers sums = floats(keys.sums, size);
+  const float* sums = keys.sums;
   for (std::int64_t channel = 0; channel < size; channel += kLanes) {
-    const Floats part = sums.load(channel) * keys_share;
+    const Floats part = load(sums + channel) * keys_share;
     output.store(channel, merges ? hn::MulAdd(output.load(channel), earlier_share, part) : part);
   }
 }

@@ -4,6 +4,7 @@
 #include "backends/cpu/simd/kernels.h"
 #include "backends/cpu/simd/spans.h"
 #include "backends/cpu/simd/tile.h"
+#include "backends/cpu/simd/transpose.h"
 
 // Attention with a running softmax, one block of keys at a time. Queries lie across the lanes, so
 // maxima and sums are vertical, and keys and values are broadcast from rows as the cache has them.
@@ -40,6 +41,8 @@ struct QueryStrip {
 struct PrefillWorkspace {
   std::array<QueryStrip, kTaskQueries / kStripLanes> strips;
   std::array<Lanes<float>, kMaxBlockKeys> scores;
+  /// A strip's queries or results, on their way to the lanes or from them.
+  std::array<HeadBuffer, kStripLanes> rows;
   BlockBuffer keys;
   BlockBuffer values;
 };
@@ -114,11 +117,7 @@ class PrefillTask {
       const QueryId query = id_of(std::min(first_query + lane, count_ - 1));
       const std::int32_t place = place_at(index_in_sequence(operands_.batch, query.token));
       const auto scale = static_cast<float>(problem_.score.scale_at(place) * keys_.factor());
-      HeadBuffer channels;
-      read_query(problem_, operands_.queries, query, scale, channels);
-      for (std::int64_t channel = 0; channel < problem_.heads.size; ++channel) {
-        strip.queries[channel][lane] = channels[channel];
-      }
+      read_query(problem_, operands_.queries, query, scale, workspace_.rows[lane]);
       const KeyRun run = run_of(problem_.mask, operands_, query.token);
       strip.first_keys[lane] = static_cast<std::int32_t>(run.begin);
       strip.last_keys[lane] = static_cast<std::int32_t>(run.end - 1);
@@ -127,9 +126,10 @@ class PrefillTask {
       strip.tokens[lane] = static_cast<std::int32_t>(query.token);
       strip.heads[lane] = static_cast<std::int32_t>(query.head);
     }
+    transpose(workspace_.rows, strip.queries, kStripLanes, padded(problem_.heads.size));
     strip.maxima.fill(Softmax{}.maximum);
     strip.sums.fill(Softmax{}.sum);
-    std::fill_n(strip.outputs.begin(), problem_.heads.value_size(), Lanes<float>{});
+    std::fill_n(strip.outputs.begin(), padded(problem_.heads.value_size()), Lanes<float>{});
   }
 
   /// Reads a block of keys, unless no strip sees any of it.
@@ -294,14 +294,11 @@ class PrefillTask {
   }
 
   void end(const QueryStrip& strip, std::int64_t first_query) const {
+    transpose(strip.outputs, workspace_.rows, padded(problem_.heads.value_size()), kStripLanes);
     for (std::int64_t lane = 0; lane < std::min(kStripLanes, count_ - first_query); ++lane) {
-      HeadBuffer sums;
-      for (std::int64_t channel = 0; channel < problem_.heads.value_size(); ++channel) {
-        sums[channel] = strip.outputs[channel][lane];
-      }
       write_result(problem_, operands_, id_of(first_query + lane),
                    {.softmax = {.maximum = strip.maxima[lane], .sum = strip.sums[lane]},
-                    .sums = sums.data(),
+                    .sums = workspace_.rows[lane].data(),
                     .value_factor = values_.factor()});
     }
   }

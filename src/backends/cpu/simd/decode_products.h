@@ -119,15 +119,13 @@ inline void score_keys(std::span<HeadState> heads, const CacheRows& keys, std::i
   });
 }
 
-/// Shrinks `size` of each head's sums by its factor, and adds the `seen` values under its weights.
+/// Shrinks a strip of each head's sums by its factor, and adds the `seen` values under its weights.
 /// The others are left out, as a weight of zero would not cancel a NaN.
 inline void add_values(std::span<HeadState> heads, const CacheRows& values, const BlockKeys& seen,
-                       std::int64_t size) {
-  for (std::int64_t channel = 0; channel < size; channel += kStripLanes) {
-    for_each_tile(heads, values.type, [&](const HeadState* tile, auto type, auto count) {
-      add_value_tile<type(), count()>(tile, values, seen, channel);
-    });
-  }
+                       std::int64_t channel) {
+  for_each_tile(heads, values.type, [&](const HeadState* tile, auto type, auto count) {
+    add_value_tile<type(), count()>(tile, values, seen, channel);
+  });
 }
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
