@@ -1,5 +1,6 @@
 #include <gmock/gmock.h>
 
+#include <array>
 #include <cmath>
 #include <string>
 
@@ -126,6 +127,42 @@ TEST(ReferenceMask, FollowsCustomBits) {
   tree.tables.custom = flags_of({"x...", "xx..", "x.x.", "xx.x"});
   tree.tables.depths = {0, 1, 1, 2};
   EXPECT_EQ(tree.picture(), (Picture{"xxx...", "xxxx..", "xxx.x.", "xxxx.x"}));
+}
+
+TEST(ReferenceMask, PlacesATreesWindowByDepth) {
+  Probe probe = masked({2, 5}, {.window = 3, .sink_tokens = 1, .custom = Mask::Custom::tree});
+  probe.tables.custom = flags_of({"x....", "xx...", "xxx..", "x..x.", "x..xx"});
+  probe.tables.depths = {0, 1, 2, 1, 2};
+  EXPECT_EQ(probe.picture(), (Picture{"xxx....", "x.xx...", "x..xx..", "x.x..x.", "x....xx"}));
+}
+
+TEST(ReferenceScore, GivesAPathOfATreeTheWeightsOfAPlainText) {
+  constexpr std::int32_t kCached = 30;
+  constexpr std::array kPath = {0, 3, 4};
+  const Score score = {.scale = 0.125F, .logn_length = 4, .bias = Score::Bias::alibi};
+  Mask mask = {.window = 20, .sparsity = {{.block_tokens = 16, .local_blocks = 1, .stride = 7}}};
+  Probe text({kCached, 3}, score, mask);
+  mask.custom = Mask::Custom::tree;
+  Probe tree({kCached, 5}, score, mask);
+  tree.tables.custom = flags_of({"x....", "xx...", "xxx..", "x..x.", "x..xx"});
+  tree.tables.depths = {0, 1, 2, 1, 2};
+  tree.tables.bias = text.tables.bias;
+  constexpr std::int64_t kRow = kHeads.query * kSize;
+  for (int depth = 0; depth < 3; ++depth) {
+    std::copy_n(&tree.queries[kPath[depth] * kRow], kRow, &text.queries[depth * kRow]);
+    std::copy_n(&tree.keys[(kCached + kPath[depth]) * kSize], kSize,
+                &text.keys[(kCached + depth) * kSize]);
+  }
+
+  const std::vector<float> in_text = text.weights();
+  const std::vector<float> in_tree = tree.weights();
+  for (int depth = 0; depth < 3; ++depth) {
+    for (int key = 0; key <= kCached + depth; ++key) {
+      const int tree_key = key < kCached ? key : kCached + kPath[key - kCached];
+      EXPECT_EQ(in_tree[kPath[depth] * kRow + tree_key], in_text[depth * kRow + key])
+          << depth << ", " << key;
+    }
+  }
 }
 
 TEST(ReferenceScore, FollowsTheFormula) {
