@@ -246,6 +246,25 @@ void add_trees(std::vector<AttentionCase>& cases) {
   }
 }
 
+/// A few long sequences among many short ones, which a GPU cuts into equal shares. Shares begin and
+/// end within tiles, and hold whole ones, empty ones and ones without keys.
+void add_uneven_batches(std::vector<AttentionCase>& cases) {
+  const auto add = [&](const std::string& label, std::int32_t added, const Variation& variation) {
+    Sequences sequences;
+    for (std::int32_t index = 0; index < 70; ++index) {
+      const std::int32_t cached = index % 30 == 7 ? 2500 + index : index % 9 * 23;
+      sequences.push_back({.cached = cached, .added = index % 5 == 4 ? 0 : 1 + index % added});
+    }
+    cases.push_back(make_case("uneven " + label, sequences, variation));
+  };
+  add("decode", 1, {.spare_keys = 8000});
+  add("drafts", 9, {});
+  add("codes", 1, {.heads = {4, 2, 128}, .cache = kCodedFormats[3]});
+  add("sink_tokens", 9, {.cache = {16}, .mask = {.window = 1400, .sink_tokens = 16}});
+  add("empty_rows", 1,
+      {.mask = {.extent = Extent::cross, .padded = true}, .log_sums = LogSums::merged});
+}
+
 void add_large_offsets(std::vector<AttentionCase>& cases) {
   add_small(cases, "far_pages", {.paging = {.far = true}});
   add_small(cases, "far_pages",
@@ -352,6 +371,7 @@ std::vector<AttentionCase> make_cases() {
   add_narrow_and_latent(cases);
   add_log_sums(cases);
   add_trees(cases);
+  add_uneven_batches(cases);
   add_large_offsets(cases);
   add_random_caches(cases);
   return cases;

@@ -1,98 +1,52 @@
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <utility>
 
+#include "backends/cuda/attention_tiled.h"
 #include "backends/cuda/attention_variant.h"
 #include "backends/cuda/compiler.h"
-#include "backends/cuda/device_views.h"
 #include "backends/cuda/kernel_lists.h"
-#include "backends/cuda/launch.h"
-#include "backends/cuda/scaling.h"
-#include "backends/cuda/splitting.h"
+#include "core/arithmetic.h"
 
 namespace narrowgauge::cuda {
 namespace {
 
+using device::CacheShape;
 using device::FlashShape;
 using device::FmaAttentionShape;
 using device::WgmmaAttentionShape;
 
-/// What a kernel's blocks look like. It never depends on the batch, so neither do programs and
-/// scratch.
-struct BlockPlan {
-  Program program;
-  int rows = 0;
-  /// The head size, with any padding.
-  int channels = 0;
-  int shared_bytes = 0;
-  int min_split_keys = 0;
-  /// Of one copy, if the copy engine makes them.
-  int box_keys = 0;
-};
-
-/// The kernels of `attention_tile.cuh`, which differ only within a block.
-class TiledKernel : public Kernel<Attend> {
- public:
-  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
-                                           const Hardware& hardware) const final {
-    const BlockPlan block = plan(problem, hardware);
-    return bytes_of(DType::f32, max_split_blocks(hardware) * block.rows *
-                                    device::partial_row_floats(block.channels));
-  }
-
-  [[nodiscard]] std::vector<Program> programs(const Problem& problem,
-                                              const Hardware& hardware) const final {
-    return {as_variant(plan(problem, hardware).program, problem)};
-  }
-
-  void run(const Problem& problem, const Operands& operands,
-           const Execution& execution) const final {
-    BlockPlan block = plan(problem, execution.hardware);
-    block.program = as_variant(std::move(block.program), problem);
-    const BatchShape& batch = problem.batch;
-    const std::int64_t group = problem.heads.group();
-    const bool one_tile_each = batch.max_new_tokens * group <= block.rows;
-    const std::int64_t row_tiles =
-        batch.sequences + (one_tile_each ? 0 : batch.tokens * group / block.rows);
-
-    const device::AttentionParams params = {
-        .queries = strided_rows(operands.queries),
-        .output = strided_rows(operands.output),
-        .batch = paged_batch(problem, operands),
-        .sequences = static_cast<int>(batch.sequences),
-        .group = static_cast<int>(group),
-        .row_tiles = static_cast<int>(row_tiles),
-        .min_split_keys = block.min_split_keys,
-        .score = score_params(problem.score, operands.score),
-        .mask = mask_params(problem.mask, operands.mask),
-        .partials = reinterpret_cast<float*>(execution.scratch),
-        .counters = execution.counters,
-    };
-    const std::int64_t tiles = row_tiles * problem.heads.key_value;
-    const std::int64_t splits =
-        splits_to_fill(execution.hardware, tiles, problem.max_seen_keys() / block.min_split_keys);
-    start(block, {.grid = {.x = tiles, .y = splits}, .shared_bytes = block.shared_bytes}, params,
-          execution);
-  }
-
- private:
-  virtual void start(const BlockPlan& block, const LaunchShape& shape,
-                     const device::AttentionParams& params, const Execution& execution) const {
-    launch(block.program, shape, &params, execution);
-  }
-
-  [[nodiscard]] virtual BlockPlan plan(const Problem& problem, const Hardware& hardware) const = 0;
-};
+/// The most channels of a row's sums that one warp has registers for.
+constexpr int kMaxWarpChannels = 256;
 
 Refusal tensor_core_refusal(const Attend::Problem& problem) {
   if (problem.dtype == DType::f32) {
     return "needs float16 or bfloat16";
   }
-  if (problem.heads.size % 16 != 0) {
-    return "needs a head size that is a multiple of 16";
+  if (problem.heads.size % 16 != 0 || problem.heads.value_size() % 16 != 0) {
+    return "needs keys and values whose sizes are multiples of 16";
   }
   return std::nullopt;
+}
+
+Refusal flash_refusal(const FlashShape& shape, const Hardware& hardware) {
+  const int value_size = shape.cache.value_size;
+  if (value_size > kMaxWarpChannels * shape.value_warps) {
+    return "needs values of at most 256 channels";
+  }
+  if (value_size % (16 * shape.value_warps) != 0) {
+    return "cannot divide these values evenly among its warps";
+  }
+  if (shape.shared_bytes() > hardware.shared_memory_bytes) {
+    return "needs more shared memory for this head size";
+  }
+  return std::nullopt;
+}
+
+/// On a multiprocessor, whose shared memory is what one block may have, and a reserve for each.
+int blocks_that_fit(const Hardware& hardware, int shared_bytes) {
+  constexpr int kReserve = 1024;
+  return (hardware.shared_memory_bytes + kReserve) / (shared_bytes + kReserve);
 }
 
 BlockPlan flash_plan(DType dtype, const FlashShape& shape, int min_split_keys) {
@@ -100,13 +54,16 @@ BlockPlan flash_plan(DType dtype, const FlashShape& shape, int min_split_keys) {
       .program = {.header = "attention_flash.cuh",
                   .kernel = "FlashAttention",
                   .constants = {{"Element", dtype},
-                                {"kHeadSize", shape.head_size},
+                                {"kHeadSize", shape.cache.head_size},
+                                {"kValueSize", shape.cache.value_size},
                                 {"kKeyWarps", shape.key_warps},
+                                {"kValueWarps", shape.value_warps},
                                 {"kWarpRows", shape.warp_rows},
                                 {"kKeys", shape.keys},
-                                {"kStages", shape.stages}}},
+                                {"kStages", shape.stages},
+                                flag("kBalances", shape.key_warps > 1)}},
       .rows = shape.rows(),
-      .channels = shape.head_size,
+      .channels = shape.cache.value_size,
       .shared_bytes = shape.shared_bytes(),
       .min_split_keys = min_split_keys,
   };
@@ -124,18 +81,16 @@ class FlashDecodeKernel final : public TiledKernel {
     if (problem.batch.max_new_tokens * problem.heads.group() > kMaxRows) {
       return "takes at most 32 queries of a sequence for each key/value head";
     }
-    if (shape(problem, hardware).shared_bytes() > hardware.shared_memory_bytes) {
-      return "needs more shared memory for this head size";
-    }
-    return std::nullopt;
+    return flash_refusal(shape(problem, hardware), hardware);
   }
 
  private:
   static constexpr std::int64_t kMaxRows = 32;
 
   static FlashShape shape(const Problem& problem, const Hardware& hardware) {
-    FlashShape shape = {.head_size = static_cast<int>(problem.heads.size),
+    FlashShape shape = {.cache = cache_shape(problem),
                         .key_warps = FlashShape::kWarps,
+                        .value_warps = 1,
                         .warp_rows = 16,
                         .keys = 64,
                         .stages = 3};
@@ -149,7 +104,16 @@ class FlashDecodeKernel final : public TiledKernel {
   [[nodiscard]] BlockPlan plan(const Problem& problem, const Hardware& hardware) const override {
     // A merge costs two trips to memory, about as much as three steps do.
     constexpr int kMinSplitKeys = 192;
-    return flash_plan(problem.dtype, shape(problem, hardware), kMinSplitKeys);
+    // No more have registers.
+    constexpr int kMaxResidentBlocks = 3;
+    // Codes are half as many bytes a step, and take more instructions.
+    const int steps_per_read = problem.cache.codes ? 2 : 1;
+    BlockPlan block =
+        flash_plan(problem.dtype, shape(problem, hardware), kMinSplitKeys * steps_per_read);
+    block.busy_blocks = steps_per_read;
+    block.resident_blocks =
+        std::min(blocks_that_fit(hardware, block.shared_bytes), kMaxResidentBlocks);
+    return block;
   }
 };
 
@@ -161,8 +125,8 @@ class WgmmaKernel final : public TiledKernel {
     if (hardware.compute_capability != kHopperCapability) {
       return "needs compute capability 9.0 (Hopper)";
     }
-    if (problem.heads.size < kSmallestHead) {
-      return "needs a head size of 64 or more";
+    if (problem.heads.size < kSmallestHead || problem.heads.size > Heads::kMaxSize) {
+      return "needs a head size from 64 to 256";
     }
     return tensor_core_refusal(problem);
   }
@@ -170,42 +134,62 @@ class WgmmaKernel final : public TiledKernel {
  private:
   static constexpr std::int64_t kSmallestHead = 64;
 
-  [[nodiscard]] BlockPlan plan(const Problem& problem,
-                               const Hardware& /*hardware*/) const override {
+  /// Steps are as long as registers and shared memory allow. What memory is left then lets the next
+  /// tile's queries arrive early.
+  static WgmmaAttentionShape shape(const Problem& problem, const Hardware& hardware) {
+    WgmmaAttentionShape shape = {.cache = cache_shape(problem), .keys = 128, .query_stages = 1};
+    const auto fits = [&] { return shape.shared_bytes() <= hardware.shared_memory_bytes; };
+    if (shape.channels() > 128 || has_busy_hooks(problem) || !fits()) {
+      shape.keys = 64;
+    }
+    shape.query_stages = 2;
+    if (!fits()) {
+      shape.query_stages = 1;
+    }
+    return shape;
+  }
+
+  [[nodiscard]] BlockPlan plan(const Problem& problem, const Hardware& hardware) const override {
     constexpr int kMinSplitKeys = 512;
-    const WgmmaAttentionShape shape = {.head_size = static_cast<int>(problem.heads.size),
-                                       .page_tokens = static_cast<int>(problem.cache.page_tokens),
-                                       .busy_hooks = has_busy_hooks(problem)};
+    const WgmmaAttentionShape block = shape(problem, hardware);
+    const int box_keys = std::min(static_cast<int>(problem.cache.page_tokens), block.keys);
     return {
         .program = {.header = "attention_wgmma.cuh",
                     .kernel = "WgmmaAttention",
                     .constants = {{"Element", problem.dtype},
-                                  {"kHeadSize", shape.head_size},
-                                  {"kBoxKeys", shape.box_keys()},
-                                  flag("kBusyHooks", shape.busy_hooks)}},
+                                  {"kHeadSize", block.cache.head_size},
+                                  {"kValueSize", block.cache.value_size},
+                                  {"kKeys", block.keys},
+                                  {"kBoxKeys", box_keys},
+                                  {"kQueryStages", block.query_stages}}},
         .rows = WgmmaAttentionShape::kRows,
-        .channels = shape.channels(),
-        .shared_bytes = shape.shared_bytes(),
+        .channels = block.channels(),
+        .shared_bytes = block.shared_bytes(),
         .min_split_keys = kMinSplitKeys,
-        .box_keys = shape.box_keys(),
+        .box_keys = box_keys,
     };
   }
 
-  void start(const BlockPlan& block, const LaunchShape& shape,
+  void start(const Problem& problem, const BlockPlan& block, const LaunchShape& shape,
              const device::AttentionParams& params, const Execution& execution) const override {
-    const device::PagedBatch& batch = params.batch;
-    const std::int64_t row_bytes = std::int64_t{2} * batch.head_size;
-    const auto describe = [&](void* cache, device::TensorMap& map) {
+    const auto describe = [&](void* cache, std::int64_t size, std::int64_t stride) {
+      device::TensorMap map = {};
       // Only the page table says which rows exist.
-      encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(cache), .row_bytes = row_bytes},
+      encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(cache),
+                                    .row_bytes = bytes_of(problem.dtype, stride)},
                          .rows = std::numeric_limits<std::int32_t>::max(),
-                         .column_bytes = row_bytes,
+                         .column_bytes = bytes_of(problem.dtype, size),
                          .box_rows = block.box_keys},
-                        &map);
+                        execution.device, &map);
+      return map;
     };
     device::WgmmaAttentionParams with_maps = {.keys = {}, .values = {}, .attention = params};
-    describe(batch.keys, with_maps.keys);
-    describe(batch.values, with_maps.values);
+    if (!problem.cache.codes) {
+      const Heads& heads = problem.heads;
+      with_maps.keys = describe(params.batch.keys, heads.size, heads.size);
+      with_maps.values =
+          describe(params.batch.values, heads.value_size(), problem.cache.value_stride(heads));
+    }
 
     LaunchShape persistent = shape;
     persistent.grid.x = std::min<std::int64_t>(shape.grid.x, execution.hardware.processors);
@@ -218,22 +202,34 @@ class FlashPrefillKernel final : public TiledKernel {
  public:
   [[nodiscard]] std::string_view name() const override { return "cuda.flash_prefill"; }
 
-  [[nodiscard]] Refusal refusal(const Problem& problem,
-                                const Hardware& /*hardware*/) const override {
-    return tensor_core_refusal(problem);
+  [[nodiscard]] Refusal refusal(const Problem& problem, const Hardware& hardware) const override {
+    if (const Refusal refusal = tensor_core_refusal(problem)) {
+      return refusal;
+    }
+    return flash_refusal(shape(problem, hardware), hardware);
   }
 
  private:
-  [[nodiscard]] BlockPlan plan(const Problem& problem,
-                               const Hardware& /*hardware*/) const override {
+  static FlashShape shape(const Problem& problem, const Hardware& hardware) {
+    const CacheShape cache = cache_shape(problem);
+    const bool has_room = cache.head_size <= 128 && !has_busy_hooks(problem);
+    FlashShape shape = {.cache = cache,
+                        .key_warps = 1,
+                        .value_warps = cache.value_size <= kMaxWarpChannels ? 1 : 2,
+                        .warp_rows = has_room ? 32 : 16,
+                        .keys = cache.head_size <= 80 ? 64 : 32,
+                        .stages = 2};
+    // Warps that divide the values repeat each other's scores, but need fewer queries.
+    while (cache.latent && shape.value_warps < FlashShape::kWarps &&
+           shape.shared_bytes() > hardware.shared_memory_bytes) {
+      shape.value_warps *= 2;
+    }
+    return shape;
+  }
+
+  [[nodiscard]] BlockPlan plan(const Problem& problem, const Hardware& hardware) const override {
     constexpr int kMinSplitKeys = 512;
-    const auto head_size = static_cast<int>(problem.heads.size);
-    const FlashShape shape = {.head_size = head_size,
-                              .key_warps = 1,
-                              .warp_rows = head_size <= 128 && !has_busy_hooks(problem) ? 32 : 16,
-                              .keys = head_size <= 80 ? 64 : 32,
-                              .stages = 2};
-    return flash_plan(problem.dtype, shape, kMinSplitKeys);
+    return flash_plan(problem.dtype, shape(problem, hardware), kMinSplitKeys);
   }
 };
 
@@ -244,13 +240,18 @@ class FmaKernel final : public TiledKernel {
  private:
   [[nodiscard]] BlockPlan plan(const Problem& problem,
                                const Hardware& /*hardware*/) const override {
-    const FmaAttentionShape shape = {static_cast<int>(round_up(problem.heads.size, 32))};
+    const FmaAttentionShape shape = {
+        .channels = static_cast<int>(round_up(problem.heads.size, 32)),
+        .value_channels = static_cast<int>(round_up(problem.heads.value_size(), 32)),
+        .latent = problem.cache.latent};
     return {
         .program = {.header = "attention_fma.cuh",
                     .kernel = "FmaAttention",
-                    .constants = {{"Element", problem.dtype}, {"kChannels", shape.channels}}},
-        .rows = FmaAttentionShape::kRows,
-        .channels = shape.channels,
+                    .constants = {{"Element", problem.dtype},
+                                  {"kChannels", shape.channels},
+                                  {"kValueChannels", shape.value_channels}}},
+        .rows = shape.rows(),
+        .channels = shape.value_channels,
         .shared_bytes = shape.shared_bytes(),
         .min_split_keys = 2 * FmaAttentionShape::kKeys,
     };

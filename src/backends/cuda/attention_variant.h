@@ -2,18 +2,34 @@
 
 #include <numbers>
 
+#include "backends/cuda/device_views.h"
 #include "backends/cuda/kernels/attention_params.h"
 #include "backends/cuda/scaling.h"
 #include "ops/attention.h"
+#include "ops/kernel.h"
 
-// `Score` and `Mask` as the hooks of `kernels/attention_variant.cuh` take them.
+// The options of `Attend` as the hooks of `kernels/attention_{cache,variant}.cuh` take them.
 namespace narrowgauge::cuda {
+
+[[nodiscard]] inline device::CacheShape cache_shape(const Attend::Problem& problem) {
+  const CacheFormat& cache = problem.cache;
+  return {.head_size = static_cast<int>(problem.heads.size),
+          .value_size = static_cast<int>(problem.heads.value_size()),
+          .coded = cache.codes.has_value(),
+          .token_scales = cache.codes && cache.token_scales,
+          .latent = cache.latent};
+}
 
 [[nodiscard]] inline Program as_variant(Program program, const Attend::Problem& problem) {
   const Score& score = problem.score;
   const Mask& mask = problem.mask;
   program.constants.insert(program.constants.end(),
                            {
+                               {"Cached", problem.cache.element(problem.dtype)},
+                               flag("kTokenScales", cache_shape(problem).token_scales),
+                               flag("kLatent", problem.cache.latent),
+                               flag("kWritesLogSums", problem.log_sums != Attend::LogSums::unused),
+                               flag("kMergesLogSums", problem.log_sums == Attend::LogSums::merged),
                                flag("kLogn", score.logn_length.has_value()),
                                flag("kCapsScores", score.softcap.has_value()),
                                flag("kAlibi", score.bias == Score::Bias::alibi),
@@ -66,6 +82,31 @@ namespace narrowgauge::cuda {
       .prefix_lengths = tables.prefix_lengths,
       .padding = bit_rows(tables.padding),
       .custom = bit_rows(tables.custom),
+      .depths = tables.depths,
+  };
+}
+
+/// All but how the work is divided.
+[[nodiscard]] inline device::AttentionParams attention_params(const Attend::Problem& problem,
+                                                              const Attend::Operands& operands,
+                                                              const Execution& execution) {
+  return {
+      .queries = strided_rows(operands.queries),
+      .output = strided_rows(operands.output),
+      .batch = paged_batch(problem, operands),
+      .key_scales = operands.cache.key_scales,
+      .value_scales = operands.cache.value_scales,
+      .value_size = static_cast<int>(problem.heads.value_size()),
+      .sequences = static_cast<int>(problem.batch.sequences),
+      .group = static_cast<int>(problem.heads.group()),
+      .row_tiles = 0,
+      .min_split_keys = 0,
+      .line = {},
+      .score = score_params(problem.score, operands.score),
+      .mask = mask_params(problem.mask, operands.mask),
+      .log_sums = operands.log_sums,
+      .partials = reinterpret_cast<float*>(execution.scratch),
+      .counters = execution.counters,
   };
 }
 

@@ -49,7 +49,7 @@ void launch(const Program& program, const LaunchShape& shape, const void* params
   }
 }
 
-void encode_tensor_map(const SwizzledBoxes& boxes, void* tensor_map) {
+void encode_tensor_map(const SwizzledBoxes& boxes, Device device, void* tensor_map) {
   constexpr std::uint32_t kBoxBytes = 128;
   const std::array extents = {static_cast<std::uint64_t>(boxes.column_bytes),
                               static_cast<std::uint64_t>(boxes.rows)};
@@ -57,8 +57,7 @@ void encode_tensor_map(const SwizzledBoxes& boxes, void* tensor_map) {
   const std::array box = {kBoxBytes, static_cast<std::uint32_t>(boxes.box_rows)};
   const std::array<std::uint32_t, 2> steps = {1, 1};
 
-  const int index = pointer_attribute(boxes.matrix.data, PointerAttribute::device_index);
-  const ContextScope scope(Gpu::at(index).context());
+  const ContextScope scope(Gpu::at(device.index).context());
   driver().encode_tensor_map(tensor_map, TensorElement::u8, extents.size(), boxes.matrix.data,
                              extents.data(), &row_bytes, box.data(), steps.data(),
                              TensorInterleave::none, TensorSwizzle::bytes_128,

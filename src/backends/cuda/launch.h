@@ -49,6 +49,6 @@ struct SwizzledBoxes {
 };
 
 /// Writes the 128-byte descriptor that the tensor memory accelerator needs, aligned to 64 bytes.
-void encode_tensor_map(const SwizzledBoxes& boxes, void* tensor_map);
+void encode_tensor_map(const SwizzledBoxes& boxes, Device device, void* tensor_map);
 
 }  // namespace narrowgauge::cuda

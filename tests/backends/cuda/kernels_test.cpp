@@ -206,6 +206,58 @@ TEST_F(KernelsCompileCleanly, ForTheHeaviestAttentionOnHopper) {
   expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
 }
 
+/// A token and a prompt for each of these, on the kernels that they would get.
+std::vector<Program> programs_of(std::vector<Attend::Problem> problems, const Hardware& hardware) {
+  Preparation preparation(hardware);
+  for (Attend::Problem& problem : problems) {
+    for (const std::int64_t rows : {1, 4096}) {
+      problem.batch = {.sequences = 1, .tokens = rows, .max_new_tokens = rows, .max_keys = 8192};
+      preparation.add<Attend>(problem);
+    }
+  }
+  return {preparation.programs().begin(), preparation.programs().end()};
+}
+
+TEST_F(KernelsCompileCleanly, ForCachesOfCodes) {
+  std::vector<Attend::Problem> problems;
+  const auto add = [&](std::int64_t size, DType codes, bool token_scales) {
+    problems.push_back({.batch = {},
+                        .heads = {.query = 32, .key_value = 8, .size = size},
+                        .dtype = DType::bf16,
+                        .cache = {.codes = codes, .token_scales = token_scales}});
+  };
+  for (const DType codes : {DType::e4m3, DType::i8}) {
+    add(128, codes, false);
+    add(128, codes, true);
+  }
+  add(256, DType::i8, true);
+  for (const std::string_view card : {"h100", "a100"}) {
+    const Hardware hardware = Hardware::named(card);
+    expect_clean(programs_of(problems, hardware), hardware);
+  }
+}
+
+/// DeepSeek's, expanded and absorbed.
+TEST_F(KernelsCompileCleanly, ForLatentAttention) {
+  constexpr Heads kAbsorbed = {.query = 128, .key_value = 1, .size = 576, .narrow_values = 512};
+  const std::vector<Attend::Problem> problems = {
+      {.batch = {},
+       .heads = {.query = 128, .key_value = 128, .size = 192, .narrow_values = 128},
+       .dtype = DType::bf16,
+       .log_sums = Attend::LogSums::merged},
+      {.batch = {}, .heads = kAbsorbed, .dtype = DType::bf16, .cache = {.latent = true}},
+      {.batch = {}, .heads = kAbsorbed, .dtype = DType::f32, .cache = {.latent = true}},
+      {.batch = {},
+       .heads = kAbsorbed,
+       .dtype = DType::bf16,
+       .cache = {.codes = DType::e4m3, .token_scales = true, .latent = true}},
+  };
+  for (const std::string_view card : {"h100", "a100", "l40s"}) {
+    const Hardware hardware = Hardware::named(card);
+    expect_clean(programs_of(problems, hardware), hardware);
+  }
+}
+
 TEST_F(KernelsCompileCleanly, ForALargeModelOnOtherCards) {
   for (const std::string_view card : {"a100", "l40s", "rtx5090"}) {
     SCOPED_TRACE(card);

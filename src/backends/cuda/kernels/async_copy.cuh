@@ -23,6 +23,12 @@ __device__ inline void copy_word_async(u32 destination, const void* source) {
                : "memory");
 }
 
+__device__ inline void copy_word_or_zero_async(u32 destination, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(destination), "l"(source),
+               "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
 __device__ inline void wait_for_all_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 }

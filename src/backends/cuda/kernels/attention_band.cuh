@@ -1,7 +1,7 @@
 #pragma once
 
 #include "async_copy.cuh"
-#include "attention_tile.cuh"
+#include "attention_output.cuh"
 #include "mma.cuh"
 
 namespace narrowgauge::device {
@@ -11,6 +11,7 @@ namespace narrowgauge::device {
 template <class Tile>
 class Band {
   using Mask = typename Tile::Mask;
+  using Cache = typename Tile::Cache;
 
  public:
   /// By which the earlier weights of a lane's two rows have shrunk.
@@ -22,7 +23,8 @@ class Band {
     int end;
 
     __device__ CommonKeys(const Tile& tile, int first_row, int last_row)
-        : begin(tile.first_key(last_row)), end(tile.last_key(first_row) + 1) {
+        : begin(Mask::first_key(tile.params.mask, tile.index(last_row))),
+          end(tile.last_key(first_row) + 1) {
       if constexpr (Mask::kPatternsNewKeys) {
         end = Mask::kPatternsAllKeys ? 0 : min(end, tile.cached);
       }
@@ -35,7 +37,10 @@ class Band {
 
   template <int kCount>
   static __device__ void score(const Tile& tile, int first_row, int first_key,
-                               float (&products)[kCount]) {
+                               float (&products)[kCount], TokenScales scales = {}) {
+    if constexpr (Cache::kTokenScales) {
+      scale_columns(products, scales.keys);
+    }
     const int lane_key = first_key + lane_index() % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -67,23 +72,28 @@ class Band {
   }
 
   /// Turns scores into weights. The four lanes of a row agree on its largest exponent, but each
-  /// keeps its own part of the sum until the end.
+  /// keeps its own part of the sum until the end. The weights then take the values' scales.
   template <int kCount>
-  __device__ Factors exponentiate(const Tile& tile, float (&scores)[kCount]) {
-    const float scale = tile.params.score.exponent_scale;
+  __device__ Factors exponentiate(const Tile& tile, float (&scores)[kCount],
+                                  TokenScales scales = {}) {
+    const float scale = tile.exponent_scale();
+    const float margin = Cache::kCoded ? exponent_margin<2 * kCount>(scales) : -0.0F;
     Factors factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float largest = minus_infinity();
       for_each_in_row(scores, half, [&](int, float score) { largest = fmaxf(largest, score); });
       RunningSoftmax& softmax = softmax_[half];
-      factors[half] = softmax.raise(reduce_lanes<4>(largest, Larger{}) * scale);
+      factors[half] = softmax.raise(reduce_lanes<4>(largest, Larger{}) * scale + margin);
 
       const float offset = softmax.offset();
       for_each_in_row(scores, half, [&](int, float& score) {
         score = fast_exp2(fmaf(score, scale, -offset));
         softmax.sum += score;
       });
+    }
+    if constexpr (Cache::kTokenScales) {
+      scale_columns(scores, scales.values);
     }
     return factors;
   }
@@ -104,17 +114,29 @@ class Band {
             pack_pair<T>(eight[4], eight[5]), pack_pair<T>(eight[6], eight[7])};
   }
 
-  template <int kCount, class Results>
-  __device__ void deposit(float (&sums)[kCount], Results results, int part, int first_row) const {
+  /// Where a band's sums belong among a tile's `Partials`.
+  struct Corner {
+    int part;
+    int row;
+    int channel;
+  };
+
+  /// If `kInterleaved`, each 16 columns are the even channels and then the odd ones.
+  template <bool kInterleaved, int kCount, class Results>
+  __device__ void deposit(float (&sums)[kCount], Results results, Corner corner) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + lane_row(half);
-      float* const channels = results.sums(part, row) + lane_index() % 4 * 2;
-      for_each_in_row(sums, half, [&](int column, float sum) { channels[column] = sum; });
+      const int row = corner.row + lane_row(half);
+      const int lane_channel = corner.channel + lane_index() % 4 * (kInterleaved ? 4 : 2);
+      float* const channels = results.sums(corner.part, row) + lane_channel;
+      for_each_in_row(sums, half, [&](int column, float sum) {
+        const int interleaved = column / 16 * 16 + column % 8 * 2 + column / 8 % 2;
+        channels[kInterleaved ? interleaved : column] = sum;
+      });
 
       const RunningSoftmax softmax = whole_softmax(half);
-      if (lane_index() % 4 == 0) {
-        results.softmax(part, row) = softmax;
+      if (lane_channel == 0) {
+        results.softmax(corner.part, row) = softmax;
       }
     }
   }
@@ -147,13 +169,45 @@ class Band {
   }
 
  private:
+  /// Weights of codes are rounded to f16, whose range is short. Relative to the largest exponent
+  /// plus this, they reach 2^14 at most, with the values' scales in them.
+  template <int kKeys>
+  static __device__ float exponent_margin(TokenScales scales) {
+    constexpr float kTopExponent = 14;
+    if constexpr (Cache::kTokenScales) {
+      // No smaller, or the softmax's sum could overflow.
+      float largest = 0x1p-80F;
+#pragma unroll
+      for (int key = 0; key < kKeys; key += kWarpSize) {
+        largest = fmaxf(largest, scales.values[(key + lane_index()) % kKeys]);
+      }
+      constexpr int kLanes = kKeys < kWarpSize ? kKeys : kWarpSize;
+      return __log2f(reduce_lanes<kLanes>(largest, Larger{})) - kTopExponent;
+    } else {
+      return -kTopExponent;
+    }
+  }
+
+  template <int kCount>
+  static __device__ void scale_columns(float (&sums)[kCount], const float* scales) {
+    const auto* const own = reinterpret_cast<const Vector<float, 2>*>(scales) + lane_index() % 4;
+#pragma unroll
+    for (int first = 0; first < kCount; first += 4) {
+      const Vector<float, 2> pair = own[first];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        sums[first + i] *= pair[i % 2];
+      }
+    }
+  }
+
   template <int kCount>
   static __device__ void apply_pattern(const Tile& tile, const Query& query, int first_key,
                                        float (&scores)[kCount], int half) {
     u32 bits = 0;
     for_each_in_row(scores, half, [&](int column, float& score) {
       if (column % Mask::kPatternKeys == 0) {
-        bits = Mask::pattern(tile.params.mask, query, first_key + column) >> lane_index() % 4 * 2;
+        bits = tile.pattern(query, first_key + column) >> lane_index() % 4 * 2;
       }
       score = (bits >> column % Mask::kPatternKeys & 1) != 0 ? score : minus_infinity();
     });
@@ -182,8 +236,10 @@ class Band {
 };
 
 /// `kThreads` threads start to copy a tile's queries to shared memory. `place_of(row, piece)` says
-/// where to put each 16 bytes. Rows past the tile's end become zero.
-template <class T, int kRows, int kSize, int kThreads, class Tile, class PlaceOf>
+/// where to put each 16 bytes. Rows past the tile's end become zero. If `kPartsPairs`, the second
+/// and fourth pair of channels go 16 bytes after the first and third.
+template <class T, int kRows, int kSize, int kThreads, bool kPartsPairs = false, class Tile,
+          class PlaceOf>
 __device__ inline void fetch_queries(const Tile& tile, PlaceOf place_of) {
   constexpr int kRowPieces = kSize / 8;
   const StridedRows& queries = tile.params.queries;
@@ -191,15 +247,24 @@ __device__ inline void fetch_queries(const Tile& tile, PlaceOf place_of) {
     const int row = index / kRowPieces;
     const int piece = index % kRowPieces;
     const bool wanted = row < tile.rows;
-    const T* const source = tile.template head_in<T>(queries, wanted ? row : 0) + piece * 8;
+    const T* const source = tile.template query_of<T>(wanted ? row : 0) + piece * 8;
     u8* const destination = place_of(row, piece);
-    if (queries.is_aligned()) {
-      copy_or_zero_async(shared_address(destination), source, wanted);
-    } else {
+    const auto pair_offset = [](int pair) {
+      return kPartsPairs ? pair % 2 * 16 + pair / 2 * 4 : pair * 4;
+    };
+    if (!queries.is_aligned()) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        reinterpret_cast<T*>(destination)[i] = wanted ? source[i] : T{};
+        reinterpret_cast<T*>(destination + pair_offset(i / 2))[i % 2] = wanted ? source[i] : T{};
       }
+    } else if constexpr (kPartsPairs) {
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) {
+        copy_word_or_zero_async(shared_address(destination + pair_offset(pair)), source + 2 * pair,
+                                wanted);
+      }
+    } else {
+      copy_or_zero_async(shared_address(destination), source, wanted);
     }
   }
 }

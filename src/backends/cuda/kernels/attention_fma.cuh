@@ -1,12 +1,12 @@
 #pragma once
 
-#include "attention_tile.cuh"
+#include "attention_output.cuh"
 #include "memory.cuh"
 
 namespace narrowgauge::device {
 
-/// Attention in plain fp32 arithmetic, for any type, head size and alignment. A warp has four rows.
-/// For the scores each lane takes one key; for the weighted sum, every 32nd channel.
+/// Attention in plain fp32 arithmetic, for any type, head size and alignment. A warp has a few
+/// rows. For the scores each lane takes one key; for the weighted sum, every 32nd channel.
 template <class Config>
 class FmaAttention {
  public:
@@ -26,35 +26,53 @@ class FmaAttention {
  private:
   using T = typename Config::Element;
   using Quad = Vector<float, 4>;
-  static constexpr int kChannels = Config::kChannels;
-  static constexpr int kRows = FmaAttentionShape::kRows;
+  using Cache = CacheHook<Config>;
+  static constexpr FmaAttentionShape kShape = {.channels = Config::kChannels,
+                                               .value_channels = Config::kValueChannels,
+                                               .latent = Cache::kLatent};
+  static constexpr int kChannels = kShape.channels;
+  static constexpr int kValueChannels = kShape.value_channels;
+  static constexpr int kRows = kShape.rows();
   static constexpr int kKeys = FmaAttentionShape::kKeys;
-  static constexpr int kRowFloats = FmaAttentionShape{kChannels}.row_floats();
-  static constexpr int kWarpRows = kRows / (kThreads / kWarpSize);
-  static constexpr int kLaneChannels = kChannels / kWarpSize;
-  static_assert(kKeys == kWarpSize && kKeys == kRows);
+  static constexpr int kRowFloats = kShape.row_floats();
+  static constexpr int kWarps = kThreads / kWarpSize;
+  static constexpr int kWarpRows = kRows / kWarps;
+  static constexpr int kLaneChannels = kValueChannels / kWarpSize;
+  static_assert(kKeys == kWarpSize);
 
   using Tile = AttentionTile<Config, kRows, kKeys>;
   using Mask = typename Tile::Mask;
+
+  /// A query, a key or a value. An absent one has no elements.
+  template <class Element>
+  struct Head {
+    const Element* elements = nullptr;
+    int size = 0;
+    float scale = 1;
+  };
 
   __device__ explicit FmaAttention(const Tile& tile) : tile_(tile) {}
 
   __device__ void attend() {
     const Params& params = tile_.params;
-    stage(queries_, [&](int row) {
-      return row < tile_.rows ? tile_.template head_in<T>(params.queries, row) : nullptr;
+    const PagedBatch& batch = params.batch;
+    stage<kRows, kChannels>(queries_, [&](int row) {
+      return row < tile_.rows ? Head<T>{tile_.template query_of<T>(row), batch.head_size}
+                              : Head<T>{};
     });
     for (int step = tile_.first_step; step < tile_.end_step; ++step) {
       if (tile_.skips(step)) {
         continue;
       }
       const int first_key = tile_.first_key_of(step);
-      const auto cached_in = [&](void* cache, int row) {
-        const int key = first_key + row;
-        return tile_.holds(key) ? static_cast<T*>(cache) + tile_.cache_offset(key) : nullptr;
-      };
-      stage(keys_, [&](int row) { return cached_in(params.batch.keys, row); });
-      stage(values_, [&](int row) { return cached_in(params.batch.values, row); });
+      stage<kKeys, kChannels>(keys_, [&](int key) {
+        return cached_head(first_key + key, batch.keys, batch.head_size, params.key_scales);
+      });
+      if constexpr (!Cache::kLatent) {
+        stage<kKeys, kValueChannels>(values_, [&](int key) {
+          return cached_head(first_key + key, batch.values, params.value_size, params.value_scales);
+        });
+      }
       __syncthreads();
       if (warp_row_ < tile_.rows) {
         float scores[kWarpRows] = {};
@@ -67,29 +85,43 @@ class FmaAttention {
     finish();
   }
 
-  /// Widens this warp's share of 32 heads into shared memory. Absent heads, for which `head_at`
-  /// gives null, and absent channels become zero.
-  template <class HeadAt>
+  __device__ auto cached_head(int key, const void* cache, int size, const float* scales) const {
+    using Cached = typename Cache::Element;
+    if (!tile_.holds(key)) {
+      return Head<Cached>{};
+    }
+    const i64 row = tile_.cache_row(key);
+    return Head<Cached>{.elements = static_cast<const Cached*>(cache) + row * size,
+                        .size = size,
+                        .scale = Cache::kTokenScales ? scales[row] : 1};
+  }
+
+  /// Widens this warp's share of `kHeads` heads into shared memory. Absent channels become zero.
+  template <int kHeads, int kHeadChannels, class HeadAt>
   __device__ void stage(float* destination, HeadAt head_at) const {
-    float loaded[kWarpRows][kLaneChannels];
-    for_each_element([&](int row, int index) {
-      const T* const head = head_at(warp_row_ + row);
-      const bool present = head != nullptr && channel(index) < tile_.params.batch.head_size;
-      loaded[row][index] = present ? to_float(head[channel(index)]) : 0.0F;
+    constexpr int kWarpHeads = kHeads / kWarps;
+    constexpr int kIndices = kHeadChannels / kWarpSize;
+    const int first_head = warp_ * kWarpHeads;
+    float loaded[kWarpHeads][kIndices];
+    for_each_element<kWarpHeads, kIndices>([&](int row, int index) {
+      const auto head = head_at(first_head + row);
+      const bool present = channel(index) < head.size;
+      loaded[row][index] = present ? to_float(head.elements[channel(index)]) * head.scale : 0.0F;
     });
-    for_each_element([&](int row, int index) {
-      destination[(warp_row_ + row) * kRowFloats + channel(index)] = loaded[row][index];
+    for_each_element<kWarpHeads, kIndices>([&](int row, int index) {
+      destination[(first_head + row) * kRowFloats + channel(index)] = loaded[row][index];
     });
   }
 
   __device__ int channel(int index) const { return index * kWarpSize + lane_; }
 
-  template <class Visit>
+  /// By default, those of the sums.
+  template <int kRowCount = kWarpRows, int kIndices = kLaneChannels, class Visit>
   static __device__ void for_each_element(Visit visit) {
 #pragma unroll
-    for (int row = 0; row < kWarpRows; ++row) {
+    for (int row = 0; row < kRowCount; ++row) {
 #pragma unroll
-      for (int index = 0; index < kLaneChannels; ++index) {
+      for (int index = 0; index < kIndices; ++index) {
         visit(row, index);
       }
     }
@@ -115,12 +147,12 @@ class FmaAttention {
     const int bit = key % Mask::kPatternKeys;
     return !tile_.is_behind(key, tile_.first_key(row)) && key <= tile_.last_key(row) &&
            (!Mask::kPatternsNewKeys ||
-            (Mask::pattern(tile_.params.mask, tile_.query(row), key - bit) >> bit & 1) != 0);
+            (tile_.pattern(tile_.query(row), key - bit) >> bit & 1) != 0);
   }
 
   /// Turns the scores of `key` into weights. Each lane keeps its own part of the softmax's sum.
   __device__ void exponentiate(int key, float (&scores)[kWarpRows]) {
-    const float scale = tile_.params.score.exponent_scale;
+    const float scale = tile_.exponent_scale();
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const float score = sees(warp_row_ + row, key)
@@ -157,7 +189,7 @@ class FmaAttention {
       // There may have been no step.
       __syncthreads();
     }
-    const Partials<kRows, kChannels> of_warps = {queries_};
+    const Partials<kRows, kValueChannels> of_warps = {queries_};
     for_each_element([&](int row, int index) {
       of_warps.sums(0, warp_row_ + row)[channel(index)] = sums_[row][index];
     });
@@ -173,10 +205,11 @@ class FmaAttention {
 
   const Tile& tile_;
   const int lane_ = lane_index();
-  const int warp_row_ = warp_index() * kWarpRows;
+  const int warp_ = warp_index();
+  const int warp_row_ = warp_ * kWarpRows;
   float* const queries_ = reinterpret_cast<float*>(dynamic_shared_memory());
   float* const keys_ = queries_ + kRows * kRowFloats;
-  float* const values_ = keys_ + kKeys * kRowFloats;
+  float* const values_ = Cache::kLatent ? keys_ : keys_ + kKeys * kRowFloats;
 
   float sums_[kWarpRows][kLaneChannels] = {};
   RunningSoftmax softmax_[kWarpRows];

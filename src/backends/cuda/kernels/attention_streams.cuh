@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention_band.cuh"
+#include "attention_widening.cuh"
 #include "pipeline.cuh"
 #include "wgmma.cuh"
 
@@ -9,9 +10,10 @@ namespace narrowgauge::device {
 
 /// A thread's place in a ring of operands. A stage is columns of swizzled lines, each of which has
 /// a line for every row.
-template <int kStages, int kRows, int kLines>
+template <int kStages, int kRows, int kRowLines>
 class Stream : public Ring<kStages, 1> {
  public:
+  static constexpr int kLines = kRowLines;
   static constexpr int kColumnBytes = kRows * kLineBytes;
   static constexpr int kStageBytes = kLines * kColumnBytes;
 
@@ -30,6 +32,21 @@ class Stream : public Ring<kStages, 1> {
                                                byte % kLineBytes);
   }
 
+  /// Where a row's 16-byte pieces lie in a stage.
+  static __device__ int piece_offset(int row, int piece) {
+    return (piece / 8 * kRows + row) * kLineBytes + (piece ^ row) % 8 * 16;
+  }
+
+  /// For a whole producer warp, once its own writes have landed.
+  __device__ void publish_and_advance(Barrier filled) {
+    show_to_tensor_cores();
+    __syncwarp();
+    if (lane_index() == 0) {
+      filled.arrive();
+    }
+    this->advance();
+  }
+
   __device__ void release_and_advance() {
     this->release();
     this->advance();
@@ -41,27 +58,37 @@ class Stream : public Ring<kStages, 1> {
 
 template <class Config>
 struct AttentionStreams {
-  static constexpr WgmmaAttentionShape kShape = {.head_size = Config::kHeadSize,
-                                                 .page_tokens = Config::kBoxKeys,
-                                                 .busy_hooks = Config::kBusyHooks != 0};
+  using T = typename Config::Element;
+  using Cache = CacheHook<Config>;
+
+  static constexpr WgmmaAttentionShape kShape = {
+      .cache = Cache::shape(), .keys = Config::kKeys, .query_stages = Config::kQueryStages};
   static constexpr int kRows = WgmmaAttentionShape::kRows;
-  static constexpr int kKeys = kShape.keys();
-  static constexpr int kLines = kShape.lines();
+  static constexpr int kKeys = kShape.keys;
   static constexpr int kChannels = kShape.channels();
 
   using Tile = AttentionTile<Config, kRows, kKeys>;
-  using Cache = Stream<WgmmaAttentionShape::kStages, kKeys, kLines>;
+  using Keys = Stream<WgmmaAttentionShape::kStages, kKeys, kShape.key_lines()>;
+  using Values = Stream<WgmmaAttentionShape::kStages, kKeys, kShape.value_lines()>;
 
   /// By the whole block, before any other use.
   __device__ void initialize(int consumer_warps) const {
+    constexpr int kCacheWarps = Cache::kCoded ? kWideningWarps : 1;
     queries.initialize(kQueryWarps, consumer_warps);
-    keys.initialize(1, consumer_warps);
-    values.initialize(1, consumer_warps);
+    keys.initialize(kCacheWarps, consumer_warps);
+    values.initialize(kCacheWarps, consumer_warps);
   }
 
   /// By each warp of the producers' group.
   __device__ void fetch(const WgmmaAttentionParams& params, const Tile& tile, int warp) {
-    if (warp < kQueryWarps) {
+    if constexpr (Cache::kCoded) {
+      if (warp < kQueryWarps) {
+        copy_queries(tile);
+        widen_values(tile);
+      } else {
+        widen_keys(tile);
+      }
+    } else if (warp < kQueryWarps) {
       copy_queries(tile);
     } else if (warp == kQueryWarps) {
       copy_cache(tile, params.keys, keys);
@@ -70,54 +97,81 @@ struct AttentionStreams {
     }
   }
 
+  /// Of the step that `keys` is at.
+  __device__ TokenScales scales() const {
+    const float* const first = reinterpret_cast<float*>(dynamic_shared_memory() + kScalesOffset) +
+                               keys.long_index() * 2 * kKeys;
+    return {.keys = first, .values = first + kKeys};
+  }
+
   static constexpr int kKeysOffset = kShape.keys_offset();
   static constexpr int kValuesOffset = kShape.values_offset();
+  static constexpr int kScalesOffset = kShape.scales_offset();
   static constexpr int kBarriers = kShape.barriers_offset();
   static constexpr int kRingBarrierBytes = WgmmaAttentionShape::kRingBarrierBytes;
 
-  Stream<kShape.query_stages(), kRows, kLines> queries{0, kBarriers};
-  Cache keys{kKeysOffset, kBarriers + kRingBarrierBytes};
-  Cache values{kValuesOffset, kBarriers + 2 * kRingBarrierBytes};
+  Stream<kShape.query_stages, kRows, kShape.key_lines()> queries{0, kBarriers};
+  Keys keys{kKeysOffset, kBarriers + kRingBarrierBytes};
+  Values values{kValuesOffset, kBarriers + 2 * kRingBarrierBytes};
 
  private:
   static constexpr int kQueryWarps = 2;
-  static constexpr int kBoxKeys = kShape.box_keys();
+  static constexpr int kBoxKeys = Config::kBoxKeys;
 
   /// The rows of a tile are no matrix that the copy engine could take.
   __device__ void copy_queries(const Tile& tile) {
     const Barrier filled = queries.wait_until_free();
-    fetch_queries<typename Config::Element, kRows, Config::kHeadSize, kQueryWarps * kWarpSize>(
+    fetch_queries<T, kRows, Config::kHeadSize, kQueryWarps * kWarpSize>(
         tile, [stage = queries.stage()](int row, int piece) {
-          return stage + (piece / 8 * kRows + row) * kLineBytes + (piece ^ row) % 8 * 16;
+          return stage + decltype(queries)::piece_offset(row, piece);
         });
     wait_for_all_copies();
-    show_to_tensor_cores();
-    __syncwarp();
-    if (lane_index() == 0) {
-      filled.arrive();
-    }
-    queries.advance();
+    queries.publish_and_advance(filled);
+  }
+
+  /// The scales of both come with the keys.
+  __device__ void widen_keys(const Tile& tile) {
+    using Widening = CodeWidening<T, Config::kHeadSize, kKeys, Keys, Tile>;
+    constexpr int kCodesOffset = kShape.key_codes_offset();
+    const typename Widening::Source source = {tile.params.batch.keys, Config::kHeadSize};
+    Widening(source, kCodesOffset).fill(tile, keys, [&](int key, int row, bool held) {
+      if (Cache::kTokenScales && lane_index() % 4 < 2) {
+        const bool of_key = lane_index() % 4 == 0;
+        const float* const from = of_key ? tile.params.key_scales : tile.params.value_scales;
+        const float* const to = of_key ? scales().keys : scales().values;
+        copy_word_or_zero_async(shared_address(to + key), from + row, held);
+      }
+    });
+  }
+
+  __device__ void widen_values(const Tile& tile) {
+    using Widening = CodeWidening<typename Cache::Weight, Config::kValueSize, kKeys, Values, Tile>;
+    constexpr int kCodesOffset = kShape.value_codes_offset();
+    const typename Widening::Source source = {
+        tile.params.batch.values, Cache::kLatent ? Config::kHeadSize : Config::kValueSize};
+    Widening(source, kCodesOffset).fill(tile, values, [](int, int, bool) {});
   }
 
   /// A lane copies one box of each step, which lies within a page. In place of a box that the tile
   /// does not hold, whose page may not exist, it copies one that it does.
-  static __device__ void copy_cache(const Tile& tile, const TensorMap& map, Cache& stream) {
+  template <class Target>
+  static __device__ void copy_cache(const Tile& tile, const TensorMap& map, Target& stream) {
     const int box = lane_index();
     for (int step = tile.first_step; step < tile.end_step; step = tile.step_after(step)) {
       const int own_key = tile.first_key_of(step) + box * kBoxKeys;
       const int key = min(tile.is_sink_token(own_key) ? own_key : max(own_key, tile.key_begin),
                           tile.key_end - 1);
-      const int row = tile.cache_row(key / kBoxKeys * kBoxKeys);
+      const auto row = static_cast<int>(tile.cache_row(key / kBoxKeys * kBoxKeys));
       const Barrier filled = stream.wait_until_free();
       if (box == 0) {
-        filled.arrive_expecting(Cache::kStageBytes);
+        filled.arrive_expecting(Target::kStageBytes);
       }
       __syncwarp();
       if (box < kKeys / kBoxKeys) {
 #pragma unroll
-        for (int line = 0; line < kLines; ++line) {
+        for (int line = 0; line < Target::kLines; ++line) {
           const u8* lines =
-              stream.stage() + line * Cache::kColumnBytes + box * kBoxKeys * kLineBytes;
+              stream.stage() + line * Target::kColumnBytes + box * kBoxKeys * kLineBytes;
           copy_box(shared_address(lines), map, {.row = row, .column_byte = line * kLineBytes},
                    filled);
         }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "attention_cache.cuh"
 #include "attention_params.h"
+#include "memory.cuh"
 
 // The hooks by which the attention kernels become a variant; see `Score` and `Mask` on the host. A
 // configuration names the options that are on, and those that are off leave no instruction behind.
@@ -13,9 +15,28 @@ struct Query {
   int cached;
   /// Within the batch.
   int token;
-  /// Within the sequence.
+  /// Within the sequence's text; see `Places`.
   int index;
   int head;
+};
+
+/// Where a sequence's tokens stand in its text. That is where they lie in the cache, unless the new
+/// ones form a tree.
+template <class Config>
+struct Places {
+  /// Of the new tokens.
+  const i32* depths;
+  int cached;
+  int added;
+
+  /// The key may lie past the sequence's end.
+  __device__ int of(int key) const {
+    if constexpr (Config::kCustomNewKeys) {
+      return min(key, cached) + load_if(key >= cached, depths + min(key - cached, added - 1));
+    } else {
+      return key;
+    }
+  }
 };
 
 /// One query's scores.
@@ -24,11 +45,20 @@ class ScoreHook {
  public:
   /// Whether each score loads a bias of its own.
   static constexpr bool kGathers = Config::kBiasByDistance || Config::kBiasByPair;
+  static constexpr bool kBiased = kGathers || Config::kAlibi;
+  /// Whether the keys' static scale is applied here. If not, the exponent's scale takes it for
+  /// free.
+  static constexpr bool kScalesKeys =
+      CacheHook<Config>::kStaticScales && (kBiased || Config::kCapsScores);
 
-  __device__ ScoreHook(const ScoreParams& params, const Query& query)
-      : params_(params), index_(query.index) {
+  __device__ ScoreHook(const ScoreParams& params, const Query& query, const Places<Config>& places,
+                       float key_scale)
+      : params_(params),
+        places_(places),
+        index_(query.index),
+        growth_(kScalesKeys ? key_scale : 1) {
     if constexpr (Config::kLogn) {
-      growth_ = fmaxf(1.0F, __log2f(static_cast<float>(index_ + 1)) * params.logn_scale);
+      growth_ *= fmaxf(1.0F, __log2f(static_cast<float>(index_ + 1)) * params.logn_scale);
     }
     if constexpr (Config::kAlibi) {
       slope_ = __ldg(params.bias + query.head) * params.bias_scale;
@@ -42,7 +72,16 @@ class ScoreHook {
   /// What `params.exponent_scale` then turns into the softmax's exponent, for the key `first_key +
   /// column`. That may lie past the sequence's end.
   __device__ float of(float dot_product, int first_key, int column = 0) const {
-    const float score = capped(Config::kLogn ? dot_product * growth_ : dot_product);
+    const float score = capped(Config::kLogn || kScalesKeys ? dot_product * growth_ : dot_product);
+    if constexpr (Config::kCustomNewKeys) {
+      return biased(score, places_.of(first_key + column), 0);
+    } else {
+      return biased(score, first_key, column);
+    }
+  }
+
+ private:
+  __device__ float biased(float score, int first_key, int column) const {
     const int reach = params_.reach;
     if constexpr (Config::kAlibi) {
       // Converted apart, so that a run of columns needs only one conversion.
@@ -57,7 +96,6 @@ class ScoreHook {
     }
   }
 
- private:
   __device__ float capped(float score) const {
     // `tanh.approx` would be off by 2^-11 of the cap, which is 2% of a weight at a cap of 50.
     return Config::kCapsScores ? tanhf(score * params_.cap_scale) : score;
@@ -68,8 +106,9 @@ class ScoreHook {
   }
 
   const ScoreParams& params_;
+  Places<Config> places_;
   int index_;
-  float growth_ = 1;
+  float growth_;
   float slope_ = 0;
   const float* biases_ = nullptr;
 };
@@ -82,6 +121,8 @@ struct MaskHook {
   /// Whether a pattern may hide any key. That of the new keys leaves the cached ones alone.
   static constexpr bool kPatternsAllKeys = kSparse || Config::kPadded || Config::kCustomAllKeys;
   static constexpr bool kPatternsNewKeys = kPatternsAllKeys || Config::kCustomNewKeys;
+  /// A tree's window does not rise with its tokens, so it is a pattern too.
+  static constexpr bool kPatternsWindow = Config::kCustomNewKeys && Config::kWindowed;
   static constexpr bool kMayHideAll = kPatternsNewKeys || Config::kCross;
   /// Whether `hides_all` is ever true.
   static constexpr bool kMaySkip = kSparse || Config::kPadded;
@@ -119,7 +160,8 @@ struct MaskHook {
   }
 
   /// Bit b says whether the patterns let key `first_key + b` through, for b below `kPatternKeys`.
-  static __device__ u32 pattern(const MaskParams& params, const Query& query, int first_key) {
+  static __device__ u32 pattern(const MaskParams& params, const Query& query,
+                                const Places<Config>& places, int first_key) {
     u32 bits = padding(params, query.sequence, first_key);
     if constexpr (Config::kCustomAllKeys) {
       bits &= word(params.custom, query.token, first_key >> 5) >> (first_key & 31);
@@ -127,6 +169,12 @@ struct MaskHook {
       const int bit = first_key - query.cached;
       bits &= __funnelshift_r(word(params.custom, query.token, bit >> 5),
                               word(params.custom, query.token, (bit >> 5) + 1), bit);
+    }
+    if constexpr (Config::kCustomNewKeys && (Config::kWindowed || kSparse)) {
+      if (first_key + kPatternKeys > query.cached ||
+          precedes(first_key, MaskHook::first_key(params, query.index))) {
+        return bits & seen_places(params, query, places, first_key);
+      }
     }
     if constexpr (kSparse) {
       const bool seen = sees_block(params, query, 1, first_key / Config::kSparseBlock);
@@ -177,6 +225,23 @@ struct MaskHook {
     } else {
       return ~0U;
     }
+  }
+
+  /// The bits of the window and of sparsity, key by key.
+  static __device__ u32 seen_places(const MaskParams& params, const Query& query,
+                                    const Places<Config>& places, int first_key) {
+    const int first_place = MaskHook::first_key(params, query.index);
+    u32 bits = 0;
+#pragma unroll 1
+    for (int bit = 0; bit < kPatternKeys; ++bit) {
+      const int place = places.of(first_key + bit);
+      bool seen = !is_behind(place, first_place, params.sink_tokens);
+      if constexpr (kSparse) {
+        seen &= sees_block(params, query, 1, place / Config::kSparseBlock);
+      }
+      bits |= u32{seen} << bit;
+    }
+    return bits;
   }
 
   /// By any of `heads` heads, from the query's on.

@@ -16,6 +16,7 @@ class WgmmaAttention {
   using Streams = AttentionStreams<Config>;
   using Tile = typename Streams::Tile;
   using Softmax = Band<Tile>;
+  using Weight = typename Tile::Cache::Weight;
 
   static constexpr int kKeys = Streams::kKeys;
   static constexpr int kChannels = Streams::kChannels;
@@ -126,13 +127,14 @@ class WgmmaAttention {
   /// Turns a step's finished dot products into weights.
   __device__ void weigh(int step) {
     pin(scores_);
+    const TokenScales scales = streams_.scales();
     streams_.keys.release_and_advance();
     const int first_key = tile_.first_key_of(step);
-    Softmax::score(tile_, first_row_, first_key, scores_);
+    Softmax::score(tile_, first_row_, first_key, scores_, scales);
     if (!common_keys_.hold(first_key, kKeys)) {
       Softmax::mask(tile_, first_row_, first_key, scores_);
     }
-    factors_ = softmax_.exponentiate(tile_, scores_);
+    factors_ = softmax_.exponentiate(tile_, scores_, scales);
     pin(scores_);
   }
 
@@ -146,21 +148,23 @@ class WgmmaAttention {
     Softmax::rescale(sums_, factors_);
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      weights_[key / 16] = Softmax::template operand<T>(scores_, key);
+      weights_[key / 16] = Softmax::template operand<Weight>(scores_, key);
       pin(weights_[key / 16].items);
     }
     pin(sums_);
     streams_.values.wait_until_filled();
-    const int first_key = tile_.first_key_of(step);
-    if (!tile_.run_holds(first_key) || !tile_.run_holds(first_key + kKeys - 1)) {
-      clear_other_values(first_key);
+    if constexpr (!Tile::Cache::kCoded) {
+      const int first_key = tile_.first_key_of(step);
+      if (!tile_.run_holds(first_key) || !tile_.run_holds(first_key + kKeys - 1)) {
+        clear_other_values(first_key);
+      }
     }
   }
 
   /// Values that the tile does not hold become zero: a weight of zero would not cancel a NaN. Each
   /// group clears them all, so that neither waits for the other.
   __device__ void clear_other_values(int first_key) const {
-    constexpr int kPieces = Streams::Cache::kStageBytes / sizeof(Words);
+    constexpr int kPieces = Streams::Values::kStageBytes / sizeof(Words);
     Words* const pieces = reinterpret_cast<Words*>(streams_.values.stage());
     for (int piece = threadIdx.x % kGroupThreads; piece < kPieces; piece += kGroupThreads) {
       if (!tile_.holds(first_key + piece / 8 % kKeys)) {
@@ -172,12 +176,12 @@ class WgmmaAttention {
   }
 
   __device__ void multiply_values() {
-    const SharedOperand values = streams_.values.operand(0).across(Streams::Cache::kColumnBytes);
+    const SharedOperand values = streams_.values.operand(0).across(Streams::Values::kColumnBytes);
     wgmma_begin();
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      Wgmma<kChannels>::template add_untransposed<T>(sums_, weights_[key / 16],
-                                                     values.advanced(key * kLineBytes));
+      Wgmma<kChannels>::template add_untransposed<Weight>(sums_, weights_[key / 16],
+                                                          values.advanced(key * kLineBytes));
     }
     wgmma_commit();
   }

@@ -88,4 +88,23 @@ __device__ inline Words load_matrices_transposed(u32 row_address) {
   return words;
 }
 
+/// The first half of `load_matrices`.
+__device__ inline Vector<u32, 2> load_two_matrices(u32 row_address) {
+  Vector<u32, 2> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(row_address)
+               : "memory");
+  return words;
+}
+
+__device__ inline Vector<u32, 2> load_two_matrices_transposed(u32 row_address) {
+  Vector<u32, 2> words;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "r"(row_address)
+               : "memory");
+  return words;
+}
+
 }  // namespace narrowgauge::device

@@ -146,6 +146,11 @@ class Ring {
     return stage_;
   }
 
+  /// The position in a ring of twice the length.
+  __device__ int long_index() const {
+    return stage_ + parity_ * kStages;
+  }
+
   __device__ void advance() {
     previous_ = stage_;
     stage_ += kStride;

@@ -110,7 +110,7 @@ void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
                        .rows = problem.rows.count,
                        .column_bytes = bytes_of(problem.input, problem.weight.k),
                        .box_rows = plan.tile.tokens},
-                      &params.activations);
+                      execution.device, &params.activations);
   }
 
   const std::int64_t tiles = channel_tiles * token_tiles;
