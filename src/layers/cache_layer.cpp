@@ -98,23 +98,16 @@ void check_suits(std::string_view operation, const CacheLayer& held, const Cache
   }
 }
 
-std::int64_t bytes_per_token(const CacheLayer& layer, DType dtype) {
-  std::int64_t bytes = 0;
-  for (const LayerLayout::Plane& plane : LayerLayout(layer, dtype, {}).planes()) {
-    bytes += layer.key_value_heads * plane.slot_bytes;
-  }
-  return bytes;
-}
-
 LayerLayout::LayerLayout(const CacheLayer& layer, DType dtype, Pages pages)
-    : format_{.page_tokens = pages.tokens,
+    : heads_(layer.key_value_heads),
+      format_{.page_tokens = pages.tokens,
               .codes = layer.codes,
               .token_scales = layer.codes && layer.key_scales.empty(),
               .latent = layer.latent} {
   const auto add = [&](std::int64_t slot_bytes, std::int64_t head_bytes) {
     const Plane plane = {.offset = bytes_, .slot_bytes = slot_bytes};
     const std::int64_t bytes = pages.count * pages.tokens * slot_bytes + head_bytes;
-    bytes_ += round_up(layer.key_value_heads * bytes, kPlaneAlignment);
+    bytes_ += round_up(heads_ * bytes, kPlaneAlignment);
     return plane;
   };
   const auto add_scales = [&] {
@@ -131,6 +124,27 @@ LayerLayout::LayerLayout(const CacheLayer& layer, DType dtype, Pages pages)
     values_ = add(bytes_of(format_.element(dtype), value_size(layer)), 0);
     value_scales_ = add_scales();
   }
+}
+
+std::int64_t LayerLayout::token_bytes() const {
+  std::int64_t bytes = 0;
+  for (const Plane& plane : planes()) {
+    bytes += heads_ * plane.slot_bytes;
+  }
+  return bytes;
+}
+
+std::vector<CacheMove::Strip> LayerLayout::strips_at(std::byte* memory) const {
+  std::vector<CacheMove::Strip> strips;
+  for (const Plane& plane : planes()) {
+    const std::int64_t head_bytes = format_.page_tokens * plane.slot_bytes;
+    for (std::int64_t head = 0; head < heads_ && head_bytes > 0; ++head) {
+      strips.push_back({.data = memory + plane.offset + head * head_bytes,
+                        .page_bytes = heads_ * head_bytes,
+                        .slot_bytes = plane.slot_bytes});
+    }
+  }
+  return strips;
 }
 
 CachePages LayerLayout::pages_at(std::byte* memory) const {

@@ -4,8 +4,10 @@
 #include <cstddef>
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 #include "narrowgauge/kv_cache.h"
+#include "ops/cache_move.h"
 #include "ops/paged_cache.h"
 
 namespace narrowgauge {
@@ -16,19 +18,9 @@ void validate(std::string_view operation, const CacheLayer& layer);
 /// Throws, naming `operation`, unless `held` has the sizes of `needed`, and keeps its window.
 void check_suits(std::string_view operation, const CacheLayer& held, const CacheLayer& needed);
 
-/// Scales included.
-[[nodiscard]] std::int64_t bytes_per_token(const CacheLayer& layer, DType dtype);
-
 /// How one layer's pages lie in its memory.
 class LayerLayout {
  public:
-  /// Keys, values or the tokens' scales of either: `[pages, heads, page_tokens]` slots.
-  struct Plane {
-    std::int64_t offset = 0;
-    /// 0 if the layer has no such plane.
-    std::int64_t slot_bytes = 0;
-  };
-
   struct Pages {
     std::int64_t count = 0;
     std::int64_t tokens = 0;
@@ -39,13 +31,25 @@ class LayerLayout {
   [[nodiscard]] const CacheFormat& format() const { return format_; }
   /// A multiple of 256.
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+  /// Scales included.
+  [[nodiscard]] std::int64_t token_bytes() const;
+
+  [[nodiscard]] CachePages pages_at(std::byte* memory) const;
+  [[nodiscard]] std::vector<CacheMove::Strip> strips_at(std::byte* memory) const;
+
+ private:
+  /// Keys, values or the tokens' scales of either: `[pages, heads, page_tokens]` slots.
+  struct Plane {
+    std::int64_t offset = 0;
+    /// 0 if the layer has no such plane.
+    std::int64_t slot_bytes = 0;
+  };
+
   [[nodiscard]] std::array<Plane, 4> planes() const {
     return {keys_, values_, key_scales_, value_scales_};
   }
 
-  [[nodiscard]] CachePages pages_at(std::byte* memory) const;
-
- private:
+  std::int64_t heads_;
   CacheFormat format_;
   Plane keys_;
   Plane values_;

@@ -39,6 +39,16 @@ CacheOptions resolved(CacheOptions options) {
   return options;
 }
 
+void check_path(std::span<const std::int32_t> path, std::int64_t candidates) {
+  std::int64_t least = 0;
+  for (const std::int32_t token : path) {
+    require(token >= least && token < candidates, "keep_path: the path must ascend within the ",
+            candidates, " tokens after the kept length, but has ", token, " where at least ", least,
+            " is due");
+    least = token + 1;
+  }
+}
+
 /// What a full pool adds to the message.
 std::string advice(const PagePool& pool, const CacheOptions& options) {
   if (pool.pages() == PagePool::full_size(options)) {
@@ -81,7 +91,7 @@ void CacheLedger::check_length(std::int64_t sequence, std::int64_t length) const
           " tokens, but there is room for ", max_length());
 }
 
-CacheLedger::Copies CacheLedger::grow(std::span<const Growth> growths) {
+CacheLedger::Moves CacheLedger::grow(std::span<const Growth> growths) {
   std::vector<PagePool::Write> writes;
   writes.reserve(growths.size());
   for (const Growth& growth : growths) {
@@ -101,19 +111,46 @@ CacheLedger::Copies CacheLedger::grow(std::span<const Growth> growths) {
   for (PagePool& pool : pools_) {
     free_behind_window(pool);
   }
-  Copies copies = claim(writes);
+  Moves moves = claim(writes);
   for (const Growth& growth : growths) {
     sequences_[growth.sequence].length += growth.tokens;
     sequences_[growth.sequence].rope_length = growth.rope_length;
   }
-  return copies;
+  return moves;
 }
 
-CacheLedger::Copies CacheLedger::rewrite(const PagePool::Write& write) {
-  for (const PagePool& pool : pools_) {
-    check_room(pool, {&write, 1});
+void CacheLedger::truncate(std::int64_t sequence, std::int64_t length) {
+  check_cut("truncate", sequence, length);
+  cut(sequence, length);
+}
+
+CacheLedger::Moves CacheLedger::keep_path(std::int64_t sequence, std::int64_t length,
+                                          std::span<const std::int32_t> path) {
+  check_cut("keep_path", sequence, length);
+  check_path(path, sequences_[sequence].length - length);
+  const std::int64_t end = length + std::ssize(path);
+  std::int64_t first_moved = length;
+  while (first_moved < end && length + path[first_moved - length] == first_moved) {
+    ++first_moved;
   }
-  return claim({&write, 1});
+
+  std::vector<PagePool::Write> writes;
+  if (first_moved < end) {
+    writes.push_back({.sequence = sequence, .first = first_moved, .end = end});
+  }
+  for (const PagePool& pool : pools_) {
+    check_room(pool, writes);
+  }
+  Moves moves = claim(writes);
+  for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
+    for (std::int64_t token = first_moved; token < end; ++token) {
+      moves[pool].push_back(
+          {.source = pools_[pool].slot_of(sequence, length + path[token - length]),
+           .destination = pools_[pool].slot_of(sequence, token)});
+    }
+  }
+  cut(sequence, end);
+  return moves;
 }
 
 void CacheLedger::check_cut(std::string_view operation, std::int64_t sequence,
@@ -202,15 +239,15 @@ void CacheLedger::check_room(const PagePool& pool, std::span<const PagePool::Wri
   }
 }
 
-CacheLedger::Copies CacheLedger::claim(std::span<const PagePool::Write> writes) {
-  Copies copies(pools_.size());
+CacheLedger::Moves CacheLedger::claim(std::span<const PagePool::Write> writes) {
+  Moves moves(pools_.size());
   for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
     for (const PagePool::Write& write : writes) {
-      pools_[pool].claim(write, copies[pool]);
+      pools_[pool].claim(write, sequences_[write.sequence].length, moves[pool]);
     }
   }
   ++version_;
-  return copies;
+  return moves;
 }
 
 }  // namespace narrowgauge

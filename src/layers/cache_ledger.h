@@ -31,8 +31,8 @@ class CacheLedger {
     std::int64_t rope_length = 0;
   };
 
-  /// For each pool, the pages to fill before anything is written.
-  using Copies = std::vector<std::vector<PagePool::Copy>>;
+  /// For each pool, what must be copied before its pages are next used.
+  using Moves = std::vector<std::vector<CacheMove::Move>>;
 
   CacheLedger(std::span<const CacheLayer> layers, const CacheOptions& options);
 
@@ -61,19 +61,15 @@ class CacheLedger {
 
   /// Frees the pages behind all windows and lengthens distinct sequences, or throws and does
   /// neither.
-  Copies grow(std::span<const Growth> growths);
-
-  /// Gives a sequence pages of its own for tokens that it has, or throws.
-  Copies rewrite(const PagePool::Write& write);
-
-  /// Throws, naming `operation`, unless the sequence can be cut to this length.
-  void check_cut(std::string_view operation, std::int64_t sequence, std::int64_t length) const;
-  void cut(std::int64_t sequence, std::int64_t length);
+  Moves grow(std::span<const Growth> growths);
 
   [[nodiscard]] Mark mark(std::int64_t sequence) const;
   /// Undoes growth. It empties the sequence if its window there has since been freed.
   void restore(const Mark& mark);
 
+  // As in `KvCache`.
+  void truncate(std::int64_t sequence, std::int64_t length);
+  Moves keep_path(std::int64_t sequence, std::int64_t length, std::span<const std::int32_t> path);
   void fork(std::int64_t source, std::int64_t destination);
   void reorder(std::span<const std::int64_t> parents);
 
@@ -85,9 +81,13 @@ class CacheLedger {
 
   void check_sequence(std::int64_t sequence) const;
   [[nodiscard]] bool can_resume_at(std::int64_t sequence, std::int64_t length) const;
+  /// Throws, naming `operation`, unless the sequence can be cut to this length.
+  void check_cut(std::string_view operation, std::int64_t sequence, std::int64_t length) const;
+  void cut(std::int64_t sequence, std::int64_t length);
+
   void free_behind_window(PagePool& pool) const;
   void check_room(const PagePool& pool, std::span<const PagePool::Write> writes) const;
-  [[nodiscard]] Copies claim(std::span<const PagePool::Write> writes);
+  [[nodiscard]] Moves claim(std::span<const PagePool::Write> writes);
 
   CacheOptions options_;
   std::vector<PagePool> pools_;

@@ -159,5 +159,6 @@ NARROWGAUGE_DISPATCH(Sampling);
 NARROWGAUGE_DISPATCH(BlockQuantize);
 NARROWGAUGE_DISPATCH(BlockDequantize);
 NARROWGAUGE_DISPATCH(GroupNorm);
+NARROWGAUGE_DISPATCH(CacheMove);
 
 }  // namespace narrowgauge

@@ -1,9 +1,10 @@
-#include <string>
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "core/check.h"
 #include "core/matrix.h"
-#include "layers/context_impl.h"
+#include "layers/dispatch.h"
 #include "layers/kv_cache_impl.h"
 
 namespace narrowgauge {
@@ -19,14 +20,11 @@ std::vector<CacheLayer> validated(std::vector<CacheLayer> layers) {
   return layers;
 }
 
-void check_path(std::span<const std::int32_t> path, std::int64_t candidates) {
-  std::int64_t least = 0;
-  for (const std::int32_t token : path) {
-    require(token >= least && token < candidates, "keep_path: the path must ascend within the ",
-            candidates, " tokens after the kept length, but has ", token, " where at least ", least,
-            " is due");
-    least = token + 1;
-  }
+/// Ahead of time, because the ledger has changed by the time that moves are made.
+void load_move_kernel(Runtime& runtime) {
+  Preparation preparation(runtime.hardware());
+  preparation.add<CacheMove>({.strips = 1, .moves = 1});
+  runtime.load(std::vector(preparation.programs().begin(), preparation.programs().end()));
 }
 
 }  // namespace
@@ -46,8 +44,12 @@ KvCache::Impl::Impl(Device device, DType dtype, std::vector<CacheLayer> layers,
     bytes_ += layout.bytes();
     require(bytes_ <= kMaxBytes, "cache: it would take more than ", kMaxBytes, " bytes");
   }
+  load_move_kernel(runtime_of(device));
   memory_ = runtime_of(device).allocate(bytes_);
   upload_scales();
+  for (std::int64_t pool = 0; pool < std::ssize(ledger_.pools()); ++pool) {
+    strips_.push_back(upload_strips(pool));
+  }
 }
 
 void KvCache::Impl::check_layer(std::string_view operation, std::int64_t layer) const {
@@ -70,27 +72,13 @@ CachePages KvCache::Impl::pages(std::int64_t layer) const {
 }
 
 void KvCache::Impl::grow(Context& context, std::span<const CacheLedger::Growth> growths) {
-  copy_pages(context, ledger_.grow(growths));
+  move(context, ledger_.grow(growths));
 }
 
 void KvCache::Impl::keep_path(Context& context, std::int64_t sequence, std::int64_t length,
                               std::span<const std::int32_t> path) {
   check_context("keep_path", context);
-  ledger_.check_cut("keep_path", sequence, length);
-  check_path(path, ledger_.length(sequence) - length);
-
-  const std::int64_t count = std::ssize(path);
-  std::int64_t in_place = 0;
-  while (in_place < count && path[in_place] == in_place) {
-    ++in_place;
-  }
-  if (in_place < count) {
-    copy_pages(context, ledger_.rewrite({sequence, length + in_place, length + count}));
-  }
-  for (std::int64_t place = in_place; place < count; ++place) {
-    copy_token(context, sequence, length + path[place], length + place);
-  }
-  ledger_.cut(sequence, length + count);
+  move(context, ledger_.keep_path(sequence, length, path));
 }
 
 std::byte* KvCache::Impl::memory_of(std::int64_t layer) const {
@@ -103,54 +91,38 @@ const PagePool& KvCache::Impl::pool_of(std::int64_t layer) const {
 
 void KvCache::Impl::upload_scales() const {
   Runtime& runtime = runtime_of(device_);
-  bool has_uploaded = false;
   for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
     const auto upload = [&](std::vector<float> scales, float* destination) {
       if (!scales.empty()) {
         scales.resize(layers_[layer].key_value_heads, scales.front());
         runtime.copy(std::as_bytes(std::span(scales)), reinterpret_cast<std::byte*>(destination),
                      nullptr);
-        has_uploaded = true;
       }
     };
     upload(layers_[layer].key_scales, pages(layer).key_scales);
     upload(layers_[layer].value_scales, pages(layer).value_scales);
   }
-  if (has_uploaded) {
-    runtime.synchronize(nullptr);
-  }
+  runtime.synchronize(nullptr);
 }
 
-void KvCache::Impl::copy_slots(Context& context, std::int64_t layer, const SlotCopy& copy) const {
-  for (const LayerLayout::Plane& plane : regions_[layer].layout.planes()) {
-    if (plane.slot_bytes > 0) {
-      const Matrix slots = {memory_of(layer) + plane.offset, plane.slot_bytes};
-      const std::span source(slots.row(copy.source), copy.count * plane.slot_bytes);
-      context.impl().runtime().copy(source, slots.row(copy.destination), context.impl().stream());
+Tensor KvCache::Impl::upload_strips(std::int64_t pool) const {
+  std::vector<CacheMove::Strip> strips;
+  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
+    if (ledger_.pool_of(layer) == pool) {
+      std::ranges::copy(regions_[layer].layout.strips_at(memory_of(layer)),
+                        std::back_inserter(strips));
     }
   }
+  const Shape shape = {std::ssize(strips), sizeof(CacheMove::Strip)};
+  return upload(Tensor::view(strips.data(), DType::u8, shape), device_);
 }
 
-void KvCache::Impl::copy_pages(Context& context, const CacheLedger::Copies& copies) const {
-  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
-    const std::int64_t slots = layers_[layer].key_value_heads * ledger_.options().page_tokens;
-    for (const PagePool::Copy& copy : copies[ledger_.pool_of(layer)]) {
-      copy_slots(context, layer, {copy.source * slots, copy.destination * slots, slots});
-    }
-  }
-}
-
-void KvCache::Impl::copy_token(Context& context, std::int64_t sequence, std::int64_t source,
-                               std::int64_t destination) const {
-  const std::int64_t page_tokens = ledger_.options().page_tokens;
-  for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
-    const std::int64_t heads = layers_[layer].key_value_heads;
-    for (std::int64_t head = 0; head < heads; ++head) {
-      const auto slot_of = [&](std::int64_t token) {
-        const std::int64_t page = pool_of(layer).page_of(sequence, token);
-        return (page * heads + head) * page_tokens + token % page_tokens;
-      };
-      copy_slots(context, layer, {slot_of(source), slot_of(destination)});
+void KvCache::Impl::move(Context& context, const CacheLedger::Moves& moves) const {
+  for (std::size_t pool = 0; pool < moves.size(); ++pool) {
+    if (!moves[pool].empty()) {
+      run<CacheMove>(context, {.strips = rows_of(strips_[pool]), .moves = std::ssize(moves[pool])},
+                     {.strips = static_cast<const CacheMove::Strip*>(strips_[pool].data()),
+                      .moves = moves[pool].data()});
     }
   }
 }
@@ -185,7 +157,7 @@ std::int64_t KvCache::bytes() const {
 
 std::int64_t KvCache::pages(std::int64_t layer) const {
   impl_->check_layer("pages", layer);
-  return impl_->ledger().pools()[impl_->ledger().pool_of(layer)].pages();
+  return impl_->pool_of(layer).pages();
 }
 
 std::int64_t KvCache::length(std::int64_t sequence) const {
@@ -193,8 +165,7 @@ std::int64_t KvCache::length(std::int64_t sequence) const {
 }
 
 void KvCache::truncate(std::int64_t sequence, std::int64_t length) {
-  impl_->ledger().check_cut("truncate", sequence, length);
-  impl_->ledger().cut(sequence, length);
+  impl_->ledger().truncate(sequence, length);
 }
 
 void KvCache::keep_path(Context& context, std::int64_t sequence, std::int64_t length,

@@ -32,6 +32,7 @@ class KvCache::Impl : public std::enable_shared_from_this<Impl> {
   /// Likewise, unless the context is on the cache's device.
   void check_context(std::string_view operation, const Context& context) const;
 
+  [[nodiscard]] const PagePool& pool_of(std::int64_t layer) const;
   [[nodiscard]] const CacheFormat& format(std::int64_t layer) const;
   [[nodiscard]] CachePages pages(std::int64_t layer) const;
 
@@ -47,23 +48,12 @@ class KvCache::Impl : public std::enable_shared_from_this<Impl> {
     std::int64_t offset = 0;
   };
 
-  /// Adjacent slots, numbered through a plane.
-  struct SlotCopy {
-    std::int64_t source = 0;
-    std::int64_t destination = 0;
-    std::int64_t count = 1;
-  };
-
   [[nodiscard]] std::byte* memory_of(std::int64_t layer) const;
-  [[nodiscard]] const PagePool& pool_of(std::int64_t layer) const;
 
   void upload_scales() const;
+  [[nodiscard]] Tensor upload_strips(std::int64_t pool) const;
 
-  /// In all of a layer's planes.
-  void copy_slots(Context& context, std::int64_t layer, const SlotCopy& copy) const;
-  void copy_pages(Context& context, const CacheLedger::Copies& copies) const;
-  void copy_token(Context& context, std::int64_t sequence, std::int64_t source,
-                  std::int64_t destination) const;
+  void move(Context& context, const CacheLedger::Moves& moves) const;
 
   Device device_;
   DType dtype_;
@@ -72,6 +62,8 @@ class KvCache::Impl : public std::enable_shared_from_this<Impl> {
   std::vector<Region> regions_;
   std::int64_t bytes_ = 0;
   std::shared_ptr<void> memory_;
+  /// For each pool, on the device: a row of bytes for each `CacheMove::Strip` of its layers.
+  std::vector<Tensor> strips_;
 };
 
 }  // namespace narrowgauge

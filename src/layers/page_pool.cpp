@@ -40,9 +40,10 @@ std::int64_t PagePool::full_size(const CacheOptions& options) {
   return ceil_div(options.tokens, options.page_tokens) + options.sequences - 1;
 }
 
-std::int32_t PagePool::page_of(std::int64_t sequence, std::int64_t token) const {
+CacheMove::Slot PagePool::slot_of(std::int64_t sequence, std::int64_t token) const {
   const Holding& holding = holdings_[sequence];
-  return holding.pages[place_of(holding, token / page_tokens_)];
+  return {.page = holding.pages[place_of(holding, token / page_tokens_)],
+          .index = static_cast<std::int32_t>(token % page_tokens_)};
 }
 
 void PagePool::write_table(std::int64_t sequence, std::int32_t* table) const {
@@ -71,7 +72,7 @@ std::int64_t PagePool::needed_for(std::span<const Write> writes) const {
   return needed;
 }
 
-void PagePool::claim(const Write& write, std::vector<Copy>& copies) {
+void PagePool::claim(const Write& write, std::int64_t length, std::vector<CacheMove::Move>& moves) {
   Holding& holding = holdings_[write.sequence];
   for (std::int64_t entry = write.first / page_tokens_; entry < pages_for(write.end); ++entry) {
     const std::int64_t place = place_of(holding, entry);
@@ -79,8 +80,11 @@ void PagePool::claim(const Write& write, std::vector<Copy>& copies) {
       holding.pages.push_back(take());
     } else if (std::int32_t& page = holding.pages[place]; holders_[page] > 1) {
       --holders_[page];
-      copies.push_back({.source = page, .destination = take()});
-      page = copies.back().destination;
+      const std::int64_t used = std::min(page_tokens_, length - entry * page_tokens_);
+      moves.push_back({.source = {.page = page},
+                       .destination = {.page = take()},
+                       .slots = static_cast<std::int32_t>(used)});
+      page = moves.back().destination.page;
     }
   }
 }

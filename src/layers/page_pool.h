@@ -1,11 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <vector>
 
 #include "narrowgauge/kv_cache.h"
+#include "ops/cache_move.h"
 #include "ops/mask.h"
 
 namespace narrowgauge {
@@ -21,12 +21,6 @@ class PagePool {
     std::int64_t end = 0;
   };
 
-  /// A sequence's own page that stands in for a shared one, and has yet to get its contents.
-  struct Copy {
-    std::int32_t source = 0;
-    std::int32_t destination = 0;
-  };
-
   /// Only the mask's window and sink tokens count. A contiguous cache's options give its page size.
   PagePool(const Mask& mask, const CacheOptions& options);
 
@@ -38,7 +32,7 @@ class PagePool {
   [[nodiscard]] std::int64_t free_pages() const { return free_count_; }
 
   /// The token must not lie in a freed page.
-  [[nodiscard]] std::int32_t page_of(std::int64_t sequence, std::int64_t token) const;
+  [[nodiscard]] CacheMove::Slot slot_of(std::int64_t sequence, std::int64_t token) const;
 
   /// Leaves the entries of freed pages alone.
   void write_table(std::int64_t sequence, std::int32_t* table) const;
@@ -46,8 +40,9 @@ class PagePool {
   /// The free pages that it takes to claim all of these, which are for distinct sequences.
   [[nodiscard]] std::int64_t needed_for(std::span<const Write> writes) const;
 
-  /// Gives the sequence pages of its own for a write, and adds the copies that they need.
-  void claim(const Write& write, std::vector<Copy>& copies);
+  /// Gives a sequence of this length pages of its own for a write, and adds the moves that fill
+  /// those which stand in for shared ones.
+  void claim(const Write& write, std::int64_t length, std::vector<CacheMove::Move>& moves);
 
   /// Frees the pages that no token from this index on sees.
   void free_behind(std::int64_t sequence, std::int64_t index);

@@ -96,7 +96,7 @@ ModelDescription describe(const DecoderPlan& plan) {
   std::int64_t cache_bytes = 0;
   for (const BlockPlan& block : plan.blocks) {
     cache_layers.push_back(block.cache);
-    cache_bytes += bytes_per_token(block.cache, plan.dtype);
+    cache_bytes += LayerLayout(block.cache, plan.dtype, {}).token_bytes();
   }
 
   const bool learns_positions = plan.embedding.positions.has_value();

@@ -5,6 +5,7 @@
 #include "ops/attention.h"
 #include "ops/blocks.h"
 #include "ops/cache_append.h"
+#include "ops/cache_move.h"
 #include "ops/embedding.h"
 #include "ops/group_norm.h"
 #include "ops/kernel.h"
@@ -22,7 +23,7 @@ struct Backend {
   const WeightLayout& layout;
   std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>, KernelList<Attend>,
              KernelList<Embedding>, KernelList<Sampling>, KernelList<BlockQuantize>,
-             KernelList<BlockDequantize>, KernelList<GroupNorm>>
+             KernelList<BlockDequantize>, KernelList<GroupNorm>, KernelList<CacheMove>>
       kernel_lists;
 
   template <class Op>

@@ -42,7 +42,7 @@ TEST(KvCache, HoldsItsTokensHoweverTheyAreSpread) {
     for (int sequence = 0; sequence < 3; ++sequence) {
       EXPECT_EQ(cache.length(sequence), lengths[sequence]);
       for (std::int64_t token = 0; token < lengths[sequence]; token += 64) {
-        EXPECT_TRUE(pages.insert(first_pool(cache).page_of(sequence, token)).second);
+        EXPECT_TRUE(pages.insert(first_pool(cache).slot_of(sequence, token).page).second);
       }
     }
     EXPECT_LT(*pages.rbegin(), cache.pages());

@@ -31,6 +31,7 @@ Preparation prepare_every_case(const Hardware& hardware) {
   add(dequantize_cases());
   add(matmul_cases());
   add(cache_append_cases());
+  add(cache_move_cases());
   add(attention_cases());
   add(embedding_cases());
   add(sampling_cases());

@@ -122,6 +122,14 @@ struct CacheAppendCase {
   Paging paging = {};
 };
 
+struct CacheMoveCase {
+  using Op = CacheMove;
+
+  std::string name;
+  Op::Problem problem;
+  std::int64_t slot_bytes = 1;
+};
+
 struct AttentionCase {
   using Op = Attend;
 
@@ -171,6 +179,7 @@ struct SamplingCase {
 [[nodiscard]] const std::vector<DequantizeCase>& dequantize_cases();
 [[nodiscard]] const std::vector<MatmulCase>& matmul_cases();
 [[nodiscard]] const std::vector<CacheAppendCase>& cache_append_cases();
+[[nodiscard]] const std::vector<CacheMoveCase>& cache_move_cases();
 [[nodiscard]] const std::vector<AttentionCase>& attention_cases();
 [[nodiscard]] const std::vector<EmbeddingCase>& embedding_cases();
 [[nodiscard]] const std::vector<SamplingCase>& sampling_cases();

@@ -15,5 +15,6 @@ namespace narrowgauge::cuda {
 [[nodiscard]] KernelList<BlockQuantize> block_quantize_kernels();
 [[nodiscard]] KernelList<BlockDequantize> block_dequantize_kernels();
 [[nodiscard]] KernelList<GroupNorm> group_norm_kernels();
+[[nodiscard]] KernelList<CacheMove> cache_move_kernels();
 
 }  // namespace narrowgauge::cuda

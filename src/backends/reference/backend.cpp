@@ -59,7 +59,7 @@ const Backend& backend() {
       .kernel_lists = {only_kernel<Prologue>(), only_kernel<Matmul>(), only_kernel<CacheAppend>(),
                        only_kernel<Attend>(), only_kernel<Embedding>(), only_kernel<Sampling>(),
                        only_kernel<BlockQuantize>(), only_kernel<BlockDequantize>(),
-                       only_kernel<GroupNorm>()}};
+                       only_kernel<GroupNorm>(), only_kernel<CacheMove>()}};
   return backend;
 }
 

@@ -21,6 +21,7 @@ void compute(const BlockQuantize::Problem& problem, const BlockQuantize::Operand
              int threads);
 void compute(const BlockView& view, const BlockDequantize::Operands& operands, int threads);
 void compute(const GroupNorm::Problem& problem, const GroupNorm::Operands& operands, int threads);
+void compute(const CacheMove::Problem& problem, const CacheMove::Operands& operands, int threads);
 
 [[nodiscard]] double activate(Activation activation, double x);
 

@@ -45,9 +45,10 @@ const Routines& routines() {
   static const std::array quantizers = {&block_quantize()};
   static const std::array dequantizers = {&block_dequantize()};
   static const std::array group_norms = {&group_norm()};
+  static const std::array cache_moves = {&cache_move()};
   static const Routines all = {
       .kernel_lists = {prologues, matmuls, cache_appends, attentions, embeddings, samplings,
-                       quantizers, dequantizers, group_norms},
+                       quantizers, dequantizers, group_norms, cache_moves},
       .read = read_memory};
   return all;
 }

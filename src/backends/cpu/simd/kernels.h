@@ -18,6 +18,7 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 [[nodiscard]] const Kernel<BlockQuantize>& block_quantize();
 [[nodiscard]] const Kernel<BlockDequantize>& block_dequantize();
 [[nodiscard]] const Kernel<GroupNorm>& group_norm();
+[[nodiscard]] const Kernel<CacheMove>& cache_move();
 
 /// Fusing would gain nothing here: a single row takes its prologue without waking a thread, and
 /// beside a product with many the extra pass is lost.
