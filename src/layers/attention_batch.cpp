@@ -11,19 +11,18 @@ namespace narrowgauge {
 namespace {
 
 /// The two tables of `Padding`, one after the other.
-std::vector<std::int32_t> padding_tables(BatchSequences sequences, std::int64_t padded_tokens) {
-  std::vector<std::int32_t> words;
+void write_padding(BatchSequences sequences, std::int64_t padded_tokens,
+                   std::span<std::int32_t> words) {
+  const std::span packed_rows = words.last(sequences.size() * padded_tokens);
+  std::ranges::fill(packed_rows, static_cast<std::int32_t>(words.size() - packed_rows.size()));
+  std::int32_t token = 0;
   for (std::int64_t number = 0; number < std::ssize(sequences); ++number) {
-    for (std::int64_t token = 0; token < sequences[number].tokens; ++token) {
-      words.push_back(static_cast<std::int32_t>(number * padded_tokens + token));
+    const std::int64_t first = number * padded_tokens;
+    for (std::int64_t row = first; row < first + sequences[number].tokens; ++row) {
+      words[token] = static_cast<std::int32_t>(row);
+      packed_rows[row] = token++;
     }
   }
-  const auto tokens = static_cast<std::int32_t>(words.size());
-  words.resize(tokens + std::ssize(sequences) * padded_tokens, tokens);
-  for (std::int32_t token = 0; token < tokens; ++token) {
-    words[tokens + words[token]] = token;
-  }
-  return words;
 }
 
 }  // namespace
@@ -36,23 +35,29 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
     ledger = &cache_->ledger();
   }
   check_batch(request.form, request.sequences, ledger, request.options);
+  const std::optional<std::int64_t> padded_tokens = request.options.padded_tokens;
+  std::int64_t padding_words = 0;
   for (const Sequence& sequence : request.sequences) {
     lengths_.push_back(sequence.tokens);
     scratch_pages_ += ceil_div(sequence.tokens, PackedBatch::kScratchPageTokens);
+    padding_words += padded_tokens ? sequence.tokens + *padded_tokens : 0;
   }
-  PackedBatch packed(request.form, request.sequences, ledger, /*extra_words=*/0);
 
-  // Only some batches have these.
-  const std::optional<std::int64_t> padded_tokens = request.options.padded_tokens;
+  PackedBatch packed(request.form, request.sequences, ledger, padding_words);
   if (padded_tokens) {
-    packed.add_extra(padding_tables(request.sequences, *padded_tokens));
+    write_padding(request.sequences, *padded_tokens, packed.extra());
   }
   vision_ = VisionRows::of(request.sequences, request.options);
-  const std::int64_t vision_offset = vision_ ? packed.add_extra(vision_->tables()) : 0;
+  const std::int64_t vision_offset = packed.add_extra(vision_ ? vision_->words() : 0);
+  if (vision_) {
+    vision_->write(packed.extra().subspan(vision_offset));
+  }
   std::vector<std::pair<Window, std::int64_t>> shift_offsets;
   if (request.appended != nullptr) {
     for (const Window& window : outgrown_windows(cache_->layers(), packed.shape())) {
-      shift_offsets.emplace_back(window, packed.add_extra(shift_tables(window, packed.on_host())));
+      const std::int64_t offset = packed.add_extra(WindowShift::words(packed.shape()));
+      WindowShift::write(window, packed.on_host(), packed.extra().subspan(offset));
+      shift_offsets.emplace_back(window, offset);
     }
   }
   memory_ = context.impl().lease(packed.bytes());

@@ -16,6 +16,13 @@ constexpr std::int64_t kMaxWords = std::int64_t{1} << 28;
 constexpr std::int64_t kWordBits = 32;
 constexpr std::uint32_t kAllBits = ~std::uint32_t{0};
 
+void grow(std::vector<std::int32_t>& words, std::int64_t count) {
+  const std::int64_t total = std::ssize(words) + count;
+  require(total <= kMaxWords, "batch: its tables and masks may take ", kMaxWords,
+          " words of 32 bits, but would take ", total, "; split it");
+  words.resize(total);
+}
+
 void set_bit(std::span<std::uint32_t> row, std::int64_t bit) {
   row[bit / kWordBits] |= std::uint32_t{1} << bit % kWordBits;
 }
@@ -113,10 +120,7 @@ PackedBatch::PackedBatch(BatchForm form, BatchSequences sequences, const CacheLe
       ledger_(ledger),
       traits_(traits_of(form, sequences, ledger)),
       offsets_(traits_, ledger) {
-  const std::int64_t words = offsets_.extra + extra_words;
-  require(words <= kMaxWords, "batch: its tables and masks may take ", kMaxWords,
-          " words of 32 bits, but would take ", words, "; split it");
-  words_.resize(words);
+  grow(words_, offsets_.extra + extra_words);
 
   std::int64_t row = 0;
   for (std::int32_t number = 0; number < shape().sequences; ++number) {
@@ -130,9 +134,9 @@ std::int64_t PackedBatch::max_bytes(const BatchShape& shape, const CacheLedger& 
   return bytes_of(DType::i32, Offsets({.shape = shape}, &ledger).extra + extra_words);
 }
 
-std::int64_t PackedBatch::add_extra(std::span<const std::int32_t> table) {
+std::int64_t PackedBatch::add_extra(std::int64_t count) {
   const std::int64_t offset = std::ssize(extra());
-  words_.insert(words_.end(), table.begin(), table.end());
+  grow(words_, count);
   return offset;
 }
 

@@ -56,8 +56,8 @@ class PackedBatch {
     return std::span(words_).subspan(offsets_.extra);
   }
 
-  /// Lengthens that room by a table, and returns where in it the table begins.
-  std::int64_t add_extra(std::span<const std::int32_t> table);
+  /// Lengthens that room, and returns where in it the new words begin.
+  std::int64_t add_extra(std::int64_t count);
 
   /// The tables where they are now, all but that of the pages.
   [[nodiscard]] DeviceBatch on_host() const;

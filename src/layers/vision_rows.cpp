@@ -26,8 +26,7 @@ std::optional<VisionRows> VisionRows::of(BatchSequences sequences,
   return rows;
 }
 
-std::vector<std::int32_t> VisionRows::tables() const {
-  std::vector<std::int32_t> words(2 * rows());
+void VisionRows::write(std::span<std::int32_t> words) const {
   const std::int64_t first_vision_place = rows() - count(0, rows());
   for (std::int32_t row = 0; row < rows(); ++row) {
     const bool is_vision = count(row, row + 1) == 1;
@@ -35,7 +34,6 @@ std::vector<std::int32_t> VisionRows::tables() const {
     words[place] = row;
     words[rows() + row] = static_cast<std::int32_t>(place);
   }
-  return words;
 }
 
 }  // namespace narrowgauge

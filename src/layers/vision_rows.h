@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "layers/packed_batch.h"
@@ -23,8 +24,9 @@ class VisionRows {
     return before_[end] - before_[begin];
   }
 
-  [[nodiscard]] std::vector<std::int32_t> tables() const;
-  /// Tells where those now are, in device memory.
+  [[nodiscard]] std::int64_t words() const { return 2 * rows(); }
+  void write(std::span<std::int32_t> words) const;
+  /// Tells where those words now are, in device memory.
   void place(const std::int32_t* words) { words_ = words; }
 
   /// `[rows]`: the row that is sorted to each place, and the reverse.

@@ -25,6 +25,32 @@ std::int64_t index_in_sequence(const DeviceBatch& batch, std::int64_t row) {
 
 }  // namespace
 
+std::int64_t WindowShift::words(const BatchShape& shape) {
+  return PackedBatch::kPositionAxes * shape.tokens +
+         2 * shape.sequences * ceil_div(shape.max_keys, kWordBits);
+}
+
+void WindowShift::write(const Window& window, const DeviceBatch& batch,
+                        std::span<std::int32_t> words) {
+  const BatchShape& shape = batch.traits.shape;
+  auto next = words.begin();
+  for (std::int64_t entry = 0; entry < PackedBatch::kPositionAxes * shape.tokens; ++entry) {
+    const std::int64_t index = index_in_sequence(batch, entry % shape.tokens);
+    const std::int64_t lost = std::max<std::int64_t>(0, index + 1 - window.keys);
+    *next++ = static_cast<std::int32_t>(batch.tables.positions[entry] - lost);
+  }
+  for (const bool of_sinks : {true, false}) {
+    for (std::int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
+      for (std::int64_t word = 0; word < ceil_div(shape.max_keys, kWordBits); ++word) {
+        const std::uint32_t real =
+            batch.traits.padded ? batch.mask.padding.row(sequence)[word] : ~std::uint32_t{0};
+        const std::uint32_t sinks = bits_of_first(window.sink_tokens, word);
+        *next++ = std::bit_cast<std::int32_t>(real & (of_sinks ? sinks : ~sinks));
+      }
+    }
+  }
+}
+
 WindowShift WindowShift::at(const Window& window, const BatchShape& shape,
                             const std::int32_t* words) {
   const std::int64_t row_words = ceil_div(shape.max_keys, kWordBits);
@@ -47,27 +73,6 @@ std::vector<Window> outgrown_windows(std::span<const CacheLayer> layers, const B
     }
   }
   return windows;
-}
-
-std::vector<std::int32_t> shift_tables(const Window& window, const DeviceBatch& batch) {
-  const BatchShape& shape = batch.traits.shape;
-  std::vector<std::int32_t> words;
-  for (std::int64_t entry = 0; entry < PackedBatch::kPositionAxes * shape.tokens; ++entry) {
-    const std::int64_t index = index_in_sequence(batch, entry % shape.tokens);
-    const std::int64_t lost = std::max<std::int64_t>(0, index + 1 - window.keys);
-    words.push_back(static_cast<std::int32_t>(batch.tables.positions[entry] - lost));
-  }
-  for (const bool of_sinks : {true, false}) {
-    for (std::int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
-      for (std::int64_t word = 0; word < ceil_div(shape.max_keys, kWordBits); ++word) {
-        const std::uint32_t real =
-            batch.traits.padded ? batch.mask.padding.row(sequence)[word] : ~std::uint32_t{0};
-        const std::uint32_t sinks = bits_of_first(window.sink_tokens, word);
-        words.push_back(std::bit_cast<std::int32_t>(real & (of_sinks ? sinks : ~sinks)));
-      }
-    }
-  }
-  return words;
 }
 
 }  // namespace narrowgauge

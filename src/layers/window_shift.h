@@ -21,7 +21,13 @@ struct WindowShift {
   BitRows sink_keys = {};
   BitRows sliding_keys = {};
 
-  /// From where the result of `shift_tables` has been put.
+  /// Of the three tables, one after another.
+  [[nodiscard]] static std::int64_t words(const BatchShape& shape);
+
+  /// From a batch's other tables, on the host.
+  static void write(const Window& window, const DeviceBatch& batch, std::span<std::int32_t> words);
+
+  /// From where those words have been put.
   [[nodiscard]] static WindowShift at(const Window& window, const BatchShape& shape,
                                       const std::int32_t* words);
 };
@@ -34,9 +40,5 @@ struct WindowShift {
 /// The distinct windows with sink tokens that are shorter than some sequence.
 [[nodiscard]] std::vector<Window> outgrown_windows(std::span<const CacheLayer> layers,
                                                    const BatchShape& shape);
-
-/// The three tables one after another, from a batch's others, which are on the host.
-[[nodiscard]] std::vector<std::int32_t> shift_tables(const Window& window,
-                                                     const DeviceBatch& batch);
 
 }  // namespace narrowgauge
