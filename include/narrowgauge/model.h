@@ -38,6 +38,8 @@ struct LoadOptions {
   /// calibrated for that type, and else each token gets its own. By default the cache has the
   /// activations' type, whatever the checkpoint asks for.
   std::optional<DType> cache_codes = {};
+  /// A LoRA or DoRA adapter's folder, as peft saves it; see docs/adapters.md.
+  std::optional<std::filesystem::path> adapter = {};
 };
 
 /// Which tokens of a batch get a row of logits. Rows are in the batch's order.

@@ -26,6 +26,7 @@ void bind_loading(nb::module_& module) {
       .def_rw("math", &LoadOptions::math)
       .def_rw("weight_only", &LoadOptions::weight_only)
       .def_rw("cache_codes", &LoadOptions::cache_codes)
+      .def_rw("adapter", &LoadOptions::adapter)
       .def_rw("max_context", &LoadOptions::max_context)
       .def_rw("threads", &LoadOptions::threads)
       .def_rw("progress", &LoadOptions::progress);

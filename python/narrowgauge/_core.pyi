@@ -610,6 +610,7 @@ class LoadOptions:
     math: Math
     weight_only: bool
     cache_codes: str | None
+    adapter: Path | None
     max_context: int | None
     threads: int
     progress: Callable[[int, int], None]

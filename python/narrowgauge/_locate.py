@@ -47,3 +47,15 @@ def find_model(
     from narrowgauge._download import download
 
     return download(model, revision, purpose)
+
+
+def find_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """An adapter is never looked up on the hub."""
+    if not isinstance(adapter, str | os.PathLike) or adapter == "":
+        raise InvalidArgument(f"an adapter must be a folder, but is {adapter!r:.80}")
+    path = Path(os.path.expanduser(adapter))
+    if not os.path.exists(path):
+        raise CheckpointError(
+            f"{path}: there is no such folder; an adapter on the hub must be downloaded first"
+        )
+    return path

@@ -213,6 +213,7 @@ def _is_text(prompt: object) -> bool:
 def load(
     model: str | os.PathLike[str],
     *,
+    adapter: str | os.PathLike[str] | None = None,
     device: str = "auto",
     scheme: str | Scheme | None = None,
     head_scheme: str | Scheme | None = None,
@@ -229,6 +230,7 @@ def load(
 
     Args:
         model: A folder, or a name on the Hugging Face Hub.
+        adapter: The folder of a LoRA or DoRA adapter, as peft saves it.
         device: "cpu", "cuda", "cuda:N" or "reference". "auto" takes a GPU that the model fits on.
         scheme: What the blocks' weights are quantized to. By default they stay as stored.
         head_scheme: The same for the output head.
@@ -244,6 +246,7 @@ def load(
         revision: A branch, tag or commit on the hub.
     """
     options = _options.LoadOptions(
+        adapter=adapter,
         device=device,
         scheme=scheme,
         head_scheme=head_scheme,

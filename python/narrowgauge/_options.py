@@ -1,12 +1,13 @@
 """From the keywords that users give to the library's options."""
 
 import dataclasses
+import os
 import secrets
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from narrowgauge import _core, _kv_cache
+from narrowgauge import _core, _kv_cache, _locate
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._scheme import Scheme, native_scheme
 from narrowgauge._values import (
@@ -27,6 +28,7 @@ KV_CACHES = ("float", *_kv_cache.CODES)
 class LoadOptions:
     """See `narrowgauge.load`."""
 
+    adapter: str | os.PathLike[str] | None = None
     device: str = "auto"
     scheme: str | Scheme | None = None
     head_scheme: str | Scheme | None = None
@@ -45,6 +47,8 @@ class LoadOptions:
         options.math = choice("math", self.math, _core.Math)
         options.weight_only = bool(self.weight_only)
         options.threads = thread_count(self.threads)
+        if self.adapter is not None:
+            options.adapter = _locate.find_adapter(self.adapter)
         if self.device != "auto":
             options.device = _core.Device.named(str(self.device))
         if self.scheme is not None:

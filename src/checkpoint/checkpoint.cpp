@@ -23,6 +23,11 @@ Json read_config(const fs::path& folder) {
   const bool is_folder = fs::is_directory(folder, error);
   require<CheckpointError>(is_folder, folder.native(),
                            ": is not a model's folder: ", error ? error.message() : "it is a file");
+  require<CheckpointError>(
+      is_listed(folder / "config.json") || !is_listed(folder / "adapter_config.json"),
+      folder.native(),
+      ": holds an adapter and no config.json; name the model that it was trained "
+      "on, and this folder as the adapter");
   return Json::read(folder / "config.json");
 }
 
@@ -47,14 +52,27 @@ std::vector<std::int32_t> read_stop_tokens(const fs::path& folder, const Json& c
   return {tokens.begin(), tokens.end()};
 }
 
-Checkpoint::Checkpoint(const fs::path& folder) : reader_(declared_reader(folder)), files_(folder) {
+Checkpoint::Checkpoint(const fs::path& folder, const fs::path& applied_adapter)
+    : reader_(declared_reader(folder)), files_(folder) {
   if (!reader_) {
     reader_ = undeclared_reader(files_);
   }
   // transformers applies it unasked.
-  if (const fs::path adapter = folder / "adapter_config.json"; is_listed(adapter)) {
-    warnings_.push_back(adapter.native() + ": the adapter is not applied, unless it was merged");
+  const fs::path adapter = folder / "adapter_config.json";
+  if (std::error_code error;
+      is_listed(adapter) && !fs::equivalent(folder, applied_adapter, error)) {
+    warnings_.push_back(adapter.native() +
+                        ": the adapter is not applied, unless it was merged; "
+                        "to apply it, name its folder as the adapter too");
   }
+}
+
+void Checkpoint::replace(const std::string& name, const StoredTensor& tensor) {
+  const std::string module = name.substr(0, name.rfind('.'));
+  if (name == module + ".weight" && is_quantized(module)) {
+    files_.forget_weight(module);
+  }
+  files_.put(name, tensor);
 }
 
 bool Checkpoint::contains(const std::string& name) const {

@@ -25,7 +25,12 @@ namespace narrowgauge {
 /// A folder's tensors, and the reader for the producer that quantized them, if one did.
 class Checkpoint final : public WeightSource {
  public:
-  explicit Checkpoint(const std::filesystem::path& folder);
+  /// An adapter in the folder draws a warning, unless it is the one in `applied_adapter`.
+  explicit Checkpoint(const std::filesystem::path& folder,
+                      const std::filesystem::path& applied_adapter = {});
+
+  /// Puts a float tensor from elsewhere under this name. A weight displaces codes and scales too.
+  void replace(const std::string& name, const StoredTensor& tensor);
 
   [[nodiscard]] bool contains(const std::string& name) const override;
   [[nodiscard]] std::vector<std::string> names() const override;

@@ -63,6 +63,13 @@ bool Json::is_text() const {
   return present() && value_->is_string();
 }
 
+bool Json::is_set() const {
+  if (is_text()) {
+    return !text().empty();
+  }
+  return present() && !value_->empty() && *value_ != false && *value_ != 0;
+}
+
 Json Json::operator[](std::string_view key) const {
   expect(!present() || is_object(), "be an object");
   const nlohmann::json* member = present() && value_->contains(key) ? &value_->at(key) : nullptr;

@@ -36,6 +36,8 @@ class Json {
   [[nodiscard]] bool is_list() const;
   [[nodiscard]] bool is_object() const;
   [[nodiscard]] bool is_text() const;
+  /// As Python's `bool`: not absent, false, zero or empty.
+  [[nodiscard]] bool is_set() const;
 
   /// The members of an absent object are absent.
   [[nodiscard]] Json operator[](std::string_view key) const;

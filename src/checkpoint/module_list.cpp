@@ -27,6 +27,8 @@ void ModuleList::add(std::string_view entry, NameSyntax syntax) {
   try {
     if (syntax == NameSyntax::exact || syntax == NameSyntax::parent) {
       (syntax == NameSyntax::exact ? exact_ : parents_).emplace(entry, entries_.size());
+    } else if (syntax == NameSyntax::ending) {
+      endings_.emplace(entry, entries_.size());
     } else if (syntax == NameSyntax::regex) {
       add_regex(Regex(entry));
     } else if (syntax == NameSyntax::wildcard && has_wildcards) {
@@ -59,6 +61,9 @@ std::optional<std::size_t> ModuleList::find(const std::string& module) const {
   for (std::size_t end = 0; end <= module.size(); ++end) {
     if (end == module.size() || module[end] == '.') {
       look_up(parents_, std::string_view(module.data(), end));
+    }
+    if (end == 0 || module[end - 1] == '.') {
+      look_up(endings_, std::string_view(module).substr(end));
     }
   }
 

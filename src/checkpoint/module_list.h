@@ -18,6 +18,8 @@ enum class NameSyntax : std::uint8_t {
   exact,
   /// The module, or one of its parents.
   parent,
+  /// The module, or its last parts.
+  ending,
   substring,
   /// The shell's wildcards, for the module or a parent. Without any, a substring.
   wildcard,
@@ -59,6 +61,7 @@ class ModuleList {
   // Lists of these can be as long as the model has modules, so they are not searched.
   std::map<std::string, std::size_t, std::less<>> exact_;
   std::map<std::string, std::size_t, std::less<>> parents_;
+  std::map<std::string, std::size_t, std::less<>> endings_;
   std::vector<Search> searches_;
   std::int64_t regex_steps_ = 0;
 };

@@ -70,20 +70,25 @@ bool is_listed(const fs::path& path) {
   return fs::exists(fs::symlink_status(path, error));
 }
 
+std::string note_on_pickles(const fs::path& folder) {
+  for (const std::string_view ending : {".bin", ".pt", ".pth", ".ckpt"}) {
+    if (const std::vector<fs::path> pickles = files_ending(folder, ending); !pickles.empty()) {
+      // A trainer leaves other pickles beside an adapter's, whose name sorts first.
+      return concat("; ", std::ranges::min(pickles).filename().native(),
+                    " is a pickle, which can run code and is never opened, so convert it to "
+                    "safetensors");
+    }
+  }
+  return "";
+}
+
 std::string why_no_weights(const fs::path& folder) {
   if (const std::optional<fs::path> catalogue = find_catalogue(folder)) {
     const bool is_bare_index = catalogue->extension() == ".json" && !has_any_shard(*catalogue);
     return is_bare_index ? catalogue->native() + ": none of the files that it lists is there" : "";
   }
-  std::string problem = concat(folder.native(), ": has neither ", kSingleFile, " nor ", kIndexFile);
-  for (const std::string_view ending : {".bin", ".pt", ".pth", ".ckpt"}) {
-    if (const std::vector<fs::path> pickles = files_ending(folder, ending); !pickles.empty()) {
-      return concat(problem, "; ", pickles.front().filename().native(),
-                    " is a pickle, which can run code and is never opened, so convert it to "
-                    "safetensors");
-    }
-  }
-  return problem;
+  return concat(folder.native(), ": has neither ", kSingleFile, " nor ", kIndexFile,
+                note_on_pickles(folder));
 }
 
 std::string locate(const StoredTensor& tensor) {
@@ -140,8 +145,19 @@ const StoredTensor& TensorFiles::at(const std::string& name) const {
 }
 
 std::string TensorFiles::locate(const std::string& name) const {
-  const fs::path& file = contains(name) ? tensors_.at(name).path : catalogue_;
-  return concat(file.native(), ": tensor \"", name, '"');
+  return contains(name) ? narrowgauge::locate(tensors_.at(name))
+                        : concat(catalogue_.native(), ": tensor \"", name, '"');
+}
+
+void TensorFiles::put(const std::string& name, const StoredTensor& tensor) {
+  tensors_.insert_or_assign(name, tensor);
+}
+
+void TensorFiles::forget_weight(const std::string& module) {
+  const std::string prefix = module + '.';
+  std::erase_if(tensors_, [&](const auto& entry) {
+    return entry.first.starts_with(prefix) && entry.first != prefix + "bias";
+  });
 }
 
 }  // namespace narrowgauge

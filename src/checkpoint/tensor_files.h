@@ -11,6 +11,9 @@ namespace narrowgauge {
 /// True of a broken link too, so that it is reported rather than passed over.
 [[nodiscard]] bool is_listed(const std::filesystem::path& path);
 
+/// Ends a message about missing safetensors; empty unless the folder has a pickle.
+[[nodiscard]] std::string note_on_pickles(const std::filesystem::path& folder);
+
 /// Why a folder offers no weights to open; empty if it does.
 [[nodiscard]] std::string why_no_weights(const std::filesystem::path& folder);
 
@@ -30,6 +33,12 @@ class TensorFiles {
 
   /// Also for a tensor that is missing.
   [[nodiscard]] std::string locate(const std::string& name) const;
+
+  /// Puts a tensor from elsewhere under this name. Messages keep its own name and file.
+  void put(const std::string& name, const StoredTensor& tensor);
+
+  /// Forgets the tensors of a module, except its bias.
+  void forget_weight(const std::string& module);
 
  private:
   void add_file(const std::filesystem::path& path);

@@ -6,16 +6,17 @@
 
 namespace narrowgauge {
 
-FusedProjection::FusedProjection(std::vector<Projection> parts, std::optional<Activation> gate)
+FusedProjection::FusedProjection(std::vector<AdaptedProjection> parts,
+                                 std::optional<Activation> gate)
     : parts_(std::move(parts)), gate_(gate) {
-  for (const Projection& part : parts_) {
-    width_ += part.problem({}).output_columns();
+  for (const AdaptedProjection& part : parts_) {
+    width_ += part.base().problem({}).output_columns();
   }
 }
 
 FusedProjection FusedProjection::clone() const {
   FusedProjection copy = *this;
-  for (Projection& part : copy.parts_) {
+  for (AdaptedProjection& part : copy.parts_) {
     part = part.clone();
   }
   return copy;
@@ -30,9 +31,9 @@ Prologue::Problem FusedProjection::gating(const CallShape& shape) const {
 
 void FusedProjection::write_parts(Context& context, const CallShape& shape,
                                   CallOperands operands) const {
-  for (const Projection& part : parts_) {
+  for (const AdaptedProjection& part : parts_) {
     part.forward(context, shape, operands);
-    operands.output.data += bytes_of(shape.output, part.problem(shape).output_columns());
+    operands.output.data += bytes_of(shape.output, part.base().problem(shape).output_columns());
   }
 }
 
@@ -52,8 +53,8 @@ void FusedProjection::forward(Context& context, const CallShape& shape,
 }
 
 void FusedProjection::prepare(Preparation& preparation, const CallShape& shape) const {
-  for (const Projection& part : parts_) {
-    preparation.add<Matmul>(part.problem(shape));
+  for (const AdaptedProjection& part : parts_) {
+    part.prepare(preparation, shape);
   }
   if (gate_) {
     preparation.reserve(Scratch::parts, shape.rows.count * aligned_row_bytes(shape.output, width_));

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "layers/projection.h"
+#include "layers/adapted_projection.h"
 
 namespace narrowgauge {
 
@@ -13,10 +13,11 @@ namespace narrowgauge {
 class FusedProjection {
  public:
   /// With `gate`, the parts are the gate and up, and the output is gate(first) x second.
-  explicit FusedProjection(std::vector<Projection> parts, std::optional<Activation> gate = {});
+  explicit FusedProjection(std::vector<AdaptedProjection> parts,
+                           std::optional<Activation> gate = {});
 
-  [[nodiscard]] Device device() const { return parts_.front().device(); }
-  [[nodiscard]] std::int64_t input_columns() const { return parts_.front().spec().k; }
+  [[nodiscard]] Device device() const { return parts_.front().base().device(); }
+  [[nodiscard]] std::int64_t input_columns() const { return parts_.front().base().spec().k; }
   [[nodiscard]] std::int64_t output_columns() const { return gate_ ? width_ / 2 : width_; }
 
   /// An equal projection in memory of its own.
@@ -32,7 +33,7 @@ class FusedProjection {
   void write_parts(Context& context, const CallShape& shape, CallOperands operands) const;
   [[nodiscard]] Prologue::Problem gating(const CallShape& shape) const;
 
-  std::vector<Projection> parts_;
+  std::vector<AdaptedProjection> parts_;
   std::optional<Activation> gate_;
   /// The columns that the parts write, together.
   std::int64_t width_ = 0;

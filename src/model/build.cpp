@@ -100,9 +100,9 @@ Model build_model(const DecoderPlan& plan, const WeightSource& source, const Loa
   };
 
   // The largest tensors go first, so that their temporary copies do not add to the peak.
-  Projection head = build_projection(plan.head, source, plan.device);
+  AdaptedProjection head = build_projection(plan.head, source, plan.device);
   report_part();
-  EmbeddingTables embedding = build_embedding(plan, plan.device, &head);
+  EmbeddingTables embedding = build_embedding(plan, plan.device, &head.base());
   report_part();
 
   std::vector<DecoderBlock> blocks;

@@ -72,6 +72,31 @@ std::vector<ProjectionDescription> describe_projections(const DecoderPlan& plan)
   return descriptions;
 }
 
+std::int64_t adapter_bytes(const ProjectionPlan& projection, Device device) {
+  const WeightLayout& layout = backend_of(device.kind).layout;
+  std::int64_t bytes = 0;
+  for (const ProductPlan& product : projection.products) {
+    if (const std::optional<UpdatePlan>& update = product.update) {
+      const WeightSpec down = {
+          .scheme = {}, .element = update->dtype, .n = update->rank(), .k = product.spec.k};
+      const WeightSpec up = {
+          .scheme = {}, .element = update->dtype, .n = product.spec.n, .k = update->rank()};
+      bytes += layout.packed_bytes(down) + layout.packed_bytes(up);
+    }
+  }
+  return bytes;
+}
+
+std::int64_t adapter_bytes(const DecoderPlan& plan) {
+  std::int64_t bytes = adapter_bytes(plan.head, plan.device);
+  for (const BlockPlan& block : plan.blocks) {
+    for (const ProjectionPlan* projection : block.projections()) {
+      bytes += adapter_bytes(*projection, plan.device);
+    }
+  }
+  return bytes;
+}
+
 std::int64_t token_table_bytes(const DecoderPlan& plan) {
   const EmbeddingPlan& embedding = plan.embedding;
   const WeightSpec& spec = embedding.tokens.spec;
@@ -87,7 +112,7 @@ std::int64_t token_table_bytes(const DecoderPlan& plan) {
 ModelDescription describe(const DecoderPlan& plan) {
   const DecoderConfig& config = plan.config;
   const std::vector<ProjectionDescription> projections = describe_projections(plan);
-  std::int64_t packed_bytes = 0;
+  std::int64_t packed_bytes = adapter_bytes(plan);
   for (const ProjectionDescription& projection : projections) {
     packed_bytes += projection.count * projection.bytes;
   }

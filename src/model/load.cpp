@@ -1,4 +1,4 @@
-#include "checkpoint/checkpoint.h"
+#include "model/adapter_plan.h"
 #include "model/build.h"
 
 namespace narrowgauge {
@@ -15,13 +15,13 @@ DecoderConfig read_folder_config(const std::filesystem::path& folder) {
 
 Model load_model(const std::filesystem::path& folder, const LoadOptions& options) {
   const DecoderConfig config = read_folder_config(folder);
-  const Checkpoint weights(folder);
+  const Checkpoint weights = open_checkpoint(folder, config, options);
   return build_model(plan_decoder(config, weights, options), weights, options);
 }
 
 ModelDescription describe_model(const std::filesystem::path& folder, const LoadOptions& options) {
   const DecoderConfig config = read_folder_config(folder);
-  return describe(plan_decoder(config, Checkpoint(folder), options));
+  return describe(plan_decoder(config, open_checkpoint(folder, config, options), options));
 }
 
 }  // namespace narrowgauge

@@ -35,7 +35,7 @@ struct Model::Impl {
   /// The first block of each format and kind of attention. The others run the same kernels.
   std::vector<std::int64_t> distinct_blocks;
   /// Carries the final norm.
-  Projection head;
+  AdaptedProjection head;
   /// The lengths beyond which a layer rotates by another table, so that keys from before are of no
   /// use after.
   std::vector<std::int64_t> rope_switches;

@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "checkpoint/stored_values.h"
+#include "checkpoint/tensor_files.h"
 #include "core/check.h"
 #include "formats/join.h"
 #include "formats/numbers.h"
@@ -78,8 +80,28 @@ Tensor read_bias(const ProductPlan& product, bool gated, const WeightSource& sou
   return gated ? take_columns(stacked, interleaved_halves(product.spec.n)) : stacked;
 }
 
-Projection build_product(const ProductPlan& product, const ProjectionPlan& plan,
-                         const WeightSource& source, Device device) {
+LowRankUpdate build_update(const UpdatePlan& plan, const Projection& base) {
+  const auto load = [](const StoredTensor& stored) { return load_finite(stored, stored.shape); };
+  std::vector<AdapterPart> parts;
+  parts.reserve(plan.parts.size());
+  for (const auto& [lora, first_output] : plan.parts) {
+    parts.push_back(
+        {.a = load(lora.a),
+         .b = load(lora.b),
+         .scale = lora.scale,
+         .magnitudes = lora.magnitudes ? std::optional(load(*lora.magnitudes)) : std::nullopt,
+         .first_output = first_output});
+  }
+  try {
+    return {base, stack_parts(base, parts), plan.dtype};
+  } catch (const InvalidArgument& error) {
+    // Types and shapes are known to be good, so some value overflows.
+    throw CheckpointError(concat(locate(plan.parts.front().lora.a), ": ", error.what()));
+  }
+}
+
+AdaptedProjection build_product(const ProductPlan& product, const ProjectionPlan& plan,
+                                const WeightSource& source, Device device) {
   ProjectionOptions options = {
       .epilogue = plan.product_epilogue(),
       .math = plan.math,
@@ -91,7 +113,18 @@ Projection build_product(const ProductPlan& product, const ProjectionPlan& plan,
   if (!product.biases.empty()) {
     options.bias = read_bias(product, options.epilogue.gated, source);
   }
-  return {read_weight(product, options.epilogue.gated), device, options};
+  const Projection base(read_weight(product, options.epilogue.gated), device, options);
+  return AdaptedProjection(
+      base, product.update ? std::optional(build_update(*product.update, base)) : std::nullopt);
+}
+
+/// Writes as many ones as `product` has outputs. The pass that gates can then stand in for an
+/// activation alone, which has no pass of its own.
+AdaptedProjection build_ones(const ProductPlan& product, Device device) {
+  const Tensor ones = Tensor::allocate(DType::f32, {product.spec.n});
+  std::fill_n(static_cast<float*>(ones.data()), product.spec.n, 1.0F);
+  const Tensor zeros = zero_filled(product.update.value().dtype, {product.spec.n, 1});
+  return AdaptedProjection(Projection({Scheme{}, {.codes = zeros}}, device, {.bias = ones}));
 }
 
 /// A band at a time, since a table may be most of a model.
@@ -121,20 +154,25 @@ TokenTable build_token_table(const EmbeddingPlan& plan, Device device, const Pro
 
 }  // namespace
 
-Projection build_projection(const ProjectionPlan& plan, const WeightSource& source, Device device) {
+AdaptedProjection build_projection(const ProjectionPlan& plan, const WeightSource& source,
+                                   Device device) {
   return build_product(plan.products.front(), plan, source, device);
 }
 
 FusedProjection build_fused_projection(const ProjectionPlan& plan, const WeightSource& source,
                                        Device device) {
-  std::vector<Projection> parts;
+  std::vector<AdaptedProjection> parts;
   parts.reserve(plan.products.size());
   for (const ProductPlan& product : plan.products) {
     parts.push_back(build_product(product, plan, source, device));
   }
-  const bool gates_apart = plan.epilogue.gated && !plan.product_epilogue().gated;
-  return FusedProjection(std::move(parts),
-                         gates_apart ? std::optional(plan.epilogue.activation) : std::nullopt);
+  if (plan.product_epilogue() == plan.epilogue) {
+    return FusedProjection(std::move(parts));
+  }
+  if (!plan.epilogue.gated) {
+    parts.push_back(build_ones(plan.products.front(), device));
+  }
+  return FusedProjection(std::move(parts), plan.epilogue.activation);
 }
 
 EmbeddingTables build_embedding(const EmbeddingPlan& plan, Device device, const Projection* head) {

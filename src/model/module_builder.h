@@ -8,8 +8,8 @@
 namespace narrowgauge {
 
 /// For a plan of one module.
-[[nodiscard]] Projection build_projection(const ProjectionPlan& plan, const WeightSource& source,
-                                          Device device);
+[[nodiscard]] AdaptedProjection build_projection(const ProjectionPlan& plan,
+                                                 const WeightSource& source, Device device);
 
 [[nodiscard]] FusedProjection build_fused_projection(const ProjectionPlan& plan,
                                                      const WeightSource& source, Device device);

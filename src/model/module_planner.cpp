@@ -41,8 +41,17 @@ void merge(ProductPlan& product, const ProductPlan& more) {
   product.spec.n += more.spec.n;
   product.spec.element = common_type(product.spec.element, more.spec.element);
   product.parts.insert(product.parts.end(), more.parts.begin(), more.parts.end());
+  product.modules.insert(product.modules.end(), more.modules.begin(), more.modules.end());
   product.biases.insert(product.biases.end(), more.biases.begin(), more.biases.end());
 }
+
+/// What decides the kernels of a product's adapter.
+auto update_steps(const ProductPlan& product) {
+  const std::optional<UpdatePlan>& update = product.update;
+  return std::tuple(update ? update->rank() : 0, update && update->parts.front().lora.magnitudes);
+}
+
+}  // namespace
 
 std::string first_few(const std::vector<std::string>& names) {
   const std::ptrdiff_t shown = std::min<std::ptrdiff_t>(std::ssize(names), 3);
@@ -51,7 +60,13 @@ std::string first_few(const std::vector<std::string>& names) {
   return concat(comma_separated(first), rest > 0 ? concat(" and ", rest, " more") : "");
 }
 
-}  // namespace
+std::int64_t UpdatePlan::rank() const {
+  std::int64_t total = 0;
+  for (const Part& part : parts) {
+    total += part.lora.a.shape[0];
+  }
+  return total;
+}
 
 const InputSide& ProductPlan::input() const {
   static const InputSide kUntouched;
@@ -63,8 +78,9 @@ bool same_format(const ProductPlan& first, const ProductPlan& second) {
 }
 
 bool same_format(const ProjectionPlan& first, const ProjectionPlan& second) {
-  return std::ranges::equal(first.products, second.products,
-                            [](const auto& a, const auto& b) { return same_format(a, b); });
+  return std::ranges::equal(first.products, second.products, [](const auto& a, const auto& b) {
+    return same_format(a, b) && update_steps(a) == update_steps(b);
+  });
 }
 
 ModulePlanner::ModulePlanner(const WeightSource& source, const LoadOptions& options, Device device,
@@ -124,6 +140,7 @@ ProductPlan ModulePlanner::product(WeightRequest request, const std::optional<Sc
   ProductPlan product = {.name = request.module.substr(request.module.rfind('.') + 1),
                          .spec = stored.spec,
                          .parts = {stored},
+                         .modules = {request.module},
                          .keeps_codes = is_quantized && !wanted};
   if (product.keeps_codes) {
     return product;

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/peft_folder.h"
 #include "checkpoint/weight_source.h"
 #include "model/norm_plan.h"
 #include "narrowgauge/model.h"
@@ -38,6 +39,21 @@ struct Vocabulary {
   bool tied = false;
 };
 
+/// What an adapter adds to a product.
+struct UpdatePlan {
+  struct Part {
+    StoredLora lora;
+    std::int64_t first_output = 0;
+  };
+
+  /// That its matrices are kept in.
+  DType dtype = DType::f32;
+  std::vector<Part> parts = {};
+
+  /// Of all parts together.
+  [[nodiscard]] std::int64_t rank() const;
+};
+
 /// Modules that are merged into one matrix product.
 struct ProductPlan {
   /// The last parts of their names: "q_proj+k_proj".
@@ -45,10 +61,13 @@ struct ProductPlan {
   /// As it will run.
   WeightSpec spec;
   std::vector<StoredWeight> parts;
+  /// The full name of each part.
+  std::vector<std::string> modules = {};
   /// One for each part, or none.
   std::vector<TensorRequest> biases = {};
   /// Whether the parts are quantized and used as stored, rather than rounded to `spec`.
   bool keeps_codes = false;
+  std::optional<UpdatePlan> update = {};
 
   [[nodiscard]] const InputSide& input() const;
 };
@@ -61,11 +80,15 @@ struct ProjectionPlan {
   Epilogue epilogue = {};
   Math math = Math::exact;
 
-  /// A gate that is apart from up cannot be applied by either product.
+  /// No product can apply a gate that is apart from up, or an activation that an adapter precedes.
   [[nodiscard]] Epilogue product_epilogue() const {
-    return epilogue.gated && products.size() > 1 ? Epilogue{} : epilogue;
+    const bool gates_apart = epilogue.gated && products.size() > 1;
+    return gates_apart || products.front().update ? Epilogue{} : epilogue;
   }
 };
+
+/// For a message: "a, b, c and 4 more".
+[[nodiscard]] std::string first_few(const std::vector<std::string>& names);
 
 // Whether two that have the same place in their blocks run the same kernels.
 [[nodiscard]] bool same_format(const ProductPlan& first, const ProductPlan& second);

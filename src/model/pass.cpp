@@ -98,7 +98,7 @@ void Pass::prepare_blocks(const Model::Impl& model, Preparation& preparation,
 }
 
 void Pass::prepare_head(const Model::Impl& model, Preparation& preparation, Rows rows) {
-  preparation.add<Matmul>(model.head.problem(head_call(model.description, rows)));
+  model.head.prepare(preparation, head_call(model.description, rows));
 }
 
 Pass::Pass(const ModelDescription& model, Context& context, const Chunk& chunk,
@@ -148,7 +148,8 @@ void Pass::run(const Mlp& mlp) const {
   mlp.forward(context_, hidden_);
 }
 
-std::int64_t Pass::run_head(const Projection& head, LogitRows wanted, const Matrix& logits) const {
+std::int64_t Pass::run_head(const AdaptedProjection& head, LogitRows wanted,
+                            const Matrix& logits) const {
   const std::int64_t count = wanted == LogitRows::all ? tokens() : last_row_count_;
   const Rows rows = {.count = count, .gathered = count != tokens()};
   head.forward(context_, head_call(model_, rows),

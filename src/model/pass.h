@@ -30,7 +30,7 @@ class Pass {
   void run(const Mlp& mlp) const;
 
   /// Writes fp32 logits, and returns how many rows of them.
-  [[nodiscard]] std::int64_t run_head(const Projection& head, LogitRows wanted,
+  [[nodiscard]] std::int64_t run_head(const AdaptedProjection& head, LogitRows wanted,
                                       const Matrix& logits) const;
 
   // The hidden states, as dense fp32 `[tokens, hidden size]` on the host.

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/parallel.h"
+#include "model/adapter_plan.h"
 
 namespace narrowgauge {
 namespace {
@@ -23,13 +24,6 @@ void validate(const LoadOptions& options, const DecoderConfig& config) {
           ", but is ", max_context);
   require(0 <= options.threads && options.threads <= kMaxThreads, "load: threads must be 0 to ",
           kMaxThreads, ", but is ", options.threads);
-}
-
-ModuleNames::Root find_root(const ModuleNames& names, const WeightSource& source) {
-  const auto found = std::ranges::find_if(names.roots, [&](const ModuleNames::Root& root) {
-    return source.contains(concat(root.body, names.final_norm, ".weight"));
-  });
-  return found != names.roots.end() ? *found : names.roots.front();
 }
 
 class Planner {
@@ -171,10 +165,21 @@ class Planner {
 
 }  // namespace
 
+ModuleNames::Root find_root(const ModuleNames& names, const WeightSource& source) {
+  const auto found = std::ranges::find_if(names.roots, [&](const ModuleNames::Root& root) {
+    return source.contains(concat(root.body, names.final_norm, ".weight"));
+  });
+  return found != names.roots.end() ? *found : names.roots.front();
+}
+
 DecoderPlan plan_for_device(const DecoderConfig& config, const WeightSource& source,
                             const LoadOptions& options, Device device) {
   validate(options, config);
-  return Planner(config, source, options, device).plan();
+  DecoderPlan plan = Planner(config, source, options, device).plan();
+  if (options.adapter) {
+    plan_adapter(plan, source, *options.adapter);
+  }
+  return plan;
 }
 
 }  // namespace narrowgauge

@@ -53,6 +53,9 @@ struct DecoderPlan {
   std::vector<std::string> unused_tensors = {};
 };
 
+/// The one that the checkpoint uses.
+[[nodiscard]] ModuleNames::Root find_root(const ModuleNames& names, const WeightSource& source);
+
 /// For `device`, whatever the options say; it need not be present.
 [[nodiscard]] DecoderPlan plan_for_device(const DecoderConfig& config, const WeightSource& source,
                                           const LoadOptions& options, Device device);

@@ -91,6 +91,10 @@ DecoderConfig config_named(std::string_view name) {
   return read_decoder_config(Json::parse(shape->config, std::string(name)));
 }
 
+void check_no_adapter(const LoadOptions& options) {
+  require(!options.adapter, "load: a random model takes no adapter");
+}
+
 }  // namespace
 
 Tensor random_matrix(std::int64_t rows, std::int64_t columns, std::uint64_t seed) {
@@ -121,12 +125,14 @@ std::vector<std::string_view> random_model_names() {
 }
 
 Model make_random_model(std::string_view name, const LoadOptions& options, std::uint64_t seed) {
+  check_no_adapter(options);
   const DecoderConfig config = config_named(name);
   const RandomWeights weights(config, seed);
   return build_model(plan_decoder(config, weights, options), weights, options);
 }
 
 ModelDescription describe_random_model(std::string_view name, const LoadOptions& options) {
+  check_no_adapter(options);
   const DecoderConfig config = config_named(name);
   return describe(plan_decoder(config, RandomWeights(config, 0), options));
 }

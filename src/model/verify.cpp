@@ -10,10 +10,10 @@
 #include <tuple>
 #include <utility>
 
-#include "checkpoint/checkpoint.h"
 #include "core/check.h"
 #include "core/parallel.h"
 #include "formats/numbers.h"
+#include "model/adapter_plan.h"
 #include "model/build.h"
 #include "model/module_builder.h"
 #include "model/pass.h"
@@ -152,7 +152,7 @@ class LayerRunner {
     return add_to(input, [&](const Pass& pass) { pass.run(mlp); });
   }
 
-  [[nodiscard]] Outcome run(const Projection& head, const Tensor& input) {
+  [[nodiscard]] Outcome run(const AdaptedProjection& head, const Tensor& input) {
     const Shape shape = {rows_of(input), model_.vocabulary};
     const Tensor logits = context_.allocate(DType::f32, shape);
     in_steps(rows_of(input), [&](const Pass& pass, std::int64_t first) {
@@ -296,9 +296,10 @@ std::vector<LayerCheck> verify_layers(const Model& model, const DecoderPlan& pla
       options.progress(index + 1, blocks);
     }
   }
-  verifier.check<Projection>("head", {tested.head, build_projection(plan.head, source, device)},
-                             hidden.slice(0, 0, std::min(rows_of(hidden), kHeadTokens)),
-                             noise_level(plan.dtype, {&plan.head}));
+  verifier.check<AdaptedProjection>("head",
+                                    {tested.head, build_projection(plan.head, source, device)},
+                                    hidden.slice(0, 0, std::min(rows_of(hidden), kHeadTokens)),
+                                    noise_level(plan.dtype, {&plan.head}));
   return verifier.checks();
 }
 
@@ -311,7 +312,7 @@ std::vector<LayerCheck> verify_model(const Model& model, const std::filesystem::
           "verify: tokens must be from 1 to the model's context of ", description.max_context,
           ", but is ", tokens);
   const DecoderConfig config = read_decoder_config(read_config(folder));
-  const Checkpoint source(folder);
+  const Checkpoint source = open_checkpoint(folder, config, options);
   // Planned for the model's own device, so that both have the same types of weights.
   const DecoderPlan plan = plan_for_device(config, source, options, model.device());
   require(std::ranges::equal(plan.blocks, description.cache_layers, {}, &BlockPlan::cache) &&

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/lora_config.h"
 #include "harness.h"
 #include "model/decoder_config.h"
 
@@ -16,6 +17,7 @@ constexpr auto kFiles = std::to_array<std::string_view>({
     "quantize_config.json",
     "quant_config.json",
     "generation_config.json",
+    "adapter_config.json",
 });
 
 void read_quantization(const Folder& folder) {
@@ -25,6 +27,15 @@ void read_quantization(const Folder& folder) {
          {"model.layers.0.self_attn.q_proj", "model.layers.12.mlp.down_proj"}) {
       std::ignore = reader->covers(module);
     }
+  }
+}
+
+void read_adapter(const Folder& folder) {
+  const LoraConfig config(Json::read(folder.path() / "adapter_config.json"));
+  for (const char* module : {"model.layers.0.self_attn.q_proj", "lm_head"}) {
+    std::ignore = config.targets(module);
+    std::ignore = config.scale(module);
+    std::ignore = config.unties(module);
   }
 }
 
@@ -39,6 +50,7 @@ void run(std::string_view input) {
     std::ignore = read_stop_tokens(folder.path(), config);
   });
   accept_or_refuse(folder, [] { read_quantization(folder); });
+  accept_or_refuse(folder, [] { read_adapter(folder); });
 }
 
 }  // namespace

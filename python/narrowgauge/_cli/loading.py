@@ -51,6 +51,7 @@ def add_compute_flags(parser: argparse.ArgumentParser) -> None:
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
+    flag("--adapter", metavar="DIR", help="a LoRA or DoRA adapter, as peft saves it")
     flag("--scheme", help=f"quantize while loading: {', '.join(_core.Scheme.names())}")
     flag("--head-scheme", metavar="SCHEME", help="the same for the output head")
     add_compute_flags(parser)

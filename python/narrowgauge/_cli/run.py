@@ -156,8 +156,9 @@ def _checked_requests(
 def _draft_loader(arguments: argparse.Namespace) -> Callable[[_core.Device], _core.Model]:
     """Checks the draft before the wait for any load."""
     options = loading.load_options(arguments)
-    # That limit is the model's, and may be beyond the draft's.
+    # These are the model's, and may not suit the draft.
     options.max_context = None
+    options.adapter = None
     folder = _locate.find_model(arguments.draft, None)
     _core.describe_model(folder, options)
 
