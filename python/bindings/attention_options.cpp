@@ -119,7 +119,8 @@ void bind_attention_options(nb::module_& module) {
       .def(nb::init<Count, Count, Count, std::optional<Count>>())
       .def_rw("query", &Heads::query)
       .def_rw("key_value", &Heads::key_value)
-      .def_rw("size", &Heads::size);
+      .def_rw("size", &Heads::size)
+      .def_prop_ro("value_size", &Heads::value_size);
   nb::class_<AttentionOptions>(module, "AttentionOptions")
       .def(nb::init<Heads>())
       .def_rw("latent", &AttentionOptions::latent)

@@ -43,8 +43,11 @@ void bind_bench(nb::module_& module) {
       .def_rw("sequences", &AttentionCase::sequences)
       .def_rw("new_tokens", &AttentionCase::new_tokens)
       .def_rw("keys", &AttentionCase::keys)
+      .def_rw("ragged", &AttentionCase::ragged)
       .def_rw("heads", &AttentionCase::heads)
       .def_rw("dtype", &AttentionCase::dtype)
+      .def_rw("codes", &AttentionCase::codes)
+      .def_rw("latent", &AttentionCase::latent)
       .def_rw("kernel", &AttentionCase::kernel)
       .def_prop_ro("operand_bytes", &AttentionCase::operand_bytes);
 

@@ -458,6 +458,8 @@ class Heads:
     query: int
     key_value: int
     size: int
+    @property
+    def value_size(self) -> int: ...
     def __init__(self, query: int, key_value: int, size: int, values: int | None, /) -> None: ...
 
 class AttentionOptions:
@@ -738,8 +740,11 @@ class AttentionCase:
     sequences: int
     new_tokens: int
     keys: int
+    ragged: bool
     heads: Heads
     dtype: str
+    codes: str | None
+    latent: bool
     kernel: str
     @property
     def operand_bytes(self) -> int: ...

@@ -244,8 +244,8 @@ def test_bench_linear_with_a_forced_kernel(command):
 def test_bench_norm(command):
     flags = ["--device=cpu", "--rows=1,3", "--columns=100", "--no-peers"]
     table = command("bench", "norm", *flags).stdout
-    assert re.search(r"^narrowgauge +[\d.]+ +[\d.]+$", table, re.MULTILINE)
-    assert "3 x 100" in table
+    assert re.search(r"^rows x columns +floor +narrowgauge$", table, re.MULTILINE)
+    assert re.search(r"^3 x 100 +[\d.]+ +[\d.]+$", table, re.MULTILINE)
 
 
 def test_bench_attention(command):
@@ -256,6 +256,17 @@ def test_bench_attention(command):
     assert seconds["torch"][1] is None
     refused = command("bench", "attention", "--device=cpu", "--batch=1,9,8")
     assert "there are 8 and 9" in refused.stderr
+
+
+def test_bench_attention_variants(command):
+    flags = ["--device=cpu", "--heads=4,1,48", "--batch=5,1,90", "--no-peers"]
+    table = command(
+        "bench", "attention", *flags, "--ragged", "--kv-cache=fp8", "--latent=32"
+    ).stdout
+    row = r"^5 x 1/90, ragged +4/1 x 48 +fp8, latent 32 +[\d.]+ +[\d.]+$"
+    assert re.search(row, table, re.MULTILINE)
+    refused = command("bench", "attention", *flags, "--latent=49")
+    assert_one_message(refused, "must be 1 to 48, but is 49")
 
 
 def test_bench_model(command, folder):

@@ -1,22 +1,36 @@
 """Time causal attention over a paged cache, for prompts and for generation."""
 
 import argparse
+import dataclasses
 from collections.abc import Iterator
 
-from narrowgauge import _bench, _core, _values
-from narrowgauge._cli import loading, output
+from narrowgauge import _core, _kv_cache, _options
+from narrowgauge._cli import comparison, loading, output
 from narrowgauge._cli.output import Report
 
-_LABELS = {"floor": "floor: reading the operands"}
-_GPU_BATCHES = [[4, 2048, 2048], [1, 8192, 8192], [1, 1, 8192], [64, 1, 4096]]
-_CPU_BATCHES = [[1, 1024, 1024], [1, 1, 8192], [16, 1, 1024]]
+_Three = tuple[int, int, int]
+
+# The last of each is also that of the variants.
+_GPU_BATCHES = [(4, 2048, 2048), (1, 8192, 8192), (1, 1, 8192), (64, 1, 4096)]
+_CPU_BATCHES = [(1, 1024, 1024), (1, 1, 8192), (16, 1, 1024)]
 
 
-def _three_integers(text: str) -> list[int]:
+@dataclasses.dataclass(frozen=True)
+class _Case:
+    """Each field has a flag."""
+
+    batch: _Three
+    ragged: bool = False
+    heads: _Three = (32, 8, 128)
+    kv_cache: str = "float"
+    latent: int | None = None
+
+
+def _three_integers(text: str) -> tuple[int, ...]:
     numbers = loading.positive_integers(text)
     if len(numbers) != 3:
         raise argparse.ArgumentTypeError(f"must be three numbers, but is {text!r}")
-    return numbers
+    return tuple(numbers)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,72 +42,82 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="S,N,K",
         help="S sequences, each with N new tokens among K in all; may be repeated",
     )
+    flag("--ragged", action="store_true", help="spread the lengths exponentially, with mean K")
     flag(
         "--heads",
         type=_three_integers,
-        default=[32, 8, 128],
         metavar="H,HK,D",
         help="query heads, key/value heads and their size (default: 32,8,128)",
     )
-    flag("--kernel", default="", help="force a kernel")
     flag(
-        "--peers",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="time torch's attention too, on keys that are not paged",
+        "--kv-cache",
+        choices=_options.KV_CACHES,
+        help="the type of cached keys and values (default: float, that of the activations)",
     )
-    loading.add_device_flags(parser)
-    output.add_json_flag(parser)
+    flag(
+        "--latent",
+        type=loading.positive_integer,
+        metavar="DV",
+        help="take a key's first DV channels as its value",
+    )
+    flag("--kernel", default="", help="force a kernel")
+    comparison.add_flags(parser, peers_help="time torch too, on keys that are not paged")
     parser.set_defaults(command=_bench_attention)
 
 
 def _bench_attention(arguments: argparse.Namespace) -> None:
-    device = _bench.choose_device(arguments.device)
-    context = _core.Context(device, _values.thread_count(arguments.threads))
-    dtype = arguments.dtype or ("float32" if device.is_host else "bfloat16")
-    batches = arguments.batch or (_CPU_BATCHES if device.is_host else _GPU_BATCHES)
-    cases = [_case(batch, arguments, dtype) for batch in batches]
+    run = comparison.Comparison(arguments)
+    cases = _chosen_cases(arguments, _CPU_BATCHES if run.device.is_host else _GPU_BATCHES)
+    entries = [_entry(case, run.dtype, arguments.kernel) for case in cases]
 
-    ours = [_core.time_attention(context, case) for case in cases]
-    floor = [_core.read_seconds(context, case.operand_bytes) for case in cases]
-    seconds: dict[str, list[float] | list[float | None]] = {"floor": floor, "narrowgauge": ours}
-    absence = _bench.why_absent("torch") if arguments.peers else None
-    if arguments.peers and not absence:
+    def time_peers() -> comparison.Seconds:
         from narrowgauge._bench import torch_attention
 
-        output.note("timing the peers")
-        for name, backend in torch_attention.backends(device).items():
-            seconds[name] = [torch_attention.time(device, case, backend) for case in cases]
+        return {
+            name: [torch_attention.time(run.device, entry, backend) for entry in entries]
+            for name, backend in torch_attention.backends(run.device).items()
+        }
 
-    report = {
-        **output.device_fields(device, context.hardware),
-        "dtype": dtype,
-        "heads": arguments.heads,
-        "batches": batches,
-        "seconds": seconds,
-        "missing_peer": absence,
-    }
-    output.print_report(report, arguments, _lines)
+    ours = [_core.time_attention(run.context, entry) for entry in entries]
+    report = run.measure(ours, [entry.operand_bytes for entry in entries], time_peers)
+    described = [dataclasses.asdict(case) for case in cases]
+    output.print_report({**report, "cases": described}, arguments, _lines)
 
 
-def _case(batch: list[int], arguments: argparse.Namespace, dtype: str) -> _core.AttentionCase:
-    case = _core.AttentionCase()
-    case.sequences, case.new_tokens, case.keys = batch
-    case.heads.query, case.heads.key_value, case.heads.size = arguments.heads
-    case.dtype = dtype
-    case.kernel = arguments.kernel
-    return case
+def _chosen_cases(arguments: argparse.Namespace, usual_batches: list[_Three]) -> list[_Case]:
+    """If no flag describes a case, the usual batches are followed by variants of the last."""
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(_Case)}
+    given = {name: value for name, value in flags.items() if value}
+    if given:
+        return [_Case(**{**given, "batch": batch}) for batch in arguments.batch or usual_batches]
+    decode = usual_batches[-1]
+    return [
+        *map(_Case, usual_batches),
+        _Case(decode, ragged=True),
+        *(_Case(decode, kv_cache=codes) for codes in _kv_cache.CODES),
+        _Case(decode, heads=(128, 1, 576), latent=512),  # DeepSeek-V3
+    ]
+
+
+def _entry(case: _Case, dtype: str, kernel: str) -> _core.AttentionCase:
+    entry = _core.AttentionCase()
+    entry.sequences, entry.new_tokens, entry.keys = case.batch
+    entry.ragged = case.ragged
+    entry.heads = _core.Heads(*case.heads, case.latent)
+    entry.dtype = dtype
+    entry.codes = _kv_cache.CODES.get(case.kv_cache)
+    entry.latent = case.latent is not None
+    entry.kernel = kernel
+    return entry
 
 
 def _lines(report: Report) -> Iterator[str]:
-    heads = "{} query and {} key/value heads of {}".format(*report["heads"])
-    yield f"Microseconds a call on {output.device_label(report)}, in {report['dtype']}: {heads}."
-    yield ""
-    heading = ("sequences x new/all", *("{} x {}/{}".format(*each) for each in report["batches"]))
-    body = [
-        (_LABELS.get(subject, subject), *(f"{each * 1e6:.1f}" if each else "-" for each in seconds))
-        for subject, seconds in report["seconds"].items()
+    labels = [
+        [
+            "{} x {}/{}".format(*case["batch"]) + (", ragged" if case["ragged"] else ""),
+            "{}/{} x {}".format(*case["heads"]),
+            case["kv_cache"] + (f", latent {case['latent']}" if case["latent"] else ""),
+        ]
+        for case in report["cases"]
     ]
-    yield from output.table([heading, *body], text_columns=1)
-    if report["missing_peer"]:
-        yield f"- torch: {report['missing_peer']}"
+    return comparison.lines(report, ["sequences x new/all", "heads", "cache"], labels)
