@@ -49,6 +49,7 @@ void bind_cache(nb::module_& module);
 void bind_attention_options(nb::module_& module);
 void bind_attention(nb::module_& module);
 void bind_attention_layers(nb::module_& module);
+void bind_attention_variants(nb::module_& module);
 void bind_description(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
 void bind_model(nb::module_& module);

@@ -15,6 +15,7 @@ NB_MODULE(_core, module) {
   python::bind_attention_options(module);
   python::bind_attention(module);
   python::bind_attention_layers(module);
+  python::bind_attention_variants(module);
   python::bind_description(module);
   python::bind_checkpoints(module);
   python::bind_model(module);

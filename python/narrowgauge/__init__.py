@@ -9,7 +9,9 @@ from narrowgauge._attention_layers import CrossAttention, SelfAttention
 from narrowgauge._core import __version__
 from narrowgauge._errors import CheckpointError, DeviceError, Error, InvalidArgument
 from narrowgauge._generation import Generation
+from narrowgauge._joint_attention import JointAttention
 from narrowgauge._kv_cache import CacheLayer, KvCache
+from narrowgauge._latent_attention import LatentAttention
 from narrowgauge._linear import KernelChoice, Linear
 from narrowgauge._model import Model, load
 from narrowgauge._scheme import Quantization, Scheme
@@ -27,8 +29,10 @@ __all__ = [
     "Error",
     "Generation",
     "InvalidArgument",
+    "JointAttention",
     "KernelChoice",
     "KvCache",
+    "LatentAttention",
     "Linear",
     "Model",
     "Quantization",

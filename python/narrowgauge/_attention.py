@@ -100,12 +100,9 @@ class AttendingLayer:
     Floats on the host are copied there, and the result is copied back.
     """
 
-    def __init__(
-        self, native: Preparable, device: _core.Device, needs: _core.CacheLayer, threads: int | None
-    ) -> None:
+    def __init__(self, native: Preparable, device: _core.Device, threads: int | None) -> None:
         self._preparable = native
         self._device = device
-        self._needs = CacheLayer._of(needs)
         self._threads = _values.thread_count(threads)
         # A captured graph uses a context's scratch even after the context's thread has ended.
         self._prepared: set[_core.Context] = set()
@@ -113,11 +110,6 @@ class AttendingLayer:
     @property
     def device(self) -> str:
         return self._device.name
-
-    @property
-    def cache_layer(self) -> CacheLayer:
-        """What it needs of a `KvCache`. `dataclasses.replace` may add codes and their scales."""
-        return self._needs
 
     def prepare(self, limits: Limits) -> None:
         """Compiles kernels and reserves scratch for this thread and the current stream.
@@ -130,9 +122,6 @@ class AttendingLayer:
         if not self._device.is_host:
             self._prepared.add(call.context)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}(cache_layer={self._needs}, device={self.device!r})"
-
     @contextlib.contextmanager
     def _call(self) -> Iterator[Call]:
         call = Call(_contexts.current(self._device, self._threads), self._device)
@@ -144,11 +133,27 @@ class AttendingLayer:
             raise
 
 
+class CachingLayer(AttendingLayer):
+    def __init__(
+        self, native: Preparable, device: _core.Device, needs: _core.CacheLayer, threads: int | None
+    ) -> None:
+        super().__init__(native, device, threads)
+        self._needs = CacheLayer._of(needs)
+
+    @property
+    def cache_layer(self) -> CacheLayer:
+        """What it needs of a `KvCache`. `dataclasses.replace` may add codes and their scales."""
+        return self._needs
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(cache_layer={self._needs}, device={self.device!r})"
+
+
 def step_of(batch: AttentionBatch, layer: int) -> _core.AttentionStep:
     return _core.AttentionStep(_attention_batch.unwrap(batch), _values.integer("layer", layer))
 
 
-class Attention(AttendingLayer):
+class Attention(CachingLayer):
     """Clips, normalises and rotates queries, keys and values, caches the last two, and attends."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from narrowgauge import _arrays, _core, _values
 from narrowgauge._activations import QuantizedTensor
 from narrowgauge._adapter import Adapter
-from narrowgauge._attention import AttendingLayer, Call, step_of
+from narrowgauge._attention import CachingLayer, Call, step_of
 from narrowgauge._attention_batch import AttentionBatch
 from narrowgauge._attention_options import Options, norm_tensors
 from narrowgauge._errors import InvalidArgument
@@ -54,7 +54,7 @@ class InnerNorm:
         )
 
 
-class _ProjectedAttention(AttendingLayer):
+class _ProjectedAttention(CachingLayer):
     def __init__(
         self, native: _core.SelfAttention | _core.CrossAttention, width: int, threads: int | None
     ) -> None:

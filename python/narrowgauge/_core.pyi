@@ -542,6 +542,82 @@ class AttentionWeights:
 class AdaptedRows:
     def __init__(self, rows: int, adapters: Sequence[Adapter], /) -> None: ...
 
+class Compression:
+    def __init__(self, down: Linear, norm: Tensor, /) -> None: ...
+
+class LatentWeights:
+    def __init__(
+        self,
+        query_compression: Compression | None,
+        query: Linear,
+        key_value_compression: Compression,
+        key_value_up: QuantizedWeight,
+        output: Linear,
+        /,
+    ) -> None: ...
+
+class LatentOptions:
+    def __init__(
+        self,
+        heads: int,
+        rope: Rope | None,
+        epsilon: float,
+        score: ScoreOptions,
+        mask: MaskOptions,
+        dtype: str | None,
+        /,
+    ) -> None: ...
+
+class LatentAttention:
+    def __init__(self, weights: LatentWeights, options: LatentOptions, /) -> None: ...
+    @property
+    def device(self) -> Device: ...
+    def cache_layer(self) -> CacheLayer: ...
+    def forward(self, context: Context, step: AttentionStep, x: Tensor, y: Tensor, /) -> None: ...
+    def prepare(self, context: Context, limits: AttentionLimits, /) -> None: ...
+
+def split_key_value_up(
+    weight: QuantizedWeight, heads: int, key_channels: int, /
+) -> tuple[Tensor, Tensor]: ...
+
+class JointRole(enum.Enum):
+    both = 0
+    queries = 1
+    keys_and_values = 2
+
+class InputNorm:
+    def __init__(self, groups: int | None, epsilon: float, tensors: NormTensors, /) -> None: ...
+
+class JointStream:
+    def __init__(
+        self,
+        role: JointRole,
+        input_norm: InputNorm | None,
+        inputs: Sequence[Linear],
+        norm: QueryKeyNorm | None,
+        output: Linear | None,
+        /,
+    ) -> None: ...
+
+class JointOptions:
+    def __init__(
+        self, heads: Heads, scale: float | None, causal: bool, residual: bool, divisor: float, /
+    ) -> None: ...
+
+class JointRows:
+    def __init__(self, batch: AttentionBatch, x: Tensor, y: Tensor | None, /) -> None: ...
+
+class JointAttention:
+    def __init__(
+        self, options: JointOptions, sample: JointStream, condition: JointStream | None, /
+    ) -> None: ...
+    @property
+    def device(self) -> Device: ...
+    def forward(
+        self, context: Context, sample: JointRows, condition: JointRows | None, /
+    ) -> None: ...
+    def prepare(self, context: Context, limits: AttentionLimits, /) -> None: ...
+
 class _ProjectedAttention:
     def __init__(self, options: AttentionOptions, weights: AttentionWeights, /) -> None: ...
     def attention(self) -> Attention: ...

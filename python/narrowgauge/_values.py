@@ -4,19 +4,24 @@ import contextlib
 import enum
 import operator
 from collections.abc import Collection, Iterable, Sequence
-from typing import SupportsFloat, TypeVar
+from typing import Protocol, SupportsFloat, TypeVar
 
 from narrowgauge import _core
 from narrowgauge._errors import InvalidArgument
 
 Choice = TypeVar("Choice", bound=enum.Enum)
 Item = TypeVar("Item")
+Native_co = TypeVar("Native_co", covariant=True)
 
 INT32 = range(-(2**31), 2**31)
 INT64 = range(-(2**63), 2**63)
 UINT64 = range(2**64)
 THREADS = range(1, _core.MAX_THREADS + 1)
 DTYPES = ("float32", "float16", "bfloat16")
+
+
+class Described(Protocol[Native_co]):
+    def _native(self) -> Native_co: ...
 
 
 def integer(name: str, value: int, limits: range = INT64) -> int:
@@ -109,6 +114,10 @@ def instance(name: str, value: Item, *kinds: type) -> Item:
         names = " or ".join(kind.__qualname__ for kind in kinds)
         raise InvalidArgument(f"{name} must be a {names}, but is a {type(value).__name__}")
     return value
+
+
+def optional_native(name: str, value: Described[Item] | None, *kinds: type) -> Item | None:
+    return None if value is None else instance(name, value, *kinds)._native()
 
 
 def scale_layout(name: str) -> _core.ScaleLayout:

@@ -19,12 +19,19 @@ from narrowgauge._attention_options import (
     RelativeBias,
     Score,
 )
+from narrowgauge._joint_attention import InputNorm, JointOptions, JointStream
+from narrowgauge._latent_attention import Compression, LatentWeights, split_key_value_up
 from narrowgauge._rope import Rope
 
 __all__ = [
     "AlibiBias",
     "BlockSparsity",
+    "Compression",
     "InnerNorm",
+    "InputNorm",
+    "JointOptions",
+    "JointStream",
+    "LatentWeights",
     "Limits",
     "Mask",
     "Options",
@@ -39,6 +46,7 @@ __all__ = [
     "build_mask",
     "pack_mask",
     "rope_tables",
+    "split_key_value_up",
 ]
 
 

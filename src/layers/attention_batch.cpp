@@ -25,6 +25,22 @@ void write_padding(BatchSequences sequences, std::int64_t padded_tokens,
   }
 }
 
+std::optional<AttentionBatch> uncached_prompts(Context& context,
+                                               const AttentionBatch::Impl::Request& request) {
+  const auto is_whole = [&request](const AttentionBatch::Sequence& sequence) {
+    return cached_tokens(sequence, &request.cache->ledger()) == 0;
+  };
+  if (std::ranges::none_of(request.cache->layers(), &CacheLayer::latent) ||
+      !std::ranges::all_of(request.sequences, is_whole)) {
+    return std::nullopt;
+  }
+  AttentionBatch::Sequences sequences(request.sequences.begin(), request.sequences.end());
+  for (AttentionBatch::Sequence& sequence : sequences) {
+    sequence.page_list.reset();
+  }
+  return AttentionBatch::uncached(context, sequences, request.options);
+}
+
 }  // namespace
 
 AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(context.device()) {
@@ -59,6 +75,11 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
       WindowShift::write(window, packed.on_host(), packed.extra().subspan(offset));
       shift_offsets.emplace_back(window, offset);
     }
+    without_cache_ = uncached_prompts(context, request);
+  }
+  const std::int64_t counts_offset = packed.add_extra(cache_ ? 0 : std::ssize(lengths_));
+  if (!cache_) {
+    std::ranges::copy(lengths_, packed.extra().subspan(counts_offset).begin());
   }
   memory_ = context.impl().lease(packed.bytes());
 
@@ -72,6 +93,9 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
     padding_ = {.padded_tokens = *padded_tokens,
                 .padded_rows = tables_.extra,
                 .packed_rows = tables_.extra + packed.shape().tokens};
+  }
+  if (!cache_) {
+    token_counts_ = tables_.extra + counts_offset;
   }
   if (vision_) {
     vision_->place(tables_.extra + vision_offset);

@@ -57,6 +57,16 @@ class AttentionBatch::Impl {
   /// Empty unless the batch appends to a cache with this window, and has outgrown it.
   [[nodiscard]] std::optional<WindowShift> window_shift(const Window& window) const;
   [[nodiscard]] std::optional<DType> cache_dtype() const;
+  /// If the batch has a cache, and that has the layer.
+  [[nodiscard]] const CacheLayer& cache_layer(std::int64_t layer) const {
+    return cache_->layers()[layer];
+  }
+  /// The same batch as an uncached one, if it brings whole prompts to a cache with a latent layer.
+  [[nodiscard]] const std::optional<AttentionBatch>& without_cache() const {
+    return without_cache_;
+  }
+  /// Of an uncached batch: `lengths()` in device memory.
+  [[nodiscard]] const std::int32_t* token_counts() const { return token_counts_; }
   /// The new tokens of each sequence.
   [[nodiscard]] std::span<const std::int64_t> lengths() const { return lengths_; }
 
@@ -79,6 +89,8 @@ class AttentionBatch::Impl {
   std::optional<Padding> padding_;
   std::optional<VisionRows> vision_;
   std::vector<WindowShift> shifts_;
+  std::optional<AttentionBatch> without_cache_;
+  const std::int32_t* token_counts_ = nullptr;
   std::vector<std::int64_t> lengths_;
   std::int64_t scratch_pages_ = 0;
 };

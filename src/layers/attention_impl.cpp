@@ -36,13 +36,6 @@ void add_variants(std::vector<Form>& forms, const Change& change) {
   }
 }
 
-/// An uncached batch may leave the last page of each sequence all but empty.
-LayerLayout largest_uncached_layout(const CacheLayer& needs, const AttentionLimits& limits) {
-  const std::int64_t page_tokens = PackedBatch::kScratchPageTokens;
-  const std::int64_t pages = limits.rows / page_tokens + std::min(limits.sequences, limits.rows);
-  return {needs, limits.dtype, {.count = pages, .tokens = page_tokens}};
-}
-
 }  // namespace
 
 Attention::Impl::Impl(const AttentionOptions& options, Device device)

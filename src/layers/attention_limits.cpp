@@ -6,6 +6,7 @@
 #include "layers/arguments.h"
 #include "layers/dispatch.h"
 #include "layers/kv_cache_impl.h"
+#include "layers/packed_batch.h"
 
 namespace narrowgauge {
 
@@ -28,6 +29,12 @@ void check_limits(const AttentionLimits& limits, const CacheLayer& needs, const 
   require(cache.dtype() == limits.dtype, "prepare: the cache is for activations of ", cache.dtype(),
           ", but they are ", limits.dtype);
   check_suits("prepare", cache.layers()[limits.layer], needs);
+}
+
+LayerLayout largest_uncached_layout(const CacheLayer& needs, const AttentionLimits& limits) {
+  const std::int64_t page_tokens = PackedBatch::kScratchPageTokens;
+  const std::int64_t pages = limits.rows / page_tokens + std::min(limits.sequences, limits.rows);
+  return {needs, limits.dtype, {.count = pages, .tokens = page_tokens}};
 }
 
 void for_each_shape(const AttentionLimits& limits,

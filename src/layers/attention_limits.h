@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "layers/cache_layer.h"
 #include "layers/layer_batch.h"
 #include "narrowgauge/attention.h"
 
@@ -11,6 +12,10 @@ namespace narrowgauge {
 
 /// Throws unless the limits are sound, and their cache, if any, has a layer that suits `needs`.
 void check_limits(const AttentionLimits& limits, const CacheLayer& needs, const Context& context);
+
+/// An uncached batch may leave the last page of each sequence all but empty.
+[[nodiscard]] LayerLayout largest_uncached_layout(const CacheLayer& needs,
+                                                  const AttentionLimits& limits);
 
 /// Kernels depend on how tokens are shared out among sequences, so for each number of them this
 /// visits the extremes.

@@ -28,6 +28,12 @@ std::span<const float> floats_in(const Tensor& tensor) {
   return {static_cast<const float*>(tensor.data()), static_cast<std::size_t>(tensor.elements())};
 }
 
+Tensor filled(std::int64_t count, float value) {
+  Tensor tensor = Tensor::allocate(DType::f32, {count});
+  std::fill_n(static_cast<float*>(tensor.data()), count, value);
+  return tensor;
+}
+
 NormTensors upload(const NormTensors& tensors, std::string_view what, const Shape& shape,
                    Device device) {
   NormTensors uploaded;

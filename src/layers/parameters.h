@@ -14,6 +14,9 @@ namespace narrowgauge {
 /// Of a result of `host_floats`.
 [[nodiscard]] std::span<const float> floats_in(const Tensor& tensor);
 
+/// fp32 `[count]`, on the host.
+[[nodiscard]] Tensor filled(std::int64_t count, float value);
+
 /// `host_floats` of each, on a device.
 [[nodiscard]] NormTensors upload(const NormTensors& tensors, std::string_view what,
                                  const Shape& shape, Device device);

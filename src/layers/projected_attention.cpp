@@ -7,7 +7,6 @@
 #include "core/check.h"
 #include "layers/arguments.h"
 #include "layers/attention_impl.h"
-#include "layers/parameters.h"
 
 namespace narrowgauge {
 namespace {
@@ -127,10 +126,9 @@ ProjectedAttention::ProjectedAttention(const AttentionOptions& options,
                      std::vector<Linear>(), attention_.device());
   }
   if (const std::optional<InnerNorm>& norm = weights.inner_norm) {
-    constexpr std::string_view kWhat = "attention: the inner norm";
-    check_epsilon(norm->epsilon, kWhat);
-    inner_norm_ = Norm{.kind = norm->kind, .epsilon = norm->epsilon};
-    inner_tensors_ = upload(norm->tensors, kWhat, {widths.attended}, attention_.device());
+    const Norm kind = {.kind = norm->kind, .epsilon = norm->epsilon};
+    inner_norm_ = RowNorm({kind, widths.attended, norm->tensors}, "attention: the inner norm",
+                          attention_.device());
   }
 }
 
@@ -170,11 +168,8 @@ void ProjectedAttention::forward(Context& context, const AttentionStep& step, co
   attention_.forward(context, step, inputs, attended);
 
   if (inner_norm_) {
-    run<Prologue>(context, inner_norm_problem(output.count, dtype),
-                  {.input = {.values = parts.attended.in(scratch),
-                             .norm_weight = data_of<float>(inner_tensors_.weight),
-                             .norm_bias = data_of<float>(inner_tensors_.bias)},
-                   .output = parts.normalised.in(scratch)});
+    inner_norm_->forward(context, {parts.attended.in(scratch), output.count, dtype},
+                         parts.normalised.in(scratch));
     attended = tensor_at(parts.normalised, output_.in_features());
   }
   output_.forward(context, {.x = attended, .y = y, .adapters = options.adapters, .vision = vision});
@@ -210,9 +205,9 @@ void ProjectedAttention::prepare(Context& context, const AttentionLimits& limits
   for (std::int64_t rows = 1; rows <= limits.rows; ++rows) {
     const RowCopy skip = {.rows = rows, .columns = output_.out_features(), .dtype = dtype};
     preparation.add<Prologue>(skip.problem(/*gathered=*/false));
-    if (inner_norm_) {
-      preparation.add<Prologue>(inner_norm_problem(rows, dtype));
-    }
+  }
+  if (inner_norm_) {
+    inner_norm_->prepare(preparation, limits.rows, dtype);
   }
   preparation.finish(context);
 }
@@ -224,13 +219,6 @@ ProjectedAttention::Layout ProjectedAttention::layout(std::int64_t rows, DType d
           .attended = plan.add(rows, attended_bytes),
           .normalised = plan.add(inner_norm_ ? rows : 0, attended_bytes),
           .bytes = plan.bytes()};
-}
-
-Prologue::Problem ProjectedAttention::inner_norm_problem(std::int64_t rows, DType dtype) const {
-  return {.rows = {.count = rows},
-          .columns = output_.in_features(),
-          .input = dtype,
-          .norm = inner_norm_};
 }
 
 Tensor ProjectedAttention::keys_in(const Tensor& projected) const {

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "layers/projection_stage.h"
+#include "layers/row_norm.h"
 #include "layers/scratch_plan.h"
 #include "narrowgauge/attention_layers.h"
 
@@ -36,7 +37,6 @@ class ProjectedAttention {
   };
 
   [[nodiscard]] Layout layout(std::int64_t rows, DType dtype) const;
-  [[nodiscard]] Prologue::Problem inner_norm_problem(std::int64_t rows, DType dtype) const;
 
   /// From the outputs of a stage, which end with the keys and values.
   [[nodiscard]] Tensor keys_in(const Tensor& projected) const;
@@ -49,9 +49,7 @@ class ProjectedAttention {
   ProjectionStage input_;
   std::optional<ProjectionStage> encoder_;
   ProjectionStage output_;
-  std::optional<Norm> inner_norm_;
-  /// On the device.
-  NormTensors inner_tensors_;
+  std::optional<RowNorm> inner_norm_;
 };
 
 }  // namespace narrowgauge

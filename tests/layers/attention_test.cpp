@@ -6,6 +6,8 @@
 
 #include "device_tensors.h"
 #include "narrowgauge/attention_layers.h"
+#include "narrowgauge/joint_attention.h"
+#include "narrowgauge/latent_attention.h"
 #include "support/expect.h"
 
 // What only C++ can reach: memory, strides and overlap. The values are tested from Python.
@@ -124,6 +126,61 @@ TEST_P(AttentionOnDevice, ALayerWithProjectionsAllocatesNothingOncePrepared) {
   }
   counted.synchronize();
   EXPECT_EQ(allocations, prepared);
+}
+
+TEST_P(AttentionOnDevice, LatentAttentionAllocatesNothingOncePrepared) {
+  const auto compression = [](std::int64_t features, std::int64_t rank) {
+    return Compression{linear(GetParam(), {features, kHidden}), Random(3).tensor(f32, {rank})};
+  };
+  const LatentWeights weights = {
+      .query_compression = compression(24, 24),
+      .query = linear(GetParam(), {kQueries, 24}),
+      .key_value_compression = compression(40, 32),
+      .key_value_up = quantize(Random(4).tensor(bf16, {kQueries, 32}), Scheme::named("w8a16")),
+      .output = linear(GetParam(), {kHidden, 32})};
+  const LatentAttention layer(weights, {.heads = 4, .rope = Rope{.width = 8}});
+  KvCache cache(GetParam(), bf16, {layer.cache_layer()}, {.tokens = 1024, .sequences = 2});
+  Context counted = counting_context();
+  layer.prepare(counted,
+                {.dtype = bf16, .rows = kRows, .sequences = 2, .keys = 100, .cache = &cache});
+  const int prepared = allocations;
+
+  const Tensor x = random({kRows, kHidden});
+  const Tensor y = context().allocate(bf16, {kRows, kHidden});
+  for (const std::int64_t second : {kRows - 1, kRows - 1, std::int64_t{1}}) {
+    const Sequences sequences = {{.index = 0, .tokens = 1}, {.index = 1, .tokens = second}};
+    const AttentionStep step = {AttentionBatch::appending(context(), cache, sequences)};
+    layer.forward(counted, step, x.slice(0, 0, 1 + second), y.slice(0, 0, 1 + second));
+  }
+  counted.synchronize();
+  EXPECT_EQ(allocations, prepared);
+}
+
+TEST_P(AttentionOnDevice, JointAttentionAllocatesNothingOncePreparedAndKeepsItsInputs) {
+  const auto [inputs, output] = projections(GetParam());
+  const JointAttention layer(
+      {.heads = kHeads, .residual = true, .divisor = 2},
+      {.input_norm = InputNorm{.groups = 4}, .inputs = inputs, .output = output},
+      JointStream{.input_norm = InputNorm{}, .inputs = inputs});
+  Context counted = counting_context();
+  layer.prepare(counted, {.dtype = bf16, .rows = kRows, .sequences = 2});
+  const int prepared = allocations;
+
+  const AttentionBatch batch =
+      AttentionBatch::uncached(context(), {{.tokens = kRows - 1}, {.tokens = 1}});
+  const Tensor x = random({kRows, kHidden});
+  const Tensor y = context().allocate(bf16, {kRows, kHidden});
+  const JointRows condition = {batch, x, context().allocate(bf16, {kRows, kQueries})};
+  layer.forward(counted, {batch, x, y});
+  layer.forward(counted, {batch, x, y}, condition);
+  counted.synchronize();
+  EXPECT_EQ(allocations, prepared);
+
+  EXPECT_REFUSED(layer.forward(counted, {batch, x, x}), "apart from the other tensors");
+  EXPECT_REFUSED(
+      layer.forward(counted, {batch, x, y}, JointRows{batch, x, y.slice(1, 0, kQueries)}),
+      "apart from the other tensors");
+  EXPECT_REFUSED(layer.forward(counted, {batch, x}), "has queries, and needs y");
 }
 
 TEST_P(AttentionOnDevice, CrossAttentionAllocatesNothingOncePrepared) {

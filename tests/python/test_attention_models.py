@@ -12,6 +12,7 @@ import transformers
 from transformers.models.mllama.modeling_mllama import MllamaTextCrossAttention
 
 from attending import DEVICES, Sequence, cache_for, in_chunks, linear, on
+from modules import attention_in, model_of, randomized, traced
 from narrowgauge import Adapter, AdapterPart, AttentionBatch, CrossAttention, SelfAttention
 from narrowgauge.attention import (
     AlibiBias,
@@ -42,39 +43,6 @@ FACTORS = {
 }
 # Three axes that differ, as an image's patches have.
 POSITIONS = np.random.default_rng(0).integers(0, 40, (3, TOKENS))
-
-
-def randomized(module):
-    """Scores come out about 3 apart, and no parameter is left at 0 or 1."""
-    torch.manual_seed(0)
-    for name, parameter in module.requires_grad_(False).named_parameters():
-        is_product = parameter.ndim == 2 and "norm" not in name and "relative" not in name
-        parameter.normal_(std=1.5 / parameter.shape[1] ** 0.5 if is_product else 1.2)
-    return module.eval()
-
-
-def attention_in(model):
-    names = ("self_attn", "self_attention", "attn", "SelfAttention", "self")
-    return next(module for name, module in model.named_modules() if name.split(".")[-1] in names)
-
-
-def traced(model, module, **arguments):
-    """What enters and leaves a module when the whole model runs, with its own masks and tables."""
-    seen = []
-
-    def record(_, args, kwargs, output):
-        seen.extend([args[0] if args else kwargs["hidden_states"], output[0]])
-
-    with module.register_forward_hook(record, with_kwargs=True):
-        model(**{"inputs_embeds": X, "use_cache": False, **arguments})
-    return seen
-
-
-def model_of(kind, implementation="eager", **settings):
-    config = transformers.AutoConfig.for_model(kind, **settings)
-    return randomized(
-        transformers.AutoModel.from_config(config, attn_implementation=implementation)
-    )
 
 
 def linears(device, *modules):
@@ -258,7 +226,7 @@ def test_decoders(device, name):
     given = (
         {} if case.positions is None else {"position_ids": torch.tensor(case.positions)[:, None]}
     )
-    [x], [expected] = traced(model, module, **given)
+    [x], [expected] = traced(model, module, X, **given)
 
     options = Options(HEADS, SIZE, key_value_heads=case.shared, **case.options(module))
     inner = getattr(module, "attn_sub_norm", None)
@@ -275,7 +243,7 @@ def test_decoders(device, name):
 def test_bloom(device):
     model = model_of("bloom", hidden_size=HIDDEN, n_head=HEADS, n_layer=1, vocab_size=8)
     module = attention_in(model)
-    [x], [with_residual] = traced(model, module)
+    [x], [with_residual] = traced(model, module, X)
     options = Options(HEADS, SIZE, score=Score(bias=AlibiBias(alibi_slopes(HEADS))))
     output = in_chunks(
         SelfAttention(options, projections_of(module, device)), [on(device, x)], ENDS
@@ -290,7 +258,7 @@ def test_t5(device, side, explicit):
     sizes = {"d_model": HIDDEN, "d_kv": 8, "d_ff": 8, "num_heads": HEADS, "vocab_size": 8}
     stack = getattr(model_of("t5", num_layers=1, **sizes, **buckets), side)
     module = attention_in(stack)
-    [x], [expected] = traced(stack, module)
+    [x], [expected] = traced(stack, module, X)
 
     weights = module.relative_attention_bias.weight
     bias = RelativeBias(weights, max_distance=25, two_sided=side == "encoder")
@@ -313,7 +281,7 @@ def test_bert(device, form):
     real = torch.arange(width) < torch.tensor(lengths)[:, None]
     if form == "key_mask":
         real = real.flip(1)
-    x, mixed = traced(model, module, inputs_embeds=X.view(3, width, -1), attention_mask=real)
+    x, mixed = traced(model, module, X.view(3, width, -1), attention_mask=real)
 
     *inputs, output = linears(device, module.query, module.key, module.value, dense)
     layer = SelfAttention(Options(HEADS, SIZE, mask=Mask("all")), Projections(inputs, output))
@@ -359,7 +327,7 @@ def test_bart_cross_attention(device, fused):
     model = model_of("bart", encoder_layers=1, decoder_layers=1, **sizes, **small)
     module = model.decoder.layers[0].encoder_attn
     encoded = torch.from_numpy(normal(1, 29, HIDDEN, seed=1))
-    [x], [expected] = traced(model.decoder, module, encoder_hidden_states=encoded)
+    [x], [expected] = traced(model.decoder, module, X, encoder_hidden_states=encoded)
 
     projections = projections_of(module, device)
     if fused:
@@ -417,7 +385,7 @@ def test_each_request_has_adapters_of_its_own(device):
         (base, {}),
         adapted(base, ["v_proj", "o_proj"], dora=True),
     ]
-    traces = [traced(model, attention_in(model)) for model, _ in requests]
+    traces = [traced(model, attention_in(model), X) for model, _ in requests]
     x, expected = (torch.cat(arrays) for arrays in zip(*traces, strict=True))
 
     batch = AttentionBatch.appending(cache_for(layer, sequences=3), [TOKENS] * 3)
