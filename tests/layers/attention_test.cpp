@@ -1,10 +1,12 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <vector>
 
 #include "device_tensors.h"
+#include "layers/attention_impl.h"
 #include "narrowgauge/attention_layers.h"
 #include "narrowgauge/joint_attention.h"
 #include "narrowgauge/latent_attention.h"
@@ -223,6 +225,41 @@ TEST_P(AttentionOnDevice, MayWriteOverItsInput) {
   layer.forward(context(), step, x, x, {.skip = true});
   layer.forward(context(), step, x, x);
   EXPECT_TRUE(all_equal(on_host(x), on_host(y)));
+}
+
+TEST(AttentionPreparation, HasTheGpuKernelsOfEveryStepWithinItsLimits) {
+  constexpr std::int64_t kSequences = 6;
+  constexpr std::int64_t kMostTokens = 40;
+  Context context(Device::cpu());
+  AttentionOptions options = streaming();
+  options.heads.size = 128;
+  const Attention layer(options, Device::cpu());
+  KvCache cache(Device::cpu(), bf16, {layer.cache_layer()},
+                {.tokens = 8192, .sequences = kSequences, .batch_tokens = 256});
+  const AttentionLimits limits = {.dtype = bf16,
+                                  .rows = kSequences * kMostTokens,
+                                  .sequences = kSequences,
+                                  .keys = 1000,
+                                  .cache = &cache,
+                                  .padded_rows = true};
+  Preparation all(Hardware::named("h100"));
+  layer.impl().prepare(all, context, limits);
+
+  Random random(3);
+  for (int round = 0; round < 25; ++round) {
+    const std::int64_t most = std::array<std::int64_t, 3>{1, 8, kMostTokens}.at(round % 3);
+    Sequences sequences(1 + random.below(kSequences));
+    for (std::int64_t index = 0; index < std::ssize(sequences); ++index) {
+      sequences[index] = {.index = index, .tokens = random.below(most + 1)};
+    }
+    const AttentionBatchOptions rows = {round % 2 == 0 ? std::optional(most) : std::nullopt};
+    const AttentionStep step = {AttentionBatch::appending(context, cache, sequences, rows)};
+    const AttentionCall::Form form =
+        layer.impl().check(context, step, bf16, CacheAppend::Parts::all);
+    Preparation one(Hardware::named("h100"));
+    AttentionCall(layer.impl().core(), form).prepare(one);
+    EXPECT_TRUE(std::ranges::includes(all.programs(), one.programs())) << "round " << round;
+  }
 }
 
 TEST(AttentionArguments, AreChecked) {
