@@ -10,21 +10,6 @@
 namespace narrowgauge {
 namespace {
 
-/// The two tables of `Padding`, one after the other.
-void write_padding(BatchSequences sequences, std::int64_t padded_tokens,
-                   std::span<std::int32_t> words) {
-  const std::span packed_rows = words.last(sequences.size() * padded_tokens);
-  std::ranges::fill(packed_rows, static_cast<std::int32_t>(words.size() - packed_rows.size()));
-  std::int32_t token = 0;
-  for (std::int64_t number = 0; number < std::ssize(sequences); ++number) {
-    const std::int64_t first = number * padded_tokens;
-    for (std::int64_t row = first; row < first + sequences[number].tokens; ++row) {
-      words[token] = static_cast<std::int32_t>(row);
-      packed_rows[row] = token++;
-    }
-  }
-}
-
 std::optional<AttentionBatch> uncached_prompts(Context& context,
                                                const AttentionBatch::Impl::Request& request) {
   const auto is_whole = [&request](const AttentionBatch::Sequence& sequence) {
@@ -51,36 +36,20 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
     ledger = &cache_->ledger();
   }
   check_batch(request.form, request.sequences, ledger, request.options);
-  const std::optional<std::int64_t> padded_tokens = request.options.padded_tokens;
-  std::int64_t padding_words = 0;
   for (const Sequence& sequence : request.sequences) {
-    lengths_.push_back(sequence.tokens);
     scratch_pages_ += ceil_div(sequence.tokens, PackedBatch::kScratchPageTokens);
-    padding_words += padded_tokens ? sequence.tokens + *padded_tokens : 0;
   }
 
-  PackedBatch packed(request.form, request.sequences, ledger, padding_words);
-  if (padded_tokens) {
-    write_padding(request.sequences, *padded_tokens, packed.extra());
-  }
-  vision_ = VisionRows::of(request.sequences, request.options);
-  const std::int64_t vision_offset = packed.add_extra(vision_ ? vision_->words() : 0);
-  if (vision_) {
-    vision_->write(packed.extra().subspan(vision_offset));
-  }
-  std::vector<std::pair<Window, std::int64_t>> shift_offsets;
+  PackedBatch packed(request.form, request.sequences, ledger, /*extra_words=*/0);
+  ExtraTables::Source source = {.sequences = request.sequences,
+                                .options = request.options,
+                                .uncached = !cache_,
+                                .layers = {}};
   if (request.appended != nullptr) {
-    for (const Window& window : outgrown_windows(cache_->layers(), packed.shape())) {
-      const std::int64_t offset = packed.add_extra(WindowShift::words(packed.shape()));
-      WindowShift::write(window, packed.on_host(), packed.extra().subspan(offset));
-      shift_offsets.emplace_back(window, offset);
-    }
+    source.layers = cache_->layers();
     without_cache_ = uncached_prompts(context, request);
   }
-  const std::int64_t counts_offset = packed.add_extra(cache_ ? 0 : std::ssize(lengths_));
-  if (!cache_) {
-    std::ranges::copy(lengths_, packed.extra().subspan(counts_offset).begin());
-  }
+  extras_ = ExtraTables(packed, source);
   memory_ = context.impl().lease(packed.bytes());
 
   // All that can fail for lack of memory comes before the cache changes.
@@ -89,26 +58,7 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
   }
   tables_ = packed.upload(context, static_cast<std::byte*>(memory_.get()));
   cache_version_ = ledger != nullptr ? ledger->version() : 0;
-  if (padded_tokens) {
-    padding_ = {.padded_tokens = *padded_tokens,
-                .padded_rows = tables_.extra,
-                .packed_rows = tables_.extra + packed.shape().tokens};
-  }
-  if (!cache_) {
-    token_counts_ = tables_.extra + counts_offset;
-  }
-  if (vision_) {
-    vision_->place(tables_.extra + vision_offset);
-  }
-  for (const auto& [window, offset] : shift_offsets) {
-    shifts_.push_back(WindowShift::at(window, packed.shape(), tables_.extra + offset));
-  }
-}
-
-std::optional<WindowShift> AttentionBatch::Impl::window_shift(const Window& window) const {
-  const auto found = std::ranges::find_if(
-      shifts_, [&window](const WindowShift& shift) { return are_alike(shift.window, window); });
-  return found != shifts_.end() ? std::optional(*found) : std::nullopt;
+  extras_.place(tables_.extra);
 }
 
 std::optional<DType> AttentionBatch::Impl::cache_dtype() const {
@@ -191,7 +141,7 @@ std::int64_t AttentionBatch::tokens() const {
 }
 
 std::int64_t AttentionBatch::rows() const {
-  const std::optional<Impl::Padding>& padding = impl_->padding();
+  const std::optional<PaddedRows> padding = impl_->extras().padding();
   return padding ? sequences() * padding->padded_tokens : tokens();
 }
 

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "layers/attention_batch_impl.h"
 #include "layers/attention_core.h"
+#include "layers/extra_tables.h"
 #include "layers/row_copy.h"
 #include "layers/scratch_plan.h"
 
@@ -38,7 +38,7 @@ class AttentionCall {
     Matrix values = {};
     Matrix output = {};
     Matrix log_sums = {};
-    AttentionBatch::Impl::Padding padding = {};
+    PaddedRows padding = {};
     WindowShift shift = {};
   };
 

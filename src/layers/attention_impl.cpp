@@ -67,9 +67,9 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
       .dtype = dtype,
       .parts = parts,
       .page_bytes = batch.scratch_bytes(caller(step, dtype)),
-      .padded_rows = batch.padding() ? std::optional(step.batch.rows()) : std::nullopt,
+      .padded_rows = batch.extras().padding() ? std::optional(step.batch.rows()) : std::nullopt,
       .shifted = parts == Parts::all && shifts(batch.traits().shape)};
-  require(!form.shifted || batch.window_shift(shifted_window_.value()).has_value(),
+  require(!form.shifted || batch.extras().window_shift(shifted_window_.value()).has_value(),
           "attention: a sequence has outgrown a window that shifts positions, which needs a cache "
           "with that very window, as `cache_layer` describes it");
   return form;
@@ -78,9 +78,9 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
 void Attention::Impl::run(Context& context, const AttentionStep& step, const Form& form,
                           AttentionCall::Operands operands) const {
   const AttentionBatch::Impl& batch = step.batch.impl();
-  operands.padding = batch.padding().value_or(operands.padding);
+  operands.padding = batch.extras().padding().value_or(operands.padding);
   if (form.shifted) {
-    operands.shift = batch.window_shift(shifted_window_.value()).value();
+    operands.shift = batch.extras().window_shift(shifted_window_.value()).value();
   }
   const AttentionCall call(core_, form);
   call.run(context, batch.view(caller(step, form.dtype), call.page_memory(context)), operands);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string_view>
 
+#include "layers/attention_batch_impl.h"
 #include "layers/attention_call.h"
 #include "narrowgauge/attention.h"
 

@@ -24,7 +24,7 @@ struct Participant {
 LayerBatch crossing(LayerBatch queries, const Participant& keys) {
   queries.traits.shape.max_keys += keys.batch.traits.shape.max_keys;
   queries.traits.padded = keys.batch.traits.padded;
-  queries.tables.cached = keys.call.batch.impl().token_counts();
+  queries.tables.cached = keys.call.batch.impl().extras().token_counts();
   queries.tables.page_table = keys.batch.tables.page_table;
   queries.tables.table_stride = keys.batch.tables.table_stride;
   queries.mask.padding = keys.batch.mask.padding;

@@ -81,7 +81,7 @@ JointSide::Call JointSide::checked(const JointRows& rows, DType dtype, ScratchPl
   const BatchTraits& traits = batch.traits();
   require(batch.device() == device_, name_, " was built for ", device_, ", but its batch is on ",
           batch.device());
-  require(traits.form == BatchForm::uncached && !batch.padding(), name_,
+  require(traits.form == BatchForm::uncached && !batch.extras().padding(), name_,
           "'s batch must be uncached, with packed rows");
   require(traits.custom == Mask::Custom::none && !traits.prefixed, name_,
           "'s batch may have a key_mask, but no other mask, prefix or parents");

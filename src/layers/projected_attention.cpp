@@ -154,7 +154,7 @@ void ProjectedAttention::forward(Context& context, const AttentionStep& step, co
     return Tensor::view(part.in(scratch).data, dtype, with_columns(shape, columns),
                         {.device = context.device()});
   };
-  const std::optional<VisionRows>& vision = step.batch.impl().vision();
+  const std::optional<VisionRows>& vision = step.batch.impl().extras().vision();
 
   const Tensor projected = tensor_at(parts.projected, input_.out_features());
   input_.forward(context, {.x = x, .y = projected, .adapters = options.adapters, .vision = vision});

@@ -89,7 +89,7 @@ TEST_F(BatchTest, MapsPaddedRowsToPackedOnesAndBack) {
   const auto batch =
       AttentionBatch::uncached(context_, {{.tokens = 2}, {}, {.tokens = 1}}, {.padded_tokens = 2});
   EXPECT_EQ(batch.rows(), 6);
-  const AttentionBatch::Impl::Padding padding = batch.impl().padding().value();
+  const PaddedRows padding = batch.impl().extras().padding().value();
   EXPECT_THAT(first(3, padding.padded_rows), ElementsAre(0, 1, 4));
   EXPECT_THAT(first(6, padding.packed_rows), ElementsAre(0, 1, 3, 3, 2, 3));
 }
