@@ -33,7 +33,7 @@ class CacheMoveTrial : public Trial {
     Random random(1);
     const std::int64_t heads = entry.problem.strips;
     // For each slot of a head, the one whose contents it has.
-    std::vector<std::int32_t> origins(kPages * kPageTokens);
+    std::vector<std::int32_t> origins(std::size_t{kPages} * kPageTokens);
     std::iota(origins.begin(), origins.end(), 0);
 
     for (std::int64_t index = 0; index < entry.problem.moves; ++index) {
