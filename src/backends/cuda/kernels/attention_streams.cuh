@@ -17,9 +17,9 @@ class Stream : public Ring<kStages, 1> {
   static constexpr int kColumnBytes = kRows * kLineBytes;
   static constexpr int kStageBytes = kLines * kColumnBytes;
 
-  /// Both are offsets into shared memory.
+  /// By a whole warp. Both are offsets into shared memory.
   __device__ Stream(int first_stage, int barriers)
-      : Ring<kStages, 1>(shared_address(dynamic_shared_memory()) + barriers, 0),
+      : Ring<kStages, 1>(shared_memory_start() + barriers, 0),
         first_stage_(first_stage) {}
 
   __device__ u8* stage() const {
@@ -53,6 +53,11 @@ class Stream : public Ring<kStages, 1> {
   }
 
  private:
+  /// Without the shuffle, the assembler may read it anew from a slow register at every barrier.
+  static __device__ u32 shared_memory_start() {
+    return __shfl_sync(kWholeWarp, shared_address(dynamic_shared_memory()), 0);
+  }
+
   int first_stage_;
 };
 
