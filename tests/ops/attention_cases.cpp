@@ -211,6 +211,51 @@ void add_narrow_and_latent(std::vector<AttentionCase>& cases) {
   }
 }
 
+/// Each of these has few channels, and so can have the heads, keys or sequences that decide how a
+/// GPU shares out the work.
+void add_latent_batches(std::vector<AttentionCase>& cases) {
+  const auto add = [&](const std::string& label, const Sequences& sequences, Variation variation) {
+    variation.cache.latent = true;
+    cases.push_back(make_case(label, sequences, variation));
+  };
+  const Heads many_heads = {128, 1, 80, 64};
+  add("ragged_split", {{1500, 1}, {3, 1}, {0, 0}, {700, 2}, {63, 1}}, {.heads = many_heads});
+  add("even_drafts", {{900, 3}, {62, 3}}, {.heads = many_heads});
+  add("prompt_among_decodes", {{70, 1}, {0, 0}, {100, 300}, {900, 1}}, {.heads = {5, 1, 80, 64}});
+  add("even_batch", Sequences(260, {.cached = 70, .added = 1}), {.heads = {2, 1, 80, 64}});
+  Random random(11);
+  Sequences uneven(200);
+  for (Sequence& sequence : uneven) {
+    const std::int64_t longest = random.below(20) == 0 ? 3000 : 150;
+    sequence = {static_cast<std::int32_t>(random.below(longest)), random.below(8) == 0 ? 0 : 1};
+  }
+  add("uneven_batch", uneven, {.heads = {4, 2, 80, 64}});
+
+  const Sequences split = {{1100, 2}, {0, 1}, {130, 3}};
+  for (const Heads heads :
+       {Heads{3, 1, 64}, {3, 1, 192, 144}, {3, 1, 288, 256}, {3, 1, 384, 320}}) {
+    add("split size", split, {.heads = heads, .cache = {32}});
+  }
+  const Heads heads = {24, 1, 144, 128};
+  add("split unaligned", split, {.heads = heads, .cache = {256}, .spacing = Spacing::unaligned});
+  for (const CacheFormat& format : {CacheFormat{16}, kCodedFormats[0], kCodedFormats[3]}) {
+    add("split sinks", split,
+        {.dtype = DType::f16,
+         .heads = heads,
+         .cache = format,
+         .score = {.logn_length = 100, .learned_sinks = true},
+         .mask = {.window = 900, .sink_tokens = 5},
+         .log_sums = LogSums::written});
+    add("split empty_rows", split,
+        {.heads = heads,
+         .cache = format,
+         .mask = {.extent = Extent::cross, .padded = true},
+         .log_sums = LogSums::merged,
+         .paging = {.far = true}});
+  }
+  add("split sparse", split, {.heads = heads, .mask = {.sparsity = {{.local_blocks = 1}}}});
+}
+
 void add_log_sums(std::vector<AttentionCase>& cases) {
   for (const LogSums log_sums : {LogSums::written, LogSums::merged}) {
     const std::string label = log_sums == LogSums::written ? "log_sums" : "merged";
@@ -369,6 +414,7 @@ std::vector<AttentionCase> make_cases() {
   add_variants(cases);
   add_codes(cases);
   add_narrow_and_latent(cases);
+  add_latent_batches(cases);
   add_log_sums(cases);
   add_trees(cases);
   add_uneven_batches(cases);

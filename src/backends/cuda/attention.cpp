@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
-#include <limits>
 
+#include "backends/cuda/attention_latent.h"
 #include "backends/cuda/attention_tiled.h"
 #include "backends/cuda/attention_variant.h"
 #include "backends/cuda/compiler.h"
@@ -18,16 +18,6 @@ using device::WgmmaAttentionShape;
 
 /// The most channels of a row's sums that one warp has registers for.
 constexpr int kMaxWarpChannels = 256;
-
-Refusal tensor_core_refusal(const Attend::Problem& problem) {
-  if (problem.dtype == DType::f32) {
-    return "needs float16 or bfloat16";
-  }
-  if (problem.heads.size % 16 != 0 || problem.heads.value_size() % 16 != 0) {
-    return "needs keys and values whose sizes are multiples of 16";
-  }
-  return std::nullopt;
-}
 
 Refusal flash_refusal(const FlashShape& shape, const Hardware& hardware) {
   const int value_size = shape.cache.value_size;
@@ -172,23 +162,12 @@ class WgmmaKernel final : public TiledKernel {
 
   void start(const Problem& problem, const BlockPlan& block, const LaunchShape& shape,
              const device::AttentionParams& params, const Execution& execution) const override {
-    const auto describe = [&](void* cache, std::int64_t size, std::int64_t stride) {
-      device::TensorMap map = {};
-      // Only the page table says which rows exist.
-      encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(cache),
-                                    .row_bytes = bytes_of(problem.dtype, stride)},
-                         .rows = std::numeric_limits<std::int32_t>::max(),
-                         .column_bytes = bytes_of(problem.dtype, size),
-                         .box_rows = block.box_keys},
-                        execution.device, &map);
-      return map;
-    };
     device::WgmmaAttentionParams with_maps = {.keys = {}, .values = {}, .attention = params};
     if (!problem.cache.codes) {
       const Heads& heads = problem.heads;
-      with_maps.keys = describe(params.batch.keys, heads.size, heads.size);
-      with_maps.values =
-          describe(params.batch.values, heads.value_size(), problem.cache.value_stride(heads));
+      map_cache({params.batch.keys, heads.size}, block.box_keys, execution.device, with_maps.keys);
+      map_cache({params.batch.values, heads.value_size(), problem.cache.value_stride(heads)},
+                block.box_keys, execution.device, with_maps.values);
     }
 
     LaunchShape persistent = shape;
@@ -265,8 +244,8 @@ KernelList<Attend> attention_kernels() {
   static const WgmmaKernel kWgmma;
   static const FlashPrefillKernel kPrefill;
   static const FmaKernel kFma;
-  static const std::array<const Kernel<Attend>*, 4> kKernels = {&kDecode, &kWgmma, &kPrefill,
-                                                                &kFma};
+  static const std::array<const Kernel<Attend>*, 5> kKernels = {
+      &latent_attention_kernel(), &kDecode, &kWgmma, &kPrefill, &kFma};
   return kKernels;
 }
 

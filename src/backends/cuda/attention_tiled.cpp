@@ -1,5 +1,6 @@
 #include "backends/cuda/attention_tiled.h"
 
+#include <limits>
 #include <utility>
 
 #include "backends/cuda/attention_variant.h"
@@ -27,6 +28,27 @@ device::LineParams plan_line(const Attend::Problem& problem, const BlockPlan& bl
 }
 
 }  // namespace
+
+Refusal tensor_core_refusal(const Attend::Problem& problem) {
+  if (problem.dtype == DType::f32) {
+    return "needs float16 or bfloat16";
+  }
+  if (problem.heads.size % 16 != 0 || problem.heads.value_size() % 16 != 0) {
+    return "needs keys and values whose sizes are multiples of 16";
+  }
+  return std::nullopt;
+}
+
+void map_cache(const CacheRows& rows, int box_keys, Device device, device::TensorMap& map) {
+  constexpr std::int64_t kElementBytes = 2;
+  // Only the page table says which rows exist.
+  encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(rows.data),
+                                .row_bytes = rows.stride * kElementBytes},
+                     .rows = std::numeric_limits<std::int32_t>::max(),
+                     .column_bytes = rows.size * kElementBytes,
+                     .box_rows = box_keys},
+                    device, &map);
+}
 
 std::int64_t TiledKernel::scratch_bytes(const Problem& problem, const Hardware& hardware) const {
   const BlockPlan block = plan(problem, hardware);

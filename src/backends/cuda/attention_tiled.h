@@ -8,6 +8,18 @@
 
 namespace narrowgauge::cuda {
 
+[[nodiscard]] Refusal tensor_core_refusal(const Attend::Problem& problem);
+
+/// The keys or the values of a 16-bit cache. Sizes are in elements.
+struct CacheRows {
+  void* data = nullptr;
+  std::int64_t size = 0;
+  std::int64_t stride = size;
+};
+
+/// Describes them to the copy engine.
+void map_cache(const CacheRows& rows, int box_keys, Device device, device::TensorMap& map);
+
 /// What a kernel's blocks look like. It never depends on the batch, so neither do programs and
 /// scratch.
 struct BlockPlan {

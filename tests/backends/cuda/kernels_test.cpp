@@ -258,6 +258,30 @@ TEST_F(KernelsCompileCleanly, ForLatentAttention) {
   }
 }
 
+/// Every hook that Hopper's kernel for latent caches takes. Codes leave them the fewest registers.
+TEST_F(KernelsCompileCleanly, ForTheHeaviestLatentAttentionOnHopper) {
+  const Hardware hardware = Hardware::named("h100");
+  const Attend::Problem plain = {
+      .batch = {},
+      .heads = {.query = 128, .key_value = 1, .size = 576, .narrow_values = 512},
+      .dtype = DType::bf16,
+      .cache = {.latent = true},
+      .score = {.logn_length = 100, .softcap = 50, .learned_sinks = true},
+      .mask = {.window = 100,
+               .sink_tokens = 4,
+               .extent = Mask::Extent::prefix,
+               .sparsity = BlockSparsity{},
+               .padded = true,
+               .custom = Mask::Custom::tree},
+      .log_sums = Attend::LogSums::merged};
+  Attend::Problem coded = plain;
+  coded.cache = {.page_tokens = 16, .codes = DType::i8, .token_scales = true, .latent = true};
+
+  const std::vector<Program> programs = programs_of({plain, coded}, hardware);
+  EXPECT_EQ(std::ranges::count(programs, "LatentAttention", &Program::kernel), 2);
+  expect_clean(programs, hardware);
+}
+
 TEST_F(KernelsCompileCleanly, ForALargeModelOnOtherCards) {
   for (const std::string_view card : {"a100", "l40s", "rtx5090"}) {
     SCOPED_TRACE(card);

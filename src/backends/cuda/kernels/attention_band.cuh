@@ -142,33 +142,46 @@ class Band {
   }
 
   /// Calls `take(row, channel, quad)` on those of the band's results that the tile has rows for.
-  /// Neighbouring lanes trade two channels of one eight for two of the next, to have four in a row.
-  template <int kCount, class Take>
+  /// A run of quads shares the work on their row's address and normaliser, but takes registers.
+  template <int kRunQuads = 1, int kCount, class Take>
   __device__ void hand_over(const float (&sums)[kCount], const Tile& tile, int first_row,
                             Take take) const {
-    const bool is_odd = lane_index() % 2;
-    const int first_channel = is_odd * 8 + lane_index() % 4 / 2 * 4;
+    const int first_channel = lane_index() % 2 * 8 + lane_index() % 4 / 2 * 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_row(half);
-      PartialQuad quad = {.softmax = whole_softmax(half)};
+      const RunningSoftmax softmax = whole_softmax(half);
 #pragma unroll
-      for (int first = 2 * half; first < kCount; first += 8) {
+      for (int run = 0; run < kCount / 8; run += kRunQuads) {
+        Vector<float, 4> quads[kRunQuads];
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          const float received =
-              __shfl_xor_sync(kWholeWarp, is_odd ? sums[first + i] : sums[first + 4 + i], 1);
-          quad.sums[i] = is_odd ? received : sums[first + i];
-          quad.sums[2 + i] = is_odd ? sums[first + 4 + i] : received;
+        for (int quad = 0; quad < kRunQuads; ++quad) {
+          quads[quad] = trade(&sums[(run + quad) * 8 + 2 * half]);
         }
         if (row < tile.rows) {
-          take(row, first / 8 * 16 + first_channel, quad);
+#pragma unroll
+          for (int quad = 0; quad < kRunQuads; ++quad) {
+            take(row, (run + quad) * 16 + first_channel, PartialQuad{quads[quad], softmax});
+          }
         }
       }
     }
   }
 
  private:
+  /// Neighbouring lanes trade two channels of one eight for two of the next, to have four in a row.
+  static __device__ Vector<float, 4> trade(const float* sums) {
+    const bool is_odd = lane_index() % 2;
+    Vector<float, 4> quad;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float received = __shfl_xor_sync(kWholeWarp, is_odd ? sums[i] : sums[4 + i], 1);
+      quad[i] = is_odd ? received : sums[i];
+      quad[2 + i] = is_odd ? sums[4 + i] : received;
+    }
+    return quad;
+  }
+
   /// Weights of codes are rounded to f16, whose range is short. Relative to the largest exponent
   /// plus this, they reach 2^14 at most, with the values' scales in them.
   template <int kKeys>
@@ -243,28 +256,33 @@ template <class T, int kRows, int kSize, int kThreads, bool kPartsPairs = false,
 __device__ inline void fetch_queries(const Tile& tile, PlaceOf place_of) {
   constexpr int kRowPieces = kSize / 8;
   const StridedRows& queries = tile.params.queries;
-  for (int index = threadIdx.x % kThreads; index < kRows * kRowPieces; index += kThreads) {
-    const int row = index / kRowPieces;
-    const int piece = index % kRowPieces;
+  // Finding a row takes a division, so a thread copies several pieces of it.
+  constexpr int kRowThreads = 8;
+  const int thread = threadIdx.x % kThreads;
+  for (int row = thread / kRowThreads; row < kRows; row += kThreads / kRowThreads) {
     const bool wanted = row < tile.rows;
-    const T* const source = tile.template query_of<T>(wanted ? row : 0) + piece * 8;
-    u8* const destination = place_of(row, piece);
-    const auto pair_offset = [](int pair) {
-      return kPartsPairs ? pair % 2 * 16 + pair / 2 * 4 : pair * 4;
-    };
-    if (!queries.is_aligned()) {
+    const T* const query = tile.template query_of<T>(wanted ? row : 0);
+#pragma unroll 1
+    for (int piece = thread % kRowThreads; piece < kRowPieces; piece += kRowThreads) {
+      const T* const source = query + piece * 8;
+      u8* const destination = place_of(row, piece);
+      const auto pair_offset = [](int pair) {
+        return kPartsPairs ? pair % 2 * 16 + pair / 2 * 4 : pair * 4;
+      };
+      if (!queries.is_aligned()) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        reinterpret_cast<T*>(destination + pair_offset(i / 2))[i % 2] = wanted ? source[i] : T{};
-      }
-    } else if constexpr (kPartsPairs) {
+        for (int i = 0; i < 8; ++i) {
+          reinterpret_cast<T*>(destination + pair_offset(i / 2))[i % 2] = wanted ? source[i] : T{};
+        }
+      } else if constexpr (kPartsPairs) {
 #pragma unroll
-      for (int pair = 0; pair < 4; ++pair) {
-        copy_word_or_zero_async(shared_address(destination + pair_offset(pair)), source + 2 * pair,
-                                wanted);
+        for (int pair = 0; pair < 4; ++pair) {
+          copy_word_or_zero_async(shared_address(destination + pair_offset(pair)),
+                                  source + 2 * pair, wanted);
+        }
+      } else {
+        copy_or_zero_async(shared_address(destination), source, wanted);
       }
-    } else {
-      copy_or_zero_async(shared_address(destination), source, wanted);
     }
   }
 }

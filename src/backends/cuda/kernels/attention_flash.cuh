@@ -18,7 +18,7 @@ class FlashAttention {
     allow_next_kernel();
     wait_for_previous_kernel();
     if constexpr (Config::kBalances) {
-      for_each_piece<Tile>(params, [](const Tile& tile) {
+      Share<Tile>(params).for_each_piece([](const Tile& tile) {
         work_on(tile);
         // The next piece's operands take the place of these results.
         __syncthreads();

@@ -37,6 +37,8 @@ struct Partials {
     return data + part * kPartFloats + row * kRowFloats;
   }
 
+  __device__ Partials from(int part) const { return {sums(part, 0)}; }
+
   __device__ RunningSoftmax& softmax(int part, int row) const {
     return *reinterpret_cast<RunningSoftmax*>(sums(part, row) + kChannels);
   }
@@ -162,6 +164,19 @@ __device__ inline void finish_keyless_tile(const Tile& tile) {
   store_results<T, kThreads>(tile, shared_out<kThreads, kChannels>(tile, nothing));
 }
 
+/// Stores this block's part of a split tile, and returns where all of its parts go.
+template <int kRows, int kChannels, class Tile, class Results>
+__device__ inline Partials<kRows, kChannels> store_part(const Tile& tile, Results results) {
+  const auto parts = Partials<kRows, kChannels>{tile.params.partials}.from(tile.meeting.first_part);
+  results([&](int row, int channel, const PartialQuad& quad) {
+    parts.quad(tile.meeting.part, row, channel) = quad.sums;
+    if (channel == 0) {
+      parts.softmax(tile.meeting.part, row) = quad.softmax;
+    }
+  });
+  return parts;
+}
+
 /// Takes a block's results to the output. If the tile is split, any threads beyond `kThreads` must
 /// be about to exit.
 template <class T, int kThreads, int kRows, int kChannels, class Tile, class Results>
@@ -171,16 +186,8 @@ __device__ inline void finish_tile(const Tile& tile, Results results) {
     return;
   }
 
-  using OfBlocks = Partials<kRows, kChannels>;
-  const Meeting& meeting = tile.meeting;
-  const OfBlocks of_blocks = {tile.params.partials + meeting.first_part * OfBlocks::kPartFloats};
-  results([&](int row, int channel, const PartialQuad& quad) {
-    of_blocks.quad(meeting.part, row, channel) = quad.sums;
-    if (channel == 0) {
-      of_blocks.softmax(meeting.part, row) = quad.softmax;
-    }
-  });
-  if (arrives_last(tile.params.counters + meeting.counter, tile.splits)) {
+  const auto of_blocks = store_part<kRows, kChannels>(tile, results);
+  if (arrives_last(tile.params.counters + tile.meeting.counter, tile.splits)) {
     const auto merged = [&](int row, int channel) {
       return of_blocks.template merged<8>(tile.splits, row, channel);
     };

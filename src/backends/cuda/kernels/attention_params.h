@@ -39,15 +39,22 @@ struct MaskParams {
   const i32* depths;
 };
 
+struct TilePlace {
+  int sequence;
+  /// Within the sequence.
+  int row_tile;
+  int head;
+};
+
 enum class LineUse : int { never, if_faster, always };
 
 /// For a kernel that balances batches; see `attention_line.cuh`.
 struct LineParams {
   /// If `always`, the grid may have any shape.
   LineUse use;
-  /// That the GPU runs at once.
+  /// That the GPU runs at once, for each line.
   int blocks;
-  /// The most tiles that a sequence's rows fill.
+  /// The most tiles that a sequence has on each line.
   int sequence_tiles;
 };
 

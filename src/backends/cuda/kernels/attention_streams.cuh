@@ -10,9 +10,10 @@ namespace narrowgauge::device {
 
 /// A thread's place in a ring of operands. A stage is columns of swizzled lines, each of which has
 /// a line for every row.
-template <int kStages, int kRows, int kRowLines>
+template <int kStages, int kStageRows, int kRowLines>
 class Stream : public Ring<kStages, 1> {
  public:
+  static constexpr int kRows = kStageRows;
   static constexpr int kLines = kRowLines;
   static constexpr int kColumnBytes = kRows * kLineBytes;
   static constexpr int kStageBytes = kLines * kColumnBytes;
@@ -61,6 +62,59 @@ class Stream : public Ring<kStages, 1> {
   int first_stage_;
 };
 
+/// Where a box of a step's keys starts in the cache. It lies within a page. For a box that the tile
+/// does not hold, whose page may not exist, one stands in that it does.
+template <int kBoxKeys, class Tile>
+__device__ inline int box_row(const Tile& tile, int step, int box) {
+  const int own_key = tile.first_key_of(step) + box * kBoxKeys;
+  const int key =
+      min(tile.is_sink_token(own_key) ? own_key : max(own_key, tile.key_begin), tile.key_end - 1);
+  return static_cast<int>(tile.cache_row(key / kBoxKeys * kBoxKeys));
+}
+
+/// Fills a `Stream` with a tile's keys or values. Each lane of a warp copies one box of each step.
+template <int kBoxKeys, class Tile, class Target>
+__device__ inline void copy_cache(const Tile& tile, const TensorMap& map, Target& stream) {
+  const int box = lane_index();
+  for (int step = tile.first_step; step < tile.end_step; step = tile.step_after(step)) {
+    const int row = box_row<kBoxKeys>(tile, step, box);
+    const Barrier filled = stream.wait_until_free();
+    if (box == 0) {
+      filled.arrive_expecting(Target::kStageBytes);
+    }
+    __syncwarp();
+    if (box < Target::kRows / kBoxKeys) {
+#pragma unroll
+      for (int line = 0; line < Target::kLines; ++line) {
+        const u8* lines =
+            stream.stage() + line * Target::kColumnBytes + box * kBoxKeys * kLineBytes;
+        copy_box(shared_address(lines), map, {.row = row, .column_byte = line * kLineBytes},
+                 filled);
+      }
+    }
+    stream.advance();
+  }
+}
+
+/// A warp group makes zero what `copy_cache` has brought but the tile does not hold: a weight of
+/// zero would not cancel a NaN.
+template <class Tile, class Target>
+__device__ inline void clear_other_rows(const Tile& tile, int first_key, const Target& stream,
+                                        int group) {
+  if (tile.run_holds(first_key) && tile.run_holds(first_key + Target::kRows - 1)) {
+    return;
+  }
+  constexpr int kPieces = Target::kStageBytes / sizeof(Words);
+  Words* const pieces = reinterpret_cast<Words*>(stream.stage());
+  for (int piece = threadIdx.x % kGroupThreads; piece < kPieces; piece += kGroupThreads) {
+    if (!tile.holds(first_key + piece / 8 % Target::kRows)) {
+      pieces[piece] = {};
+    }
+  }
+  show_to_tensor_cores();
+  synchronize_group(group);
+}
+
 template <class Config>
 struct AttentionStreams {
   using T = typename Config::Element;
@@ -96,9 +150,9 @@ struct AttentionStreams {
     } else if (warp < kQueryWarps) {
       copy_queries(tile);
     } else if (warp == kQueryWarps) {
-      copy_cache(tile, params.keys, keys);
+      copy_cache<kBoxKeys>(tile, params.keys, keys);
     } else {
-      copy_cache(tile, params.values, values);
+      copy_cache<kBoxKeys>(tile, params.values, values);
     }
   }
 
@@ -155,34 +209,6 @@ struct AttentionStreams {
     const typename Widening::Source source = {
         tile.params.batch.values, Cache::kLatent ? Config::kHeadSize : Config::kValueSize};
     Widening(source, kCodesOffset).fill(tile, values, [](int, int, bool) {});
-  }
-
-  /// A lane copies one box of each step, which lies within a page. In place of a box that the tile
-  /// does not hold, whose page may not exist, it copies one that it does.
-  template <class Target>
-  static __device__ void copy_cache(const Tile& tile, const TensorMap& map, Target& stream) {
-    const int box = lane_index();
-    for (int step = tile.first_step; step < tile.end_step; step = tile.step_after(step)) {
-      const int own_key = tile.first_key_of(step) + box * kBoxKeys;
-      const int key = min(tile.is_sink_token(own_key) ? own_key : max(own_key, tile.key_begin),
-                          tile.key_end - 1);
-      const auto row = static_cast<int>(tile.cache_row(key / kBoxKeys * kBoxKeys));
-      const Barrier filled = stream.wait_until_free();
-      if (box == 0) {
-        filled.arrive_expecting(Target::kStageBytes);
-      }
-      __syncwarp();
-      if (box < kKeys / kBoxKeys) {
-#pragma unroll
-        for (int line = 0; line < Target::kLines; ++line) {
-          const u8* lines =
-              stream.stage() + line * Target::kColumnBytes + box * kBoxKeys * kLineBytes;
-          copy_box(shared_address(lines), map, {.row = row, .column_byte = line * kLineBytes},
-                   filled);
-        }
-      }
-      stream.advance();
-    }
   }
 };
 

@@ -12,13 +12,6 @@
 // merges their results.
 namespace narrowgauge::device {
 
-struct TilePlace {
-  int sequence;
-  /// Within the sequence.
-  int row_tile;
-  int head;
-};
-
 /// Where the blocks that split a tile meet: at a counter, and in a run of partial results.
 struct Meeting {
   int counter;

@@ -20,7 +20,6 @@ class WgmmaAttention {
 
   static constexpr int kKeys = Streams::kKeys;
   static constexpr int kChannels = Streams::kChannels;
-  static constexpr int kGroupThreads = kGroupWarps * kWarpSize;
   static constexpr int kConsumerWarps = 2 * kGroupWarps;
   static constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
 
@@ -154,25 +153,9 @@ class WgmmaAttention {
     pin(sums_);
     streams_.values.wait_until_filled();
     if constexpr (!Tile::Cache::kCoded) {
-      const int first_key = tile_.first_key_of(step);
-      if (!tile_.run_holds(first_key) || !tile_.run_holds(first_key + kKeys - 1)) {
-        clear_other_values(first_key);
-      }
+      // Each group clears them all, so that neither waits for the other.
+      clear_other_rows(tile_, tile_.first_key_of(step), streams_.values, group_);
     }
-  }
-
-  /// Values that the tile does not hold become zero: a weight of zero would not cancel a NaN. Each
-  /// group clears them all, so that neither waits for the other.
-  __device__ void clear_other_values(int first_key) const {
-    constexpr int kPieces = Streams::Values::kStageBytes / sizeof(Words);
-    Words* const pieces = reinterpret_cast<Words*>(streams_.values.stage());
-    for (int piece = threadIdx.x % kGroupThreads; piece < kPieces; piece += kGroupThreads) {
-      if (!tile_.holds(first_key + piece / 8 % kKeys)) {
-        pieces[piece] = {};
-      }
-    }
-    show_to_tensor_cores();
-    synchronize_group(group_);
   }
 
   __device__ void multiply_values() {

@@ -8,6 +8,18 @@ namespace narrowgauge::device {
 
 constexpr int kWideningWarps = 2;
 
+/// Writes 16 codes as a quarter of a row's line, in a column of a `Stream`.
+template <class T, class Code, class Stream>
+__device__ inline void store_widened(u8* column, int row, int quarter, const Words& codes) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Vector<u32, 2> low = widen_codes<T, Code>(codes[2 * half]);
+    const Vector<u32, 2> high = widen_codes<T, Code>(codes[2 * half + 1]);
+    u8* const piece = column + Stream::piece_offset(row, 2 * quarter + half);
+    *reinterpret_cast<Words*>(piece) = {low[0], low[1], high[0], high[1]};
+  }
+}
+
 /// Fills a `Stream` of `kKeys` keys or values a step from `kSize` codes each, widened to `T`. Each
 /// thread reads back only the codes that it has copied itself, so they need no barrier.
 ///
@@ -70,9 +82,6 @@ class CodeWidening {
 
   __device__ void widen(u8* stage) const {
     using Code = typename Tile::Cache::Element;
-    // A round of keys is a whole number of the swizzle's periods.
-    const int own[2] = {Stream::piece_offset(key_in(0), thread_ % 4 * 2),
-                        Stream::piece_offset(key_in(0), thread_ % 4 * 2 + 1)};
 #pragma unroll 1
     for (int round = 0; round < kRounds; ++round) {
       Words codes[Stream::kLines];
@@ -82,13 +91,9 @@ class CodeWidening {
       }
 #pragma unroll
       for (int line = 0; line < Stream::kLines; ++line) {
+        // A round of keys is a whole number of the swizzle's periods.
         u8* const lines = stage + line * Stream::kColumnBytes + round * kRoundKeys * kLineBytes;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const Vector<u32, 2> low = widen_codes<T, Code>(codes[line][2 * half]);
-          const Vector<u32, 2> high = widen_codes<T, Code>(codes[line][2 * half + 1]);
-          *reinterpret_cast<Words*>(lines + own[half]) = {low[0], low[1], high[0], high[1]};
-        }
+        store_widened<T, Code, Stream>(lines, key_in(0), thread_ % 4, codes[line]);
       }
     }
   }

@@ -103,6 +103,11 @@ __device__ inline void copy_bulk(u32 destination, const void* source, u32 bytes,
       : "memory");
 }
 
+/// The address and the size are multiples of 16.
+__device__ inline void prefetch_bulk_to_l2(const void* address, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+}
+
 struct BoxCorner {
   int row;
   int column_byte;

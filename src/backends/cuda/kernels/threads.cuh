@@ -7,6 +7,7 @@ namespace narrowgauge::device {
 
 constexpr int kWarpSize = 32;
 constexpr int kGroupWarps = 4;
+constexpr int kGroupThreads = kGroupWarps * kWarpSize;
 constexpr u32 kWholeWarp = 0xFFFFFFFF;
 
 __device__ inline int lane_index() {
