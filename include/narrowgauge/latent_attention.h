@@ -40,7 +40,7 @@ struct LatentOptions {
   ScoreOptions score = {};
   MaskOptions mask = {};
   /// The float type that `key_value_up` is decoded to, best that of the activations. By default it
-  /// is the weight's own, or bf16 if that is quantized.
+  /// is the weight's own or, if that is quantized, fp32 on a CPU and bf16 on a GPU.
   std::optional<DType> dtype = {};
 };
 

@@ -84,7 +84,8 @@ class _ProjectedAttention(CachingLayer):
             layer: Its number in the batch's cache.
             adapters: A pair `(rows, adapters)` for each run of rows in turn. Each adapter changes
                 the projection that it was built for.
-            skip: Returns a copy of `x`, and caches nothing.
+            skip: Returns a copy of `x`, and caches nothing, so later steps of these sequences
+                must skip the layer too.
         """
         step, runs = step_of(batch, layer), _runs(adapters)
         with self._call() as call:

@@ -73,7 +73,8 @@ class LatentAttention(CachingLayer):
         score: The usual scale is that of a head's whole query. With YaRN, DeepSeek multiplies it
             by the square of `gain(mscale_all_dim)`.
         dtype: The float type that `key_value_up` is decoded to, best that of the activations. By
-            default it is the weight's own, or bfloat16 if that is quantized.
+            default it is the weight's own or, if that is quantized, float32 on a CPU and bfloat16
+            on a GPU.
     """
 
     def __init__(

@@ -38,6 +38,9 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
   check_batch(request.form, request.sequences, ledger, request.options);
   for (const Sequence& sequence : request.sequences) {
     scratch_pages_ += ceil_div(sequence.tokens, PackedBatch::kScratchPageTokens);
+    if (cache_ && !sequence.page_list && sequence.tokens > 0) {
+      entries_.push_back({.sequence = sequence.index, .cached = cached_tokens(sequence, ledger)});
+    }
   }
 
   PackedBatch packed(request.form, request.sequences, ledger, /*extra_words=*/0);
@@ -46,6 +49,7 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
                                 .uncached = !cache_,
                                 .layers = {}};
   if (request.appended != nullptr) {
+    appended_ = request.appended->shared_from_this();
     source.layers = cache_->layers();
     without_cache_ = uncached_prompts(context, request);
   }
@@ -53,12 +57,39 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
   memory_ = context.impl().lease(packed.bytes());
 
   // All that can fail for lack of memory comes before the cache changes.
-  if (request.appended != nullptr) {
-    packed.append_to(context, *request.appended);
+  if (appended_) {
+    append(context, packed);
   }
   tables_ = packed.upload(context, static_cast<std::byte*>(memory_.get()));
   cache_version_ = ledger != nullptr ? ledger->version() : 0;
   extras_.place(tables_.extra);
+}
+
+void AttentionBatch::Impl::append(Context& context, const PackedBatch& packed) {
+  packed.append_to(context, *appended_);
+  for (const Entry& entry : entries_) {
+    appended_->store_log().expect(entry.sequence, entry.cached);
+  }
+}
+
+void AttentionBatch::Impl::check_stored(const Caller& caller) const {
+  for (const auto& [sequence, cached] : entries_) {
+    const std::int64_t stored =
+        cache_->store_log().first_missing(sequence, caller.layer).value_or(cached);
+    require(stored >= cached, caller.operation, ": layer ", caller.layer,
+            " of the cache never stored token ", stored, " of sequence ", sequence,
+            ", as its call was refused, skipped or left out; truncate the sequence to ", stored,
+            " tokens");
+  }
+}
+
+void AttentionBatch::Impl::mark_stored(std::int64_t layer) const {
+  if (!appended_) {
+    return;
+  }
+  for (const Entry& entry : entries_) {
+    appended_->store_log().settle(entry.sequence, layer);
+  }
 }
 
 std::optional<DType> AttentionBatch::Impl::cache_dtype() const {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 #include "layers/extra_tables.h"
 #include "layers/kv_cache_impl.h"
@@ -59,11 +60,26 @@ class AttentionBatch::Impl {
   /// `scratch`, which is aligned to 256 bytes, or null if only the traits and format are wanted.
   [[nodiscard]] LayerBatch view(const Caller& caller, std::byte* scratch = nullptr) const;
 
+  /// Throws unless the layer has stored every token that the batch takes as cached. `view` must
+  /// have accepted the caller.
+  void check_stored(const Caller& caller) const;
+  /// Tells the cache, if any, that the layer has stored the new tokens.
+  void mark_stored(std::int64_t layer) const;
+
  private:
+  /// A sequence of the cache that has new tokens.
+  struct Entry {
+    std::int64_t sequence = 0;
+    std::int64_t cached = 0;
+  };
+
+  void append(Context& context, const PackedBatch& packed);
   [[nodiscard]] LayerLayout scratch_layout(const Caller& caller) const;
 
   Device device_;
   std::shared_ptr<const KvCache::Impl> cache_;
+  std::shared_ptr<KvCache::Impl> appended_;
+  std::vector<Entry> entries_;
   std::uint64_t cache_version_ = 0;
   std::shared_ptr<void> memory_;
   DeviceBatch tables_;

@@ -137,6 +137,8 @@ void AttentionCore::set_bias(const ScoreOptions& options, Device device) {
 void AttentionCore::check(const BatchTraits& batch) const {
   require(!batch.prefixed || mask_.extent != MaskExtent::causal,
           "attention: the batch has a prefix, but the layer's mask is causal");
+  require(batch.custom != Mask::Custom::tree || mask_.extent != MaskExtent::all,
+          "attention: the batch has a draft tree, but the layer's mask lets tokens see later ones");
   require(score_.bias != Score::Bias::by_pair || batch.shape.max_keys <= bias_reach_,
           "attention: a sequence of ", batch.shape.max_keys, " tokens outgrows the bias table of ",
           bias_reach_);

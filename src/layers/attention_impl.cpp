@@ -69,6 +69,10 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
       .page_bytes = batch.scratch_bytes(caller(step, dtype)),
       .padded_rows = batch.extras().padding() ? std::optional(step.batch.rows()) : std::nullopt,
       .shifted = parts == Parts::all && shifts(batch.traits().shape)};
+  require(!form.shifted || batch.traits().shape.max_keys <= WindowShift::kMaxTokens,
+          "attention: a window that shifts positions serves sequences of up to ",
+          WindowShift::kMaxTokens, " tokens, beyond which fp32 angles drift, got ",
+          batch.traits().shape.max_keys);
   require(!form.shifted || batch.extras().window_shift(shifted_window_.value()).has_value(),
           "attention: a sequence has outgrown a window that shifts positions, which needs a cache "
           "with that very window, as `cache_layer` describes it");
@@ -78,12 +82,14 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
 void Attention::Impl::run(Context& context, const AttentionStep& step, const Form& form,
                           AttentionCall::Operands operands) const {
   const AttentionBatch::Impl& batch = step.batch.impl();
+  batch.check_stored(caller(step, form.dtype));
   operands.padding = batch.extras().padding().value_or(operands.padding);
   if (form.shifted) {
     operands.shift = batch.extras().window_shift(shifted_window_.value()).value();
   }
   const AttentionCall call(core_, form);
   call.run(context, batch.view(caller(step, form.dtype), call.page_memory(context)), operands);
+  batch.mark_stored(step.layer);
 }
 
 void Attention::Impl::prepare(Preparation& preparation, const Context& context,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <string_view>
+#include <unordered_set>
 #include <vector>
 
 #include "core/arithmetic.h"
@@ -97,6 +98,8 @@ class SequenceCheck {
     expect(
         form_ != BatchForm::reading || (sequence_.prefix_length == 0 && sequence_.parents.empty()),
         "queries that only read have no place among the keys, and so no prefix or parents");
+    expect(sequence_.prefix_length <= keys() || sequence_.tokens == 0, "a prefix of ",
+           sequence_.prefix_length, " tokens must come in one step, but it has only ", keys());
   }
 
   void check_tree() const {
@@ -121,6 +124,36 @@ void check_distinct(BatchSequences sequences, const CacheLedger& ledger) {
     if (!sequence.page_list) {
       require(!seen[sequence.index], "batch: it names sequence ", sequence.index, " twice");
       seen[sequence.index] = true;
+    }
+  }
+}
+
+/// Callers may share pages among their lists, but only one may write to each.
+void check_written_pages(BatchSequences sequences, std::int64_t page_tokens) {
+  std::unordered_set<std::int32_t> written;
+  for (const Sequence& sequence : sequences) {
+    if (!sequence.page_list || sequence.tokens == 0) {
+      continue;
+    }
+    const auto& [cached, pages] = *sequence.page_list;
+    const std::int64_t end = ceil_div(cached + sequence.tokens, page_tokens);
+    for (std::int64_t entry = cached / page_tokens; entry < end; ++entry) {
+      require(written.insert(pages[entry]).second, "batch: it would write to page ", pages[entry],
+              " twice");
+    }
+  }
+}
+
+/// One axis stands for all, so it goes with any number.
+void check_axes(BatchSequences sequences) {
+  std::int64_t several = 0;
+  for (const Sequence& sequence : sequences) {
+    if (std::ssize(sequence.positions) > sequence.tokens) {
+      const std::int64_t axes = std::ssize(sequence.positions) / sequence.tokens;
+      require(several == 0 || axes == several,
+              "batch: its sequences must agree in the axes of their positions, got ", several,
+              " and ", axes);
+      several = axes;
     }
   }
 }
@@ -163,7 +196,9 @@ void check_batch(BatchForm form, BatchSequences sequences, const CacheLedger* le
   }
   if (form == BatchForm::appending) {
     check_distinct(sequences, *ledger);
+    check_written_pages(sequences, ledger->options().page_tokens);
   }
+  check_axes(sequences);
   check_mixture(sequences);
   check_rows(sequences, options);
 }

@@ -34,7 +34,8 @@ KvCache::Impl::Impl(Device device, DType dtype, std::vector<CacheLayer> layers,
     : device_(device),
       dtype_(dtype),
       layers_(validated(std::move(layers))),
-      ledger_(layers_, options) {
+      ledger_(layers_, options),
+      store_log_(ledger_.sequences(), std::ssize(layers_)) {
   require(is_float(dtype), "cache: dtype must be float32, float16 or bfloat16, but is ", dtype);
   for (std::int64_t layer = 0; layer < std::ssize(layers_); ++layer) {
     const LayerLayout layout(
@@ -79,6 +80,7 @@ void KvCache::Impl::keep_path(Context& context, std::int64_t sequence, std::int6
                               std::span<const std::int32_t> path) {
   check_context("keep_path", context);
   move(context, ledger_.keep_path(sequence, length, path));
+  store_log_.keep_path(sequence, length, path);
 }
 
 std::byte* KvCache::Impl::memory_of(std::int64_t layer) const {
@@ -166,6 +168,7 @@ std::int64_t KvCache::length(std::int64_t sequence) const {
 
 void KvCache::truncate(std::int64_t sequence, std::int64_t length) {
   impl_->ledger().truncate(sequence, length);
+  impl_->store_log().truncate(sequence, length);
 }
 
 void KvCache::keep_path(Context& context, std::int64_t sequence, std::int64_t length,
@@ -175,10 +178,12 @@ void KvCache::keep_path(Context& context, std::int64_t sequence, std::int64_t le
 
 void KvCache::fork(std::int64_t source, std::int64_t destination) {
   impl_->ledger().fork(source, destination);
+  impl_->store_log().fork(source, destination);
 }
 
 void KvCache::reorder(std::span<const std::int64_t> parents) {
   impl_->ledger().reorder(parents);
+  impl_->store_log().reorder(parents);
 }
 
 }  // namespace narrowgauge

@@ -9,6 +9,7 @@
 
 #include "layers/cache_layer.h"
 #include "layers/cache_ledger.h"
+#include "layers/store_log.h"
 #include "narrowgauge/context.h"
 #include "narrowgauge/kv_cache.h"
 
@@ -26,6 +27,8 @@ class KvCache::Impl : public std::enable_shared_from_this<Impl> {
 
   [[nodiscard]] CacheLedger& ledger() { return ledger_; }
   [[nodiscard]] const CacheLedger& ledger() const { return ledger_; }
+  [[nodiscard]] StoreLog& store_log() { return store_log_; }
+  [[nodiscard]] const StoreLog& store_log() const { return store_log_; }
 
   /// Throws, naming `operation`, unless there is such a layer.
   void check_layer(std::string_view operation, std::int64_t layer) const;
@@ -59,6 +62,7 @@ class KvCache::Impl : public std::enable_shared_from_this<Impl> {
   DType dtype_;
   std::vector<CacheLayer> layers_;
   CacheLedger ledger_;
+  StoreLog store_log_;
   std::vector<Region> regions_;
   std::int64_t bytes_ = 0;
   std::shared_ptr<void> memory_;

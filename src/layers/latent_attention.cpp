@@ -48,6 +48,13 @@ LatentSizes sizes_of(const LatentWeights& weights, std::int64_t heads) {
           .value = weights.key_value_up.out_features() / heads - own};
 }
 
+DType usual_type(const QuantizedWeight& weight, Device device) {
+  if (!weight.scheme().weights) {
+    return weight.codes().dtype();
+  }
+  return device.is_host() ? DType::f32 : DType::bf16;
+}
+
 LatentDefinition checked_definition(const LatentWeights& weights, const LatentOptions& options) {
   check_linears(weights);
   const LatentSizes sizes = sizes_of(weights, options.heads);
@@ -56,7 +63,7 @@ LatentDefinition checked_definition(const LatentWeights& weights, const LatentOp
       .sizes = sizes,
       .options = options,
       .expansion = split_key_value_up(up, sizes.heads, sizes.own),
-      .dtype = options.dtype.value_or(up.scheme().weights ? DType::bf16 : up.codes().dtype()),
+      .dtype = options.dtype.value_or(usual_type(up, weights.output.device())),
       .device = weights.output.device()};
   check_float(definition.dtype, "latent attention: the type that key_value_up is decoded to");
   require(weights.output.in_features() == sizes.heads * sizes.value,

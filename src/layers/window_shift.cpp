@@ -10,17 +10,29 @@ namespace {
 
 constexpr std::int64_t kWordBits = 32;
 
-/// Those bits of a word of a mask that stand for its first `keys`.
-std::uint32_t bits_of_first(std::int64_t keys, std::int64_t word) {
-  const std::int64_t count = std::clamp<std::int64_t>(keys - word * kWordBits, 0, kWordBits);
-  return static_cast<std::uint32_t>((std::uint64_t{1} << count) - 1);
-}
-
 std::int64_t index_in_sequence(const DeviceBatch& batch, std::int64_t row) {
   const std::int32_t sequence = batch.tables.sequence_of[row];
   const bool in_tree = batch.traits.custom == Mask::Custom::tree;
   return batch.tables.cached[sequence] +
          (in_tree ? batch.mask.depths[row] : row - batch.tables.first_token[sequence]);
+}
+
+/// A bit for each key. In a tree, a new token is a sink by its depth, and not by its slot.
+std::vector<std::uint32_t> sink_bits(const Window& window, const DeviceBatch& batch,
+                                     std::int64_t sequence) {
+  std::vector<std::uint32_t> words(ceil_div(batch.traits.shape.max_keys, kWordBits));
+  const auto set = [&words](std::int64_t key) { words[key / kWordBits] |= 1U << key % kWordBits; };
+  const std::int64_t cached = batch.tables.cached[sequence];
+  for (std::int64_t key = 0; key < std::min(cached, window.sink_tokens); ++key) {
+    set(key);
+  }
+  const std::int64_t first_row = batch.tables.first_token[sequence];
+  for (std::int64_t row = first_row; row < batch.tables.first_token[sequence + 1]; ++row) {
+    if (index_in_sequence(batch, row) < window.sink_tokens) {
+      set(cached + row - first_row);
+    }
+  }
+  return words;
 }
 
 }  // namespace
@@ -39,14 +51,15 @@ void WindowShift::write(const Window& window, const DeviceBatch& batch,
     const std::int64_t lost = std::max<std::int64_t>(0, index + 1 - window.keys);
     *next++ = static_cast<std::int32_t>(batch.tables.positions[entry] - lost);
   }
-  for (const bool of_sinks : {true, false}) {
-    for (std::int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
-      for (std::int64_t word = 0; word < ceil_div(shape.max_keys, kWordBits); ++word) {
-        const std::uint32_t real =
-            batch.traits.padded ? batch.mask.padding.row(sequence)[word] : ~std::uint32_t{0};
-        const std::uint32_t sinks = bits_of_first(window.sink_tokens, word);
-        *next++ = std::bit_cast<std::int32_t>(real & (of_sinks ? sinks : ~sinks));
-      }
+  const std::int64_t row_words = ceil_div(shape.max_keys, kWordBits);
+  auto sliding = next + shape.sequences * row_words;
+  for (std::int64_t sequence = 0; sequence < shape.sequences; ++sequence) {
+    const std::vector<std::uint32_t> sinks = sink_bits(window, batch, sequence);
+    for (std::int64_t word = 0; word < row_words; ++word) {
+      const std::uint32_t real =
+          batch.traits.padded ? batch.mask.padding.row(sequence)[word] : ~std::uint32_t{0};
+      *next++ = std::bit_cast<std::int32_t>(real & sinks[word]);
+      *sliding++ = std::bit_cast<std::int32_t>(real & ~sinks[word]);
     }
   }
 }
@@ -63,6 +76,9 @@ WindowShift WindowShift::at(const Window& window, const BatchShape& shape,
 }
 
 std::vector<Window> outgrown_windows(std::span<const CacheLayer> layers, const BatchShape& shape) {
+  if (shape.max_keys > WindowShift::kMaxTokens) {
+    return {};
+  }
   std::vector<Window> windows;
   for (const CacheLayer& layer : layers) {
     const Window window = {.keys = layer.window.value_or(0), .sink_tokens = layer.sink_tokens};

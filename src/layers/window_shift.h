@@ -14,6 +14,9 @@ namespace narrowgauge {
 
 /// What that takes, in device memory.
 struct WindowShift {
+  /// Of a sequence. Keys are rotated for their index, and an fp32 angle is then good to 1/32.
+  static constexpr std::int64_t kMaxTokens = std::int64_t{1} << 20;
+
   Window window = {};
   /// As in `BatchTables`, less the keys that each token's window has lost.
   const std::int32_t* positions = nullptr;
@@ -37,7 +40,8 @@ struct WindowShift {
   return one.keys == other.keys && one.sink_tokens == other.sink_tokens;
 }
 
-/// The distinct windows with sink tokens that are shorter than some sequence.
+/// The distinct windows with sink tokens that are shorter than some sequence. There are none
+/// if one is too long to be shifted.
 [[nodiscard]] std::vector<Window> outgrown_windows(std::span<const CacheLayer> layers,
                                                    const BatchShape& shape);
 

@@ -11,6 +11,7 @@ from narrowgauge import (
     Attention,
     AttentionBatch,
     CrossAttention,
+    InvalidArgument,
     SelfAttention,
     ops,
 )
@@ -164,6 +165,15 @@ def test_a_skipped_layer_returns_its_input_and_caches_nothing(device):
     layer(batch, x[:40])
     assert torch.equal(layer(batch, -x[:40], skip=True), -x[:40])
     assert torch.equal(layer(AttentionBatch.appending(cache, [1]), x[40:]), expected)
+
+
+def test_a_skipped_layer_may_only_be_skipped_again(device):
+    layer = SelfAttention(OPTIONS, Weights().projections(device))
+    x, cache = on(device, X[:3]), cache_for(layer)
+    for _ in range(2):
+        assert torch.equal(layer(AttentionBatch.appending(cache, [3]), x, skip=True), x)
+    with pytest.raises(InvalidArgument, match="never stored token 0 of sequence 0"):
+        layer(AttentionBatch.appending(cache, [3]), x)
 
 
 def test_an_encoder_may_have_another_width_and_bring_its_output_quantized(device):

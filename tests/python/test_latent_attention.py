@@ -120,7 +120,7 @@ def test_shared_channels_may_be_paired_by_halves(device):
 def test_a_quantized_expansion_is_decoded_and_leaves_activations_alone(device, scheme):
     model = deepseek()
     module = attention_in(model)
-    layer = layer_of(module, device, scheme, dtype="float32")
+    layer = layer_of(module, device, scheme, dtype="float32" if device == "cuda" else None)
     decoded = narrowgauge.quantize(module.kv_b_proj.weight, scheme).dequantize()
     module.kv_b_proj.weight.copy_(torch.from_numpy(decoded))
     expect_match(model, layer)
