@@ -136,7 +136,7 @@ def unwrap(batch: AttentionBatch) -> _core.AttentionBatch:
 
 
 def _padding(padded_tokens: int | None) -> int | None:
-    return None if padded_tokens is None else _values.integer("padded_tokens", padded_tokens)
+    return _values.optional_integer("padded_tokens", padded_tokens)
 
 
 def _native_sequences(

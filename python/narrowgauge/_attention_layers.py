@@ -116,8 +116,7 @@ class SelfAttention(_ProjectedAttention):
         threads: int | None = None,
     ) -> None:
         weights = _weights(projections, inner_norm)
-        if vision is not None:
-            weights.vision = _values.instance("vision", vision, Projections)._native()
+        weights.vision = _values.optional_native("vision", vision, Projections)
         native = _core.SelfAttention(_options(options), weights)
         super().__init__(native, projections.output.out_features, threads)
 
@@ -156,8 +155,7 @@ def _options(options: Options) -> _core.AttentionOptions:
 def _weights(projections: Projections, inner_norm: InnerNorm | None) -> _core.AttentionWeights:
     native = _values.instance("projections", projections, Projections)._native()
     weights = _core.AttentionWeights(native)
-    if inner_norm is not None:
-        weights.inner_norm = _values.instance("inner_norm", inner_norm, InnerNorm)._native()
+    weights.inner_norm = _values.optional_native("inner_norm", inner_norm, InnerNorm)
     return weights
 
 

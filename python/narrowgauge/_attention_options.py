@@ -13,6 +13,17 @@ from narrowgauge._errors import InvalidArgument
 from narrowgauge._rope import Rope
 
 
+def native_heads(
+    heads: int, head_size: int, key_value_heads: int | None, value_size: int | None = None
+) -> _core.Heads:
+    return _core.Heads(
+        _values.integer("heads", heads),
+        _values.integer("key_value_heads", heads if key_value_heads is None else key_value_heads),
+        _values.integer("head_size", head_size),
+        _values.optional_integer("value_size", value_size),
+    )
+
+
 def norm_tensors(weight: Any, bias: Any) -> _core.NormTensors:
     tensors = _core.NormTensors()
     tensors.weight = None if weight is None else _arrays.host_view(weight)
@@ -111,8 +122,7 @@ class Score:
         score = _core.ScoreOptions()
         score.scale = _values.optional_real("scale", self.scale)
         score.softcap = _values.optional_real("softcap", self.softcap)
-        if self.logn_length is not None:
-            score.logn_length = _values.integer("logn_length", self.logn_length)
+        score.logn_length = _values.optional_integer("logn_length", self.logn_length)
         if self.bias is not None:
             kinds = (AlibiBias, RelativeBias, PairBias)
             score.bias = _values.instance("bias", self.bias, *kinds)._native()
@@ -170,8 +180,7 @@ class Mask:
             )
         elif self.sink_tokens or self.shifts_positions:
             raise InvalidArgument("sink_tokens and shifts_positions need a window, but it is None")
-        if self.sparsity is not None:
-            mask.sparsity = _values.instance("sparsity", self.sparsity, BlockSparsity)._native()
+        mask.sparsity = _values.optional_native("sparsity", self.sparsity, BlockSparsity)
         return mask
 
 
@@ -201,20 +210,12 @@ class Options:
     mask: Mask = dataclasses.field(default_factory=Mask)
 
     def _native(self) -> _core.AttentionOptions:
-        shared = self.heads if self.key_value_heads is None else self.key_value_heads
-        heads = _core.Heads(
-            _values.integer("heads", self.heads),
-            _values.integer("key_value_heads", shared),
-            _values.integer("head_size", self.head_size),
-            None if self.value_size is None else _values.integer("value_size", self.value_size),
-        )
+        heads = native_heads(self.heads, self.head_size, self.key_value_heads, self.value_size)
         options = _core.AttentionOptions(heads)
         options.latent = bool(self.latent)
         options.clip = _values.optional_real("clip", self.clip)
-        if self.norm is not None:
-            options.norm = _values.instance("norm", self.norm, QueryKeyNorm)._native()
-        if self.rope is not None:
-            options.rope = _values.instance("rope", self.rope, Rope)._native()
+        options.norm = _values.optional_native("norm", self.norm, QueryKeyNorm)
+        options.rope = _values.optional_native("rope", self.rope, Rope)
         options.score = _values.instance("score", self.score, Score)._native()
         options.mask = _values.instance("mask", self.mask, Mask)._native()
         return options

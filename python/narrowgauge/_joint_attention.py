@@ -9,7 +9,7 @@ from typing import Any
 from narrowgauge import _arrays, _attention_batch, _core, _values
 from narrowgauge._attention import AttendingLayer, Call
 from narrowgauge._attention_batch import AttentionBatch
-from narrowgauge._attention_options import QueryKeyNorm, norm_tensors
+from narrowgauge._attention_options import QueryKeyNorm, native_heads, norm_tensors
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._linear import Linear
 
@@ -30,7 +30,7 @@ class InputNorm:
 
     def _native(self) -> _core.InputNorm:
         return _core.InputNorm(
-            None if self.groups is None else _values.integer("groups", self.groups),
+            _values.optional_integer("groups", self.groups),
             _values.real("epsilon", self.epsilon),
             norm_tensors(self.weight, self.bias),
         )
@@ -86,15 +86,8 @@ class JointOptions:
     divisor: float = 1
 
     def _native(self) -> _core.JointOptions:
-        shared = self.heads if self.key_value_heads is None else self.key_value_heads
-        heads = _core.Heads(
-            _values.integer("heads", self.heads),
-            _values.integer("key_value_heads", shared),
-            _values.integer("head_size", self.head_size),
-            None,
-        )
         return _core.JointOptions(
-            heads,
+            native_heads(self.heads, self.head_size, self.key_value_heads),
             _values.optional_real("scale", self.scale),
             bool(self.causal),
             bool(self.residual),

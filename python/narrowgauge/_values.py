@@ -37,6 +37,10 @@ def integer(name: str, value: int, limits: range = INT64) -> int:
     return number
 
 
+def optional_integer(name: str, value: int | None) -> int | None:
+    return None if value is None else integer(name, value)
+
+
 def real(name: str, value: SupportsFloat) -> float:
     """Takes the scalars of NumPy and torch too, but no text, which `float` would parse."""
     if not isinstance(value, str | bytes | bytearray):

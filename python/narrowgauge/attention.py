@@ -61,8 +61,7 @@ def rope_tables(
     native = _values.instance("rope", rope, Rope)._native()
     rows = np.atleast_2d(_arrays.small_array("positions", positions))
     table = table_of("positions", rows, (rope._axes, rows.shape[-1])).astype(np.int32)
-    pinned = None if length is None else _values.integer("length", length)
-    cos, sin = _core.rope_tables(native, table, pinned)
+    cos, sin = _core.rope_tables(native, table, _values.optional_integer("length", length))
     return _arrays.to_numpy(cos), _arrays.to_numpy(sin)
 
 

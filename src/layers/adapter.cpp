@@ -7,6 +7,7 @@
 #include "layers/arguments.h"
 #include "layers/linear_impl.h"
 #include "layers/row_pass.h"
+#include "layers/row_runs.h"
 
 namespace narrowgauge {
 namespace {
@@ -81,21 +82,15 @@ void Adapter::prepare(Context& context, std::int64_t max_rows, DType dtype,
 
 void check_adapters(const Linear& layer, std::span<const AdapterRun> runs, std::int64_t rows,
                     DType output) {
-  std::int64_t covered = 0;
+  check_runs_cover("Linear", runs, rows);
   for (std::size_t index = 0; index < runs.size(); ++index) {
     const AdapterRun& run = runs[index];
-    require(0 <= run.rows && run.rows <= rows - covered,
-            "Linear: the adapters' runs must cover the ", rows, " rows of x, got ", run.rows,
-            " in run ", index, ", after ", covered);
-    covered += run.rows;
     if (run.adapter) {
       require(&run.adapter->impl().layer.impl() == &layer.impl(), "Linear: the adapter of run ",
               index, " was built for another layer");
       check_float(output, "Linear: with an adapter, y");
     }
   }
-  require(runs.empty() || covered == rows, "Linear: the adapters' runs must cover the ", rows,
-          " rows of x, got ", covered);
 }
 
 void apply_adapters(Context& context, std::span<const AdapterRun> runs, CallShape shape,

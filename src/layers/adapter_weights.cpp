@@ -10,23 +10,11 @@
 #include "core/parallel.h"
 #include "formats/numbers.h"
 #include "formats/row_decoder.h"
-#include "layers/arguments.h"
+#include "layers/parameters.h"
 #include "layers/quantized_tensor.h"
 
 namespace narrowgauge {
 namespace {
-
-std::span<float> floats_in(const Tensor& dense) {
-  return {static_cast<float*>(dense.data()), static_cast<std::size_t>(dense.elements())};
-}
-
-Tensor finite_floats(const Tensor& tensor, const std::string& what) {
-  require(tensor.device().is_host(), what, " must be on the host, got ", tensor.device());
-  check_float(tensor.dtype(), what);
-  Tensor floats = convert(tensor, DType::f32);
-  check_finite(floats, what);
-  return floats;
-}
 
 /// With its tensors as dense fp32.
 AdapterPart checked_part(const AdapterPart& part, const WeightSpec& weight,
@@ -43,12 +31,10 @@ AdapterPart checked_part(const AdapterPart& part, const WeightSpec& weight,
   require(std::isfinite(part.scale), what, "the scale must be finite, got ", part.scale);
 
   AdapterPart checked = part;
-  checked.a = finite_floats(part.a, what + "a");
-  checked.b = finite_floats(part.b, what + "b");
+  checked.a = host_floats(part.a, what + "a");
+  checked.b = host_floats(part.b, what + "b");
   if (part.magnitudes) {
-    require(part.magnitudes->shape() == Shape{b[0]}, what, "the magnitudes must have the shape ",
-            Shape{b[0]}, ", got ", part.magnitudes->shape());
-    checked.magnitudes = finite_floats(*part.magnitudes, what + "the magnitudes");
+    checked.magnitudes = host_floats(*part.magnitudes, what + "the magnitudes", {b[0]});
   }
   return checked;
 }
@@ -118,8 +104,7 @@ double adapted_length(std::vector<float> row, const AdapterPart& part, std::int6
 
 Tensor dora_gains(const Projection& base, std::span<const AdapterPart> parts) {
   const BaseRows base_rows(base);
-  Tensor gains = Tensor::allocate(DType::f32, {base.spec().n});
-  std::ranges::fill(floats_in(gains), 1.0F);
+  Tensor gains = filled(base.spec().n, 1);
   for (const AdapterPart& part : parts) {
     if (!part.magnitudes) {
       continue;

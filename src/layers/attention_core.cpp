@@ -11,25 +11,17 @@
 #include "layers/parameters.h"
 #include "layers/position_bias.h"
 #include "layers/rope.h"
+#include "layers/size_checks.h"
 
 namespace narrowgauge {
 namespace {
 
-constexpr std::int64_t kMaxHeads = std::int64_t{1} << 12;
-
 void check_heads(const Heads& heads, bool latent) {
-  require(heads.query >= 1 && heads.query <= kMaxHeads, "attention: there must be 1 to ", kMaxHeads,
-          " query heads, got ", heads.query);
+  check_head_count("attention", "query", heads.query);
   require(heads.key_value >= 1 && heads.query % heads.key_value == 0,
           "attention: the key/value heads must divide the ", heads.query, " query heads, got ",
           heads.key_value);
-  const std::int64_t most = latent ? Heads::kMaxLatentSize : Heads::kMaxSize;
-  require(heads.size >= 1 && heads.size <= most, "attention: the head size must be from 1 to ",
-          most, ", got ", heads.size);
-  const std::int64_t most_values = std::min(heads.size, Heads::kMaxLatentValues);
-  require(heads.value_size() >= 1 && heads.value_size() <= most_values,
-          "attention: the value size must be from 1 to ", most_values, ", got ",
-          heads.value_size());
+  check_head_sizes("attention", heads, latent);
 }
 
 void check_cross(const AttentionOptions& options) {

@@ -1,38 +1,31 @@
 #include "layers/cache_layer.h"
 
-#include <algorithm>
 #include <cmath>
 #include <string>
 #include <vector>
 
 #include "core/check.h"
 #include "core/matrix.h"
-#include "layers/cache_ledger.h"
+#include "layers/size_checks.h"
 
 namespace narrowgauge {
 namespace {
 
 constexpr std::int64_t kPlaneAlignment = 256;
-constexpr std::int64_t kMaxHeads = std::int64_t{1} << 16;
 
 std::int64_t value_size(const CacheLayer& layer) {
   return layer.value_size.value_or(layer.key_size);
 }
 
 void validate_sizes(std::string_view operation, const CacheLayer& layer) {
-  const auto check = [operation](std::string_view name, std::int64_t value, std::int64_t most) {
-    require(value >= 1 && value <= most, operation, ": ", name, " must be from 1 to ", most,
-            ", but is ", value);
-  };
-  check("key_value_heads", layer.key_value_heads, kMaxHeads);
-  check("key_size", layer.key_size, layer.latent ? Heads::kMaxLatentSize : Heads::kMaxSize);
-  check("value_size", value_size(layer), std::min(layer.key_size, Heads::kMaxLatentValues));
-  check("window", layer.window.value_or(1), CacheLedger::kMaxTokens);
+  check_head_count(operation, "key/value", layer.key_value_heads);
+  check_head_sizes(operation, {.size = layer.key_size, .narrow_values = layer.value_size},
+                   layer.latent);
   require(layer.window || layer.sink_tokens == 0, operation,
           ": sink tokens need a window, but there are ", layer.sink_tokens, " without one");
-  require(layer.sink_tokens >= 0 && layer.sink_tokens < layer.window.value_or(1), operation,
-          ": sink_tokens must be from 0 to one less than the window of ", layer.window.value_or(1),
-          ", but is ", layer.sink_tokens);
+  if (layer.window) {
+    check_window(operation, {.keys = *layer.window, .sink_tokens = layer.sink_tokens});
+  }
 }
 
 void validate_scales(std::string_view operation, const CacheLayer& layer) {

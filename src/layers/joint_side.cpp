@@ -42,6 +42,7 @@ JointSide::JointSide(std::string_view name, const JointStream& stream, const Joi
       device_(device_of(stream, name_)),
       parts_(parts_of(stream.role)),
       core_(attention_options(stream, options), device_),
+      widths_(core_.heads(), parts_, /*latent=*/false),
       needs_{.key_value_heads = core_.heads().key_value,
              .key_size = core_.heads().size,
              .value_size = core_.heads().narrow_values},
@@ -59,17 +60,12 @@ JointSide::JointSide(std::string_view name, const JointStream& stream, const Joi
 }
 
 void JointSide::check_widths(const JointOptions& options) const {
-  const std::int64_t values = has_keys() ? core_.heads().key_value * core_.heads().value_size() : 0;
-  require(inputs_.out_features() == query_columns() + key_columns() + values, name_,
-          "'s input projections must give ", query_columns(), " features of queries, ",
-          key_columns(), " of keys and ", values, " of values, got ", inputs_.out_features(),
-          " in all");
+  widths_.check_inputs(name_, inputs_.out_features());
   if (output_) {
     require(has_queries(), name_, " has no queries, and so no output projection");
     require(output_->device() == device_, name_, "'s projections must be on one device, got ",
             device_, " and ", output_->device());
-    require(output_->in_features() == attended_columns(), name_, "'s output projection must take ",
-            attended_columns(), " features, got ", output_->in_features());
+    widths_.check_output(name_, output_->in_features());
   }
   require(!options.residual || (output_ && out_features() == inputs_.in_features()), name_,
           " needs an output projection to its ", inputs_.in_features(),
@@ -130,8 +126,8 @@ LayerBatch JointSide::begin(Context& context, const Call& call, std::byte* scrat
   };
   core_.append(context, core_.append_problem(batch, dtype, parts_), batch,
                {.queries = projected,
-                .keys = from_column(query_columns()),
-                .values = from_column(query_columns() + key_columns()),
+                .keys = from_column(widths_.queries),
+                .values = from_column(widths_.queries + widths_.keys),
                 .prepared_queries = projected});
   return batch;
 }
@@ -179,20 +175,8 @@ CacheFormat JointSide::format(const AttentionLimits& limits) const {
   return largest_uncached_layout(needs_, limits).format();
 }
 
-std::int64_t JointSide::query_columns() const {
-  return has_queries() ? core_.heads().query * core_.heads().size : 0;
-}
-
-std::int64_t JointSide::key_columns() const {
-  return has_keys() ? core_.heads().key_value * core_.heads().size : 0;
-}
-
-std::int64_t JointSide::attended_columns() const {
-  return has_queries() ? core_.heads().query * core_.heads().value_size() : 0;
-}
-
 std::int64_t JointSide::out_features() const {
-  return output_ ? output_->out_features() : attended_columns();
+  return output_ ? output_->out_features() : widths_.attended;
 }
 
 JointSide::Layout JointSide::lay_out(ScratchPlan& plan, std::int64_t rows, std::int64_t page_bytes,
@@ -200,7 +184,7 @@ JointSide::Layout JointSide::lay_out(ScratchPlan& plan, std::int64_t rows, std::
   return {.normalised = plan.add(input_norm_ ? rows : 0, inputs_.in_features(), dtype),
           .projected = plan.add(rows, inputs_.out_features(), dtype),
           .pages = plan.add(has_keys() ? 1 : 0, page_bytes),
-          .attended = plan.add(rows, attended_columns(), dtype),
+          .attended = plan.add(rows, widths_.attended, dtype),
           .log_sums = plan.add(rows, bytes_of(DType::f32, core_.heads().query)),
           .undivided = plan.add(multipliers_ ? rows : 0, out_features(), dtype)};
 }

@@ -8,6 +8,7 @@
 
 #include "layers/attention_core.h"
 #include "layers/batch_rows.h"
+#include "layers/head_widths.h"
 #include "layers/projection_stage.h"
 #include "layers/scratch_plan.h"
 #include "layers/stream_norm.h"
@@ -62,9 +63,6 @@ class JointSide {
   [[nodiscard]] CacheFormat format(const AttentionLimits& limits) const;
 
  private:
-  [[nodiscard]] std::int64_t query_columns() const;
-  [[nodiscard]] std::int64_t key_columns() const;
-  [[nodiscard]] std::int64_t attended_columns() const;
   [[nodiscard]] std::int64_t out_features() const;
   void check_widths(const JointOptions& options) const;
 
@@ -77,6 +75,7 @@ class JointSide {
   Device device_;
   CacheAppend::Parts parts_;
   AttentionCore core_;
+  HeadWidths widths_;
   CacheLayer needs_;
   ProjectionStage inputs_;
   std::optional<StreamNorm> input_norm_;

@@ -2,22 +2,17 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
 
 #include "core/check.h"
 #include "core/matrix.h"
 #include "formats/limits.h"
+#include "layers/flag_bits.h"
+#include "layers/size_checks.h"
 #include "narrowgauge/attention_tables.h"
 
 namespace narrowgauge {
 namespace {
-
-void check(const Window& window) {
-  require(window.keys >= 1 && window.keys <= kMaxExtent,
-          "attention: a window must have 1 to 2^30 keys, got ", window.keys);
-  require(window.sink_tokens >= 0 && window.sink_tokens < window.keys,
-          "attention: sink tokens count towards the window, so there must be 0 to ",
-          window.keys - 1, ", got ", window.sink_tokens);
-}
 
 void check(const BlockSparsity& sparsity) {
   require(sparsity.block_tokens > 0 && sparsity.block_tokens % 16 == 0,
@@ -64,7 +59,7 @@ Mask mask_of(const MaskOptions& options) {
           "window or sparsity");
   Mask mask = {.extent = options.extent, .sparsity = options.sparsity};
   if (options.window) {
-    check(*options.window);
+    check_window("attention", *options.window);
     mask.window = options.window->keys;
     mask.sink_tokens = options.window->sink_tokens;
   }
@@ -103,10 +98,8 @@ Tensor pack_mask(const Tensor& mask) {
   std::ranges::fill(bytes_in(packed), std::byte{0});
   const Matrix words = as_matrix(packed, "pack_mask");
   for (std::int64_t token = 0; token < rows_of(mask); ++token) {
-    for (std::int64_t key = 0; key < keys; ++key) {
-      const std::uint32_t bit = flags.row<std::uint8_t>(token)[key] != 0 ? 1 : 0;
-      words.row<std::uint32_t>(token)[key / 32] |= bit << key % 32;
-    }
+    set_bits(std::span(words.row<std::uint32_t>(token), columns_of(packed)),
+             std::span(flags.row<std::uint8_t>(token), keys));
   }
   return packed;
 }

@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/matrix.h"
 #include "layers/context_impl.h"
+#include "layers/flag_bits.h"
 
 namespace narrowgauge {
 namespace {
@@ -23,20 +24,12 @@ void grow(std::vector<std::int32_t>& words, std::int64_t count) {
   words.resize(total);
 }
 
-void set_bit(std::span<std::uint32_t> row, std::int64_t bit) {
-  row[bit / kWordBits] |= std::uint32_t{1} << bit % kWordBits;
-}
-
 /// An empty mask lets every key through.
 void pack_bits(std::span<const std::uint8_t> mask, std::span<std::uint32_t> row) {
   if (mask.empty()) {
     std::ranges::fill(row, kAllBits);
   }
-  for (std::int64_t key = 0; key < std::ssize(mask); ++key) {
-    if (mask[key] != 0) {
-      set_bit(row, key);
-    }
-  }
+  set_bits(row, mask);
 }
 
 std::int64_t axes_of(const Sequence& sequence) {

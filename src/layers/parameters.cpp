@@ -9,28 +9,32 @@
 #include "formats/numbers.h"
 #include "layers/arguments.h"
 #include "layers/context_impl.h"
+#include "layers/quantized_tensor.h"
 
 namespace narrowgauge {
 
-Tensor host_floats(const Tensor& tensor, std::string_view what, const Shape& shape) {
+Tensor host_floats(const Tensor& tensor, std::string_view what) {
   check_float(tensor.dtype(), what);
   require(tensor.device().is_host(), what, " must be on the host, got ", tensor.device());
-  const Shape flat = {std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies())};
-  require(tensor.shape() == shape || tensor.shape() == flat, what, " must have the shape ", shape,
-          ", got ", tensor.shape());
   Tensor floats = convert(tensor, DType::f32);
-  require(std::ranges::all_of(floats_in(floats), [](float value) { return std::isfinite(value); }),
-          what, " must be finite");
+  check_finite(floats, what);
   return floats;
 }
 
-std::span<const float> floats_in(const Tensor& tensor) {
-  return {static_cast<const float*>(tensor.data()), static_cast<std::size_t>(tensor.elements())};
+Tensor host_floats(const Tensor& tensor, std::string_view what, const Shape& shape) {
+  const Shape flat = {std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies())};
+  require(tensor.shape() == shape || tensor.shape() == flat, what, " must have the shape ", shape,
+          ", got ", tensor.shape());
+  return host_floats(tensor, what);
+}
+
+std::span<float> floats_in(const Tensor& tensor) {
+  return {static_cast<float*>(tensor.data()), static_cast<std::size_t>(tensor.elements())};
 }
 
 Tensor filled(std::int64_t count, float value) {
   Tensor tensor = Tensor::allocate(DType::f32, {count});
-  std::fill_n(static_cast<float*>(tensor.data()), count, value);
+  std::ranges::fill(floats_in(tensor), value);
   return tensor;
 }
 

@@ -8,11 +8,14 @@
 // The small tensors that layers are built with. `what` names the layer and the argument.
 namespace narrowgauge {
 
-/// A dense fp32 copy of a finite host tensor of any float type. It has this shape, or is flat.
+/// A dense fp32 copy of a finite host tensor of any float type.
+[[nodiscard]] Tensor host_floats(const Tensor& tensor, std::string_view what);
+
+/// The same, of one that has this shape, or is flat.
 [[nodiscard]] Tensor host_floats(const Tensor& tensor, std::string_view what, const Shape& shape);
 
-/// Of a result of `host_floats`.
-[[nodiscard]] std::span<const float> floats_in(const Tensor& tensor);
+/// Of a dense fp32 tensor on the host.
+[[nodiscard]] std::span<float> floats_in(const Tensor& tensor);
 
 /// fp32 `[count]`, on the host.
 [[nodiscard]] Tensor filled(std::int64_t count, float value);

@@ -7,44 +7,28 @@
 #include "core/check.h"
 #include "layers/arguments.h"
 #include "layers/attention_impl.h"
+#include "layers/head_widths.h"
+#include "layers/row_runs.h"
 
 namespace narrowgauge {
 namespace {
 
-/// Of one token.
-struct Widths {
-  explicit Widths(const Attention& attention) {
-    const Heads& heads = attention.heads();
-    queries = heads.query * heads.size;
-    keys = heads.key_value * heads.size;
-    values = attention.impl().cache_layer().latent ? 0 : heads.key_value * heads.value_size();
-    attended = heads.query * heads.value_size();
-  }
+HeadWidths widths_of(const Attention& attention) {
+  return {attention.heads(), CacheAppend::Parts::all, attention.impl().cache_layer().latent};
+}
 
-  [[nodiscard]] std::int64_t projected() const { return queries + keys + values; }
-
-  std::int64_t queries = 0;
-  std::int64_t keys = 0;
-  std::int64_t values = 0;
-  std::int64_t attended = 0;
-};
-
-void check_widths(const AttentionProjections& projections, const Widths& widths) {
-  require(out_features_of(projections.inputs) == widths.projected(),
-          "attention: the input projections must give ", widths.queries, " features of queries, ",
-          widths.keys, " of keys and ", widths.values, " of values, got ",
-          out_features_of(projections.inputs), " in all");
-  require(projections.output.in_features() == widths.attended,
-          "attention: the output projection must take ", widths.attended, " features, got ",
-          projections.output.in_features());
+void check_widths(const AttentionProjections& projections, const HeadWidths& widths) {
+  constexpr std::string_view kOwner = "attention: the layer";
+  widths.check_inputs(kOwner, out_features_of(projections.inputs));
+  widths.check_output(kOwner, projections.output.in_features());
 }
 
 Attention checked_attention(const AttentionOptions& options, const AttentionWeights& weights) {
   Attention attention(options, weights.projections.output.device());
-  check_widths(weights.projections, Widths(attention));
+  check_widths(weights.projections, widths_of(attention));
   if (weights.vision) {
     require(!attention.impl().is_cross(), "attention: cross attention has no vision projections");
-    check_widths(*weights.vision, Widths(attention));
+    check_widths(*weights.vision, widths_of(attention));
   }
   return attention;
 }
@@ -65,7 +49,7 @@ std::vector<Linear> giving(std::span<const Linear> linears, std::int64_t begin, 
 ProjectionStage input_stage(const Attention& attention, const AttentionWeights& weights) {
   const std::vector<Linear>& inputs = weights.projections.inputs;
   if (attention.impl().is_cross()) {
-    return {giving(inputs, 0, Widths(attention).queries), {}, attention.device()};
+    return {giving(inputs, 0, widths_of(attention).queries), {}, attention.device()};
   }
   return {inputs, weights.vision ? weights.vision->inputs : std::vector<Linear>(),
           attention.device()};
@@ -120,7 +104,7 @@ ProjectedAttention::ProjectedAttention(const AttentionOptions& options,
     : attention_(checked_attention(options, weights)),
       input_(input_stage(attention_, weights)),
       output_(output_stage(weights)) {
-  const Widths widths(attention_);
+  const HeadWidths widths = widths_of(attention_);
   if (attention_.impl().is_cross()) {
     encoder_.emplace(giving(weights.projections.inputs, widths.queries, widths.projected()),
                      std::vector<Linear>(), attention_.device());
@@ -159,7 +143,7 @@ void ProjectedAttention::forward(Context& context, const AttentionStep& step, co
   const Tensor projected = tensor_at(parts.projected, input_.out_features());
   input_.forward(context, {.x = x, .y = projected, .adapters = options.adapters, .vision = vision});
 
-  AttentionInputs inputs = {.queries = columns_in(projected, 0, Widths(attention_).queries)};
+  AttentionInputs inputs = {.queries = columns_in(projected, 0, widths_of(attention_).queries)};
   if (!encoder_) {
     inputs.keys = keys_in(projected);
     inputs.values = values_in(projected);
@@ -222,12 +206,12 @@ ProjectedAttention::Layout ProjectedAttention::layout(std::int64_t rows, DType d
 }
 
 Tensor ProjectedAttention::keys_in(const Tensor& projected) const {
-  const Widths widths(attention_);
+  const HeadWidths widths = widths_of(attention_);
   return columns_in(projected, columns_of(projected) - widths.values - widths.keys, widths.keys);
 }
 
 std::optional<Tensor> ProjectedAttention::values_in(const Tensor& projected) const {
-  const Widths widths(attention_);
+  const HeadWidths widths = widths_of(attention_);
   if (widths.values == 0) {
     return std::nullopt;
   }
@@ -239,18 +223,11 @@ void ProjectedAttention::check_adapters(std::span<const AdaptedRows> adapted,
   const auto is_known = [this](const Adapter& adapter) {
     return input_.owns(adapter) || output_.owns(adapter) || (encoder_ && encoder_->owns(adapter));
   };
-  std::int64_t covered = 0;
+  check_runs_cover("attention", adapted, rows);
   for (std::size_t index = 0; index < adapted.size(); ++index) {
-    const AdaptedRows& run = adapted[index];
-    require(0 <= run.rows && run.rows <= rows - covered,
-            "attention: the adapters' runs must cover the batch's ", rows, " rows, got ", run.rows,
-            " in run ", index, ", after ", covered);
-    require(std::ranges::all_of(run.adapters, is_known), "attention: an adapter of run ", index,
-            " was built for none of this layer's projections");
-    covered += run.rows;
+    require(std::ranges::all_of(adapted[index].adapters, is_known), "attention: an adapter of run ",
+            index, " was built for none of this layer's projections");
   }
-  require(adapted.empty() || covered == rows,
-          "attention: the adapters' runs must cover the batch's ", rows, " rows, got ", covered);
 }
 
 }  // namespace narrowgauge

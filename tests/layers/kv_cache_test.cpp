@@ -166,18 +166,20 @@ TEST(KvCache, RefusesBadOptions) {
   EXPECT_REFUSED(make_cache({.tokens = 1, .batch_tokens = 0}), "batch_tokens must be from 1");
   EXPECT_REFUSED(make_cache({.tokens = 1, .rewind_tokens = -1}), "rewind_tokens must be from 0");
   EXPECT_REFUSED(make_cache({.tokens = 1 << 30, .sequences = 8, .contiguous = true}), "in all");
-  EXPECT_REFUSED(make_cache({.tokens = 1 << 30}, {{.key_value_heads = 1 << 16}}), "more than");
+  EXPECT_REFUSED(make_cache({.tokens = 1 << 30}, {{.key_value_heads = 4096, .key_size = 256}}),
+                 "more than");
   EXPECT_REFUSED(make_cache({.tokens = 1}, {}), "at least one layer");
   EXPECT_REFUSED(KvCache(Device::cpu(), DType::i8, {kPlain}, {.tokens = 1}), "dtype must be");
 }
 
 TEST(KvCache, RefusesBadLayers) {
   const auto with = [](const CacheLayer& layer) { make_cache({.tokens = 1}, {kPlain, layer}); };
-  EXPECT_REFUSED(with({.key_value_heads = 0}), "layer 1: key_value_heads must be from 1");
-  EXPECT_REFUSED(with({.key_size = 1 << 20}), "key_size must be from 1");
-  EXPECT_REFUSED(with({.key_size = 8, .value_size = 9}), "value_size must be from 1 to 8");
-  EXPECT_REFUSED(with({.window = 0}), "window must be from 1");
-  EXPECT_REFUSED(with({.window = 4, .sink_tokens = 4}), "one less than the window of 4");
+  EXPECT_REFUSED(with({.key_value_heads = 0}), "layer 1: there must be 1 to 4096 key/value heads");
+  EXPECT_REFUSED(with({.key_value_heads = 4097}), "1 to 4096 key/value heads, got 4097");
+  EXPECT_REFUSED(with({.key_size = 1 << 20}), "head size must be from 1 to 256");
+  EXPECT_REFUSED(with({.key_size = 8, .value_size = 9}), "value size must be from 1 to 8");
+  EXPECT_REFUSED(with({.window = 0}), "window must have 1 to");
+  EXPECT_REFUSED(with({.window = 4, .sink_tokens = 4}), "must be 0 to 3, got 4");
   EXPECT_REFUSED(with({.sink_tokens = 1}), "sink tokens need a window");
   EXPECT_REFUSED(with({.codes = DType::e5m2}), "codes must be");
 

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+// Writes the rows that `BitRows` reads.
+namespace narrowgauge {
+
+inline void set_bit(std::span<std::uint32_t> words, std::int64_t bit) {
+  words[bit / 32] |= std::uint32_t{1} << bit % 32;
+}
+
+/// Sets the bit of each flag that is not 0, and leaves the others alone.
+inline void set_bits(std::span<std::uint32_t> words, std::span<const std::uint8_t> flags) {
+  for (std::int64_t bit = 0; bit < std::ssize(flags); ++bit) {
+    if (flags[bit] != 0) {
+      set_bit(words, bit);
+    }
+  }
+}
+
+}  // namespace narrowgauge
