@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "layers/arguments.h"
 #include "layers/attention_impl.h"
+#include "layers/batch_rows.h"
 
 namespace narrowgauge {
 namespace {
@@ -13,7 +14,7 @@ namespace {
 class HeadArguments {
  public:
   HeadArguments(const Attention::Impl& layer, const AttentionBatch& batch, DType dtype)
-      : layer_(layer), heads_(layer.core().heads()), rows_(batch.rows()), dtype_(dtype) {}
+      : layer_(layer), heads_(layer.core().heads()), rows_{batch, dtype, layer.device()} {}
 
   [[nodiscard]] Matrix queries(const Tensor& tensor) const {
     return input(tensor, "attention: the queries", {heads_.query, heads_.size});
@@ -41,9 +42,7 @@ class HeadArguments {
 
   [[nodiscard]] Matrix log_sums(const Tensor& tensor, const CheckedRows& output) const {
     constexpr std::string_view kWhat = "attention: the log-sums";
-    require(rows_of(tensor) == rows_ && columns_of(tensor) == heads_.query, kWhat,
-            " must be [..., ", heads_.query, "] with the batch's ", rows_, " rows, got ",
-            tensor.shape());
+    check_batch_rows(rows_.batch, tensor.shape(), kWhat, {.columns = heads_.query});
     check_array(tensor, kWhat, layer_.device(), DType::f32, tensor.shape());
     const CheckedRows rows = CheckedRows::input(tensor, kWhat, layer_.device());
     require(!rows.may_overlap(output), kWhat, " must not overlap the output");
@@ -62,23 +61,15 @@ class HeadArguments {
 
   /// As `[..., heads x size]`.
   [[nodiscard]] Tensor flat(const Tensor& tensor, std::string_view what, Columns columns) const {
-    require(tensor.dtype() == dtype_, what, " must be ", dtype_, " like the other tensors, got ",
-            tensor.dtype());
-    const Shape& shape = tensor.shape();
-    const std::int64_t rank = std::ssize(shape);
-    const std::int64_t width = columns.heads * columns.size;
-    const bool by_head = rank >= 2 && shape[rank - 2] == columns.heads && shape.back() != width;
-    require(rank >= 1 && shape.back() == (by_head ? columns.size : width) &&
-                tensor.elements() == rows_ * width,
-            what, " must be [..., ", width, "] or [..., ", columns.heads, ", ", columns.size,
-            "] with the batch's ", rows_, " rows, got ", shape);
-    return by_head ? merge_axes(tensor, what, rank - 2) : tensor;
+    const RowShape row = {.columns = columns.heads * columns.size, .heads = columns.heads};
+    rows_.check(tensor, what, row);
+    const bool is_flat = columns_of(tensor) == row.columns;
+    return is_flat ? tensor : merge_axes(tensor, what, std::ssize(tensor.shape()) - 2);
   }
 
   const Attention::Impl& layer_;
   const Heads& heads_;
-  std::int64_t rows_;
-  DType dtype_;
+  BatchRows rows_;
 };
 
 }  // namespace
@@ -130,9 +121,7 @@ void Attention::forward(Context& context, const AttentionStep& step, const Atten
   const Shape& shape = output.codes.shape();
   const std::int64_t columns = heads().query * heads().value_size();
   check_float(dtype, "attention: the queries");
-  require(columns_of(output.codes) == columns && rows_of(output.codes) == step.batch.rows(),
-          "attention: a quantized output must be [..., ", columns, "] with the batch's ",
-          step.batch.rows(), " rows, got ", shape);
+  check_batch_rows(step.batch, shape, "attention: a quantized output", {.columns = columns});
 
   const Tensor floats =
       Tensor::view(context.impl().scratch(Scratch::parts, dense_bytes(dtype, shape)), dtype, shape,

@@ -87,14 +87,14 @@ JointSide::Call JointSide::checked(const JointRows& rows, DType dtype, ScratchPl
     input_norm_->check(traits.shape);
   }
 
-  const BatchRows checks = {.count = rows.batch.rows(), .dtype = dtype, .device = device_};
+  const BatchRows checks = {.batch = rows.batch, .dtype = dtype, .device = device_};
   Call call = {.batch = rows.batch,
                .x = checks.input(rows.x, concat(name_, "'s x"), inputs_.in_features())};
   if (rows.y) {
     call.y = checks.output(*rows.y, concat(name_, "'s y"), out_features());
   }
   call.layout =
-      lay_out(plan, checks.count, batch.scratch_bytes({kOperation, needs_, dtype}), dtype);
+      lay_out(plan, call.x.count, batch.scratch_bytes({kOperation, needs_, dtype}), dtype);
   return call;
 }
 

@@ -254,11 +254,11 @@ CacheLayer LatentAttention::cache_layer() const {
 
 void LatentAttention::forward(Context& context, const AttentionStep& step, const Tensor& x,
                               const Tensor& y) const {
-  const BatchRows rows = {.count = step.batch.rows(), .dtype = x.dtype(), .device = device()};
+  const BatchRows rows = {.batch = step.batch, .dtype = x.dtype(), .device = device()};
   const CheckedRows input = rows.input(x, "latent attention: x", in_features());
   const CheckedRows output = rows.output(y, "latent attention: y", out_features());
   impl_->attention().impl().check(context, step, x.dtype(), CacheAppend::Parts::all);
-  impl_->forward(context, step, {input.matrix, rows.count, rows.dtype}, output.matrix);
+  impl_->forward(context, step, {input.matrix, input.count, rows.dtype}, output.matrix);
 }
 
 void LatentAttention::prepare(Context& context, const AttentionLimits& limits) const {

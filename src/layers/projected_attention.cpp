@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "layers/arguments.h"
 #include "layers/attention_impl.h"
+#include "layers/batch_rows.h"
 #include "layers/head_widths.h"
 #include "layers/row_runs.h"
 
@@ -75,10 +76,7 @@ const Shape& checked_shape(const LayerInput& x, const ProjectionStage& stage,
                            const AttentionBatch& batch) {
   const auto* quantized = std::get_if<QuantizedTensor>(&x);
   const Tensor& values = quantized != nullptr ? quantized->codes : std::get<Tensor>(x);
-  require(!values.shape().empty() && columns_of(values) == stage.in_features() &&
-              rows_of(values) == batch.rows(),
-          "attention: the input must be [..., ", stage.in_features(), "] with the batch's ",
-          batch.rows(), " rows, got ", values.shape());
+  check_batch_rows(batch, values.shape(), "attention: the input", {.columns = stage.in_features()});
   return values.shape();
 }
 

@@ -325,3 +325,14 @@ def test_a_quantized_output_is_what_the_next_layer_would_make_of_floats(device, 
     expected = ops.quantize(floats, projection.input_quantizer)
     assert torch.equal(ops.dequantize(codes), ops.dequantize(expected))
     assert relative_error(projection(codes), projection(floats)) < 1e-6
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+@pytest.mark.parametrize("rows", [(12,), (4, 3), (2, 2, 3)])
+def test_the_axes_of_padded_rows_may_be_merged_or_split(device, heads, rows):
+    options, lengths, x = Options(heads, 16), [3, 1, 2, 3], normal(3, 4, 3, heads * 16)
+    batch = AttentionBatch.uncached(lengths, device=device, padded_tokens=3)
+    output = Attention(options, device=device)(batch, *x.reshape(3, *rows, heads, 16))
+    for index, tokens in enumerate(lengths):
+        expected, _ = formula(options, *x[:, index, :tokens])
+        assert relative_error(output.reshape(4, 3, -1)[index, :tokens], expected) < EXACT

@@ -225,6 +225,20 @@ def test_projections_that_do_not_fit():
         CrossAttention(dataclasses.replace(OPTIONS, rope=Rope(8)), sound)
 
 
+@pytest.mark.parametrize("rows", [(3, 4), (1, 12), (1, 3, 4), (3, 4, 1)])
+def test_padded_rows_must_begin_with_the_sequences(rows):
+    batch = AttentionBatch.uncached([3, 1, 2, 3], padded_tokens=3)
+    q, k = normal(4, 3, 32), normal(4, 3, 16)
+    projected = SelfAttention(OPTIONS, projections((64, 32), (12, 32)))
+    for call in [
+        lambda: layer_with()(batch, q.reshape(*rows, 32), k, k),
+        lambda: layer_with()(batch, q, k, k.reshape(*rows, 2, 8)),
+        lambda: projected(batch, q.reshape(*rows, 32)),
+    ]:
+        with refused(r"must begin with the axes \[sequences, padded_tokens\] = \[4, 3\]"):
+            call()
+
+
 def test_unsound_calls_of_a_projected_layer():
     own, other = (projections((64, 12), (9, 32), scheme="w8a8-int8") for _ in range(2))
     layer, x = SelfAttention(OPTIONS, own, vision=other), normal(5, 12)

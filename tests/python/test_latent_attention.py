@@ -251,6 +251,8 @@ def test_a_call_that_does_not_fit_is_refused():
     layer = layer_of(attention_in(deepseek()), "cpu")
     with pytest.raises(InvalidArgument, match=r"x must be \[\.\.\., 96\] with the batch's 7 rows"):
         layer(AttentionBatch.uncached([7]), X)
+    with pytest.raises(InvalidArgument, match=r"padded_tokens\] = \[2, 3\], got \[3, 2, 96\]"):
+        layer(AttentionBatch.uncached([3, 2], padded_tokens=3), X[:6].reshape(3, 2, HIDDEN))
     other = KvCache([narrowgauge.CacheLayer(HEADS, OWN + SHARED)], 64)
     with pytest.raises(InvalidArgument, match="cache"):
         layer(AttentionBatch.appending(other, [TOKENS]), X)
