@@ -37,7 +37,6 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
   }
   check_batch(request.form, request.sequences, ledger, request.options);
   for (const Sequence& sequence : request.sequences) {
-    scratch_pages_ += ceil_div(sequence.tokens, PackedBatch::kScratchPageTokens);
     if (cache_ && !sequence.page_list && sequence.tokens > 0) {
       entries_.push_back({.sequence = sequence.index, .cached = cached_tokens(sequence, ledger)});
     }
@@ -54,6 +53,7 @@ AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(c
     without_cache_ = uncached_prompts(context, request);
   }
   extras_ = ExtraTables(packed, source);
+  scratch_pages_ = packed.scratch_pages();
   memory_ = context.impl().lease(packed.bytes());
 
   // All that can fail for lack of memory comes before the cache changes.
@@ -125,9 +125,7 @@ LayerLayout AttentionBatch::Impl::scratch_layout(const Caller& caller) const {
                                    .value_size = needs.value_size,
                                    .latent = needs.latent,
                                    .codes = needs.codes};
-  return {uncalibrated,
-          caller.dtype,
-          {.count = scratch_pages_, .tokens = PackedBatch::kScratchPageTokens}};
+  return {uncalibrated, caller.dtype, scratch_pages_};
 }
 
 AttentionBatch::AttentionBatch(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}

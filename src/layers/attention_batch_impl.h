@@ -85,7 +85,7 @@ class AttentionBatch::Impl {
   DeviceBatch tables_;
   ExtraTables extras_;
   std::optional<AttentionBatch> without_cache_;
-  std::int64_t scratch_pages_ = 0;
+  LayerLayout::Pages scratch_pages_;
 };
 
 }  // namespace narrowgauge

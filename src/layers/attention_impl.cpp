@@ -100,12 +100,12 @@ void Attention::Impl::prepare(Preparation& preparation, const Context& context,
   require(!limits.trees || !is_cross(), "prepare: cross attention takes no trees");
 
   Form plain = {.batch = {}, .dtype = limits.dtype, .parts = forward_parts()};
+  std::vector<CacheFormat> formats;
   if (limits.cache != nullptr) {
-    plain.batch.format = limits.cache->impl().format(limits.layer);
+    formats = {limits.cache->impl().format(limits.layer)};
   } else {
-    const LayerLayout layout = largest_uncached_layout(cache_layer_, limits);
-    plain.batch.format = layout.format();
-    plain.page_bytes = layout.bytes();
+    formats = uncached_formats(cache_layer_, limits);
+    plain.page_bytes = most_uncached_bytes(cache_layer_, limits);
   }
 
   std::vector<Form> forms;
@@ -134,7 +134,10 @@ void Attention::Impl::prepare(Preparation& preparation, const Context& context,
       form.batch.traits.shape = shape;
       // Padding only lengthens the last copy, and every number of rows gets its turn.
       form.padded_rows = form.padded_rows ? std::optional(shape.tokens) : std::nullopt;
-      AttentionCall(core_, form).prepare(preparation);
+      for (const CacheFormat& format : formats) {
+        form.batch.format = format;
+        AttentionCall(core_, form).prepare(preparation);
+      }
     }
   });
 }

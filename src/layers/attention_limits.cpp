@@ -31,10 +31,25 @@ void check_limits(const AttentionLimits& limits, const CacheLayer& needs, const 
   check_suits("prepare", cache.layers()[limits.layer], needs);
 }
 
-LayerLayout largest_uncached_layout(const CacheLayer& needs, const AttentionLimits& limits) {
-  const std::int64_t page_tokens = PackedBatch::kScratchPageTokens;
-  const std::int64_t pages = limits.rows / page_tokens + std::min(limits.sequences, limits.rows);
-  return {needs, limits.dtype, {.count = pages, .tokens = page_tokens}};
+std::int64_t most_uncached_bytes(const CacheLayer& needs, const AttentionLimits& limits) {
+  const auto bytes_with = [&](std::int64_t page_tokens, std::int64_t sequences) {
+    const std::int64_t pages = limits.rows / page_tokens + std::min(limits.sequences, sequences);
+    return LayerLayout(needs, limits.dtype, {.count = pages, .tokens = page_tokens}).bytes();
+  };
+  return std::max(
+      bytes_with(ScratchPageTokens::kSmall, limits.rows),
+      bytes_with(ScratchPageTokens::kLarge, ScratchPageTokens::most_sequences(limits.rows)));
+}
+
+std::vector<CacheFormat> uncached_formats(const CacheLayer& needs, const AttentionLimits& limits) {
+  const auto format_with = [&](std::int64_t page_tokens) {
+    return LayerLayout(needs, limits.dtype, {.tokens = page_tokens}).format();
+  };
+  std::vector<CacheFormat> formats = {format_with(ScratchPageTokens::kSmall)};
+  if (ScratchPageTokens::most_sequences(limits.rows) > 0) {
+    formats.push_back(format_with(ScratchPageTokens::kLarge));
+  }
+  return formats;
 }
 
 void for_each_shape(const AttentionLimits& limits,

@@ -14,8 +14,12 @@ namespace narrowgauge {
 void check_limits(const AttentionLimits& limits, const CacheLayer& needs, const Context& context);
 
 /// An uncached batch may leave the last page of each sequence all but empty.
-[[nodiscard]] LayerLayout largest_uncached_layout(const CacheLayer& needs,
-                                                  const AttentionLimits& limits);
+[[nodiscard]] std::int64_t most_uncached_bytes(const CacheLayer& needs,
+                                               const AttentionLimits& limits);
+
+/// One for each size of page that an uncached batch may take.
+[[nodiscard]] std::vector<CacheFormat> uncached_formats(const CacheLayer& needs,
+                                                        const AttentionLimits& limits);
 
 /// Kernels depend on how tokens are shared out among sequences, so for each number of them this
 /// visits the extremes.

@@ -28,6 +28,7 @@ LayerBatch crossing(LayerBatch queries, const Participant& keys) {
   queries.tables.page_table = keys.batch.tables.page_table;
   queries.tables.table_stride = keys.batch.tables.table_stride;
   queries.mask.padding = keys.batch.mask.padding;
+  queries.format = keys.batch.format;
   queries.cache = keys.batch.cache;
   return queries;
 }
@@ -122,7 +123,9 @@ class JointAttention::Impl {
       side.prepare(preparation, limits, plan);
     }
     preparation.reserve(Scratch::model, plan.bytes());
-    prepare_attending(preparation, limits);
+    for (const CacheFormat& format : sides_.front().formats(limits)) {
+      prepare_attending(preparation, limits, format);
+    }
     preparation.finish(context);
   }
 
@@ -162,12 +165,13 @@ class JointAttention::Impl {
   }
 
   /// Both streams have the same heads, and so the same kernels.
-  void prepare_attending(Preparation& preparation, AttentionLimits limits) const {
+  void prepare_attending(Preparation& preparation, AttentionLimits limits,
+                         const CacheFormat& format) const {
     const JointSide& side = sides_.front();
     const bool joint = sides_.size() == 2;
     limits.keys = joint ? limits.rows : 0;
     for (const BatchTraits& traits : mask_traits(limits)) {
-      LayerBatch batch = {.traits = traits, .format = side.format(limits)};
+      LayerBatch batch = {.traits = traits, .format = format};
       for_each_shape(limits, [&](const BatchShape& shape) {
         batch.traits.shape = shape;
         preparation.add<Attend>(side.core().attend_problem(batch, limits.dtype));

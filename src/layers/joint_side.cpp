@@ -153,8 +153,7 @@ void JointSide::finish(Context& context, const Call& call, std::byte* scratch) c
 void JointSide::prepare(Preparation& preparation, const AttentionLimits& limits,
                         ScratchPlan& plan) const {
   const DType dtype = limits.dtype;
-  const LayerLayout pages = largest_uncached_layout(needs_, limits);
-  static_cast<void>(lay_out(plan, limits.rows, pages.bytes(), dtype));
+  static_cast<void>(lay_out(plan, limits.rows, most_uncached_bytes(needs_, limits), dtype));
   if (input_norm_) {
     input_norm_->prepare(preparation, limits);
   }
@@ -162,17 +161,20 @@ void JointSide::prepare(Preparation& preparation, const AttentionLimits& limits,
   if (output_) {
     output_->impl().projection.prepare(preparation, dense_call(limits.rows, dtype));
   }
+  const std::vector<CacheFormat> page_formats = formats(limits);
   for (std::int64_t rows = 1; rows <= limits.rows; ++rows) {
-    const LayerBatch batch = {.traits = {.shape = {.tokens = rows}}, .format = pages.format()};
-    preparation.add<CacheAppend>(core_.append_problem(batch, dtype, parts_));
+    for (const CacheFormat& format : page_formats) {
+      const LayerBatch batch = {.traits = {.shape = {.tokens = rows}}, .format = format};
+      preparation.add<CacheAppend>(core_.append_problem(batch, dtype, parts_));
+    }
     if (const std::optional<Prologue::Problem> pass = last_pass(rows, dtype)) {
       preparation.add<Prologue>(*pass);
     }
   }
 }
 
-CacheFormat JointSide::format(const AttentionLimits& limits) const {
-  return largest_uncached_layout(needs_, limits).format();
+std::vector<CacheFormat> JointSide::formats(const AttentionLimits& limits) const {
+  return uncached_formats(needs_, limits);
 }
 
 std::int64_t JointSide::out_features() const {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "layers/attention_core.h"
 #include "layers/batch_rows.h"
@@ -59,8 +60,8 @@ class JointSide {
   /// Adds those two steps, and their scratch to the plan.
   void prepare(Preparation& preparation, const AttentionLimits& limits, ScratchPlan& plan) const;
 
-  /// Without pointers.
-  [[nodiscard]] CacheFormat format(const AttentionLimits& limits) const;
+  /// Those that its pages may have.
+  [[nodiscard]] std::vector<CacheFormat> formats(const AttentionLimits& limits) const;
 
  private:
   [[nodiscard]] std::int64_t out_features() const;

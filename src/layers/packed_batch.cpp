@@ -56,8 +56,8 @@ BatchTraits traits_of(BatchForm form, BatchSequences sequences, const CacheLedge
   return traits;
 }
 
-std::int64_t page_tokens_of(const CacheLedger* ledger) {
-  return ledger != nullptr ? ledger->options().page_tokens : PackedBatch::kScratchPageTokens;
+std::int64_t page_tokens_of(const BatchShape& shape, const CacheLedger* ledger) {
+  return ledger != nullptr ? ledger->options().page_tokens : ScratchPageTokens::of(shape);
 }
 
 std::int64_t custom_bits(const BatchTraits& traits) {
@@ -92,7 +92,7 @@ LayerBatch DeviceBatch::for_layer(const KvCache::Impl& cache, std::int64_t layer
 }
 
 PackedBatch::Offsets::Offsets(const BatchTraits& traits, const CacheLedger* ledger)
-    : table_stride(ceil_div(traits.shape.max_keys, page_tokens_of(ledger))),
+    : table_stride(ceil_div(traits.shape.max_keys, page_tokens_of(traits.shape, ledger))),
       padding_stride(traits.padded ? ceil_div(traits.shape.max_keys, kWordBits) : 0),
       custom_stride(ceil_div(custom_bits(traits), kWordBits)),
       cached(first_token + traits.shape.sequences + 1),
@@ -125,6 +125,14 @@ PackedBatch::PackedBatch(BatchForm form, BatchSequences sequences, const CacheLe
 std::int64_t PackedBatch::max_bytes(const BatchShape& shape, const CacheLedger& ledger,
                                     std::int64_t extra_words) {
   return bytes_of(DType::i32, Offsets({.shape = shape}, &ledger).extra + extra_words);
+}
+
+LayerLayout::Pages PackedBatch::scratch_pages() const {
+  LayerLayout::Pages pages = {.tokens = ScratchPageTokens::of(shape())};
+  for (const Sequence& sequence : sequences_) {
+    pages.count += ceil_div(sequence.tokens, pages.tokens);
+  }
+  return pages;
 }
 
 std::int64_t PackedBatch::add_extra(std::int64_t count) {
@@ -258,14 +266,15 @@ void PackedBatch::pack_masks(std::int32_t number, std::int64_t row) {
 }
 
 void PackedBatch::pack_page_tables() {
-  std::int32_t scratch_pages = 0;
+  std::int32_t next_page = 0;
   for (std::int64_t number = 0; number < shape().sequences; ++number) {
     const Sequence& sequence = sequences_[number];
     std::int32_t* table = words_.data() + offsets_.page_tables + number * offsets_.table_stride;
     if (ledger_ == nullptr) {
-      const auto count = static_cast<std::int32_t>(ceil_div(sequence.tokens, kScratchPageTokens));
-      std::iota(table, table + count, scratch_pages);
-      scratch_pages += count;
+      const auto count =
+          static_cast<std::int32_t>(ceil_div(sequence.tokens, ScratchPageTokens::of(shape())));
+      std::iota(table, table + count, next_page);
+      next_page += count;
     } else if (sequence.page_list) {
       const std::span pages = sequence.page_list->pages;
       std::copy_n(pages.begin(), std::min(std::ssize(pages), offsets_.table_stride), table);

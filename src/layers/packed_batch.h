@@ -21,6 +21,22 @@ using BatchSequences = std::span<const AttentionBatch::Sequence>;
 [[nodiscard]] std::int64_t key_count(const AttentionBatch::Sequence& sequence, BatchForm form,
                                      const CacheLedger* ledger);
 
+/// The sizes of an uncached batch's pages. Kernels read large ones in longer runs, but every
+/// sequence takes a whole one.
+struct ScratchPageTokens {
+  static constexpr std::int64_t kSmall = 16;
+  static constexpr std::int64_t kLarge = 64;
+
+  /// The most sequences among which so many tokens get large pages.
+  [[nodiscard]] static std::int64_t most_sequences(std::int64_t tokens) {
+    return tokens / (kLarge / 2);
+  }
+
+  [[nodiscard]] static std::int64_t of(const BatchShape& shape) {
+    return shape.sequences <= most_sequences(shape.tokens) ? kLarge : kSmall;
+  }
+};
+
 /// A batch's tables in device memory.
 struct DeviceBatch {
   BatchTraits traits = {};
@@ -37,8 +53,6 @@ struct DeviceBatch {
 class PackedBatch {
  public:
   static constexpr int kPositionAxes = 3;
-  /// Of an uncached batch, whose sequences take pages in order.
-  static constexpr std::int64_t kScratchPageTokens = 64;
 
   /// The sequences must be sound, and outlive this. The cache is not changed yet.
   PackedBatch(BatchForm form, BatchSequences sequences, const CacheLedger* ledger,
@@ -50,6 +64,9 @@ class PackedBatch {
 
   [[nodiscard]] const BatchShape& shape() const { return traits_.shape; }
   [[nodiscard]] std::int64_t bytes() const { return std::ssize(std::as_bytes(std::span(words_))); }
+
+  /// Of an uncached batch, whose sequences take them in order.
+  [[nodiscard]] LayerLayout::Pages scratch_pages() const;
 
   /// Room for tables of the caller's own, which travel with the others.
   [[nodiscard]] std::span<std::int32_t> extra() {

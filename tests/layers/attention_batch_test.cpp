@@ -94,6 +94,17 @@ TEST_F(BatchTest, MapsPaddedRowsToPackedOnesAndBack) {
   EXPECT_THAT(first(6, padding.packed_rows), ElementsAre(0, 1, 3, 3, 2, 3));
 }
 
+TEST_F(BatchTest, GivesShortUncachedSequencesSmallPages) {
+  constexpr std::int64_t kTokenBytes = 128;
+  const auto slots_of = [&](const Sequences& sequences) {
+    const auto batch = AttentionBatch::uncached(context_, sequences);
+    return batch.impl().scratch_bytes({.operation = "test", .needs = kLayer}) / kTokenBytes;
+  };
+  EXPECT_EQ(slots_of(Sequences(1000, {.tokens = 2})), 1000 * 16);
+  EXPECT_EQ(slots_of({{.tokens = 62}, {.tokens = 1}}), 5 * 16);
+  EXPECT_EQ(slots_of({{.tokens = 63}, {.tokens = 1}}), 2 * 64);
+}
+
 TEST_F(BatchTest, TakesTheCallersPages) {
   const Ints pages = {5, 0, 9, 3};
   const AttentionBatch batch =

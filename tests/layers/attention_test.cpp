@@ -7,6 +7,7 @@
 
 #include "device_tensors.h"
 #include "layers/attention_impl.h"
+#include "layers/attention_limits.h"
 #include "narrowgauge/attention_layers.h"
 #include "narrowgauge/joint_attention.h"
 #include "narrowgauge/latent_attention.h"
@@ -259,6 +260,28 @@ TEST(AttentionPreparation, HasTheGpuKernelsOfEveryStepWithinItsLimits) {
     Preparation one(Hardware::named("h100"));
     AttentionCall(layer.impl().core(), form).prepare(one);
     EXPECT_TRUE(std::ranges::includes(all.programs(), one.programs())) << "round " << round;
+  }
+}
+
+TEST(AttentionPreparation, CoversUncachedPagesOfBothSizes) {
+  constexpr std::int64_t kMostRows = 260;
+  Context context(Device::cpu());
+  const Attention layer({.heads = {.query = 8, .key_value = 2, .size = 128}}, Device::cpu());
+  for (const std::int64_t count : {1, 8, 9, 200}) {
+    const AttentionLimits limits = {.dtype = bf16, .rows = kMostRows, .sequences = count};
+    Preparation all(Hardware::named("h100"));
+    layer.impl().prepare(all, context, limits);
+
+    Sequences sequences(count, {.tokens = 1});
+    sequences.front().tokens += kMostRows - count;
+    const AttentionStep step = {AttentionBatch::uncached(context, sequences)};
+    const AttentionCall::Form form =
+        layer.impl().check(context, step, bf16, CacheAppend::Parts::all);
+    Preparation one(Hardware::named("h100"));
+    AttentionCall(layer.impl().core(), form).prepare(one);
+    EXPECT_EQ(form.batch.format.page_tokens, count <= 8 ? 64 : 16);
+    EXPECT_LE(form.page_bytes, most_uncached_bytes(layer.cache_layer(), limits));
+    EXPECT_TRUE(std::ranges::includes(all.programs(), one.programs())) << count << " sequences";
   }
 }
 

@@ -177,8 +177,10 @@ def test_ragged_and_masked_sequences_give_what_each_does_alone(device):
 
 @on_every_device
 @pytest.mark.parametrize("causal", [False, True])
-def test_shared_heads_without_output_projections_match_the_formula(device, causal):
-    inputs = [SAMPLE[0], CONDITION[0]]
+@pytest.mark.parametrize("tokens", [(70, 13), (20, 70), (70, 70), (20, 20)])
+def test_shared_heads_without_output_projections_match_the_formula(device, causal, tokens):
+    """The lengths give the streams every pair of page sizes."""
+    inputs = [SAMPLE[0, : tokens[0]], SAMPLE[1, : tokens[1]]]
     weights = [normal(INNER + 2 * SIZE, x.shape[1], seed=3) / 5 for x in inputs]
     layer = JointAttention(
         JointOptions(HEADS, SIZE, key_value_heads=1, causal=causal),
