@@ -104,7 +104,7 @@ CacheLedger::Moves CacheLedger::grow(std::span<const Growth> growths) {
       // On a copy, because a refusal must leave every sequence as far to rewind as it was.
       PagePool trial = pool;
       free_behind_window(trial);
-      check_room(trial, writes);
+      check_room(trial, writes, "the new tokens");
     }
   }
 
@@ -139,7 +139,7 @@ CacheLedger::Moves CacheLedger::keep_path(std::int64_t sequence, std::int64_t le
     writes.push_back({.sequence = sequence, .first = first_moved, .end = end});
   }
   for (const PagePool& pool : pools_) {
-    check_room(pool, writes);
+    check_room(pool, writes, "copies of the shared pages that keep_path writes");
   }
   Moves moves = claim(writes);
   for (std::size_t pool = 0; pool < pools_.size(); ++pool) {
@@ -230,9 +230,10 @@ void CacheLedger::free_behind_window(PagePool& pool) const {
   }
 }
 
-void CacheLedger::check_room(const PagePool& pool, std::span<const PagePool::Write> writes) const {
+void CacheLedger::check_room(const PagePool& pool, std::span<const PagePool::Write> writes,
+                             std::string_view subject) const {
   if (const std::int64_t needed = pool.needed_for(writes); needed > pool.free_pages()) {
-    throw InvalidArgument(concat("cache: it is full: the new tokens need ", needed,
+    throw InvalidArgument(concat("cache: it is full: ", subject, " need ", needed,
                                  " more pages of ", options_.page_tokens, " tokens, but ",
                                  pool.free_pages(), " of ", pool.pages(), " are free",
                                  advice(pool, options_)));

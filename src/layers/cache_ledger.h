@@ -86,7 +86,9 @@ class CacheLedger {
   void cut(std::int64_t sequence, std::int64_t length);
 
   void free_behind_window(PagePool& pool) const;
-  void check_room(const PagePool& pool, std::span<const PagePool::Write> writes) const;
+  /// `subject` is what needs the pages, for the error.
+  void check_room(const PagePool& pool, std::span<const PagePool::Write> writes,
+                  std::string_view subject) const;
   [[nodiscard]] Moves claim(std::span<const PagePool::Write> writes);
 
   CacheOptions options_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <numeric>
 #include <utility>
 
 #include "core/arithmetic.h"
@@ -28,12 +27,8 @@ PagePool::PagePool(const Mask& mask, const CacheOptions& options)
     : mask_(mask),
       page_tokens_(options.page_tokens),
       sink_pages_(pages_for(mask.sink_tokens)),
-      holdings_(options.sequences),
-      holders_(pool_size(mask, options)),
-      free_(holders_.size()),
-      free_count_(pages()) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
-}
+      pages_(pool_size(mask, options)),
+      holdings_(options.sequences) {}
 
 std::int64_t PagePool::full_size(const CacheOptions& options) {
   // Each further sequence can leave most of one more page unused.
@@ -147,7 +142,12 @@ std::int64_t PagePool::place_of(const Holding& holding, std::int64_t entry) cons
 }
 
 std::int32_t PagePool::take() {
-  const std::int32_t page = free_[--free_count_];
+  if (returned_count_ == 0) {
+    returned_.emplace_back();
+    holders_.push_back(1);
+    return static_cast<std::int32_t>(holders_.size() - 1);
+  }
+  const std::int32_t page = returned_[--returned_count_];
   holders_[page] = 1;
   return page;
 }
@@ -161,7 +161,7 @@ void PagePool::hold(std::span<const std::int32_t> pages) {
 void PagePool::give_back(std::span<const std::int32_t> pages) {
   for (const std::int32_t page : pages) {
     if (--holders_[page] == 0) {
-      free_[free_count_++] = page;
+      returned_[returned_count_++] = page;
     }
   }
 }

@@ -28,8 +28,10 @@ class PagePool {
   [[nodiscard]] static std::int64_t full_size(const CacheOptions& options);
 
   [[nodiscard]] const Mask& mask() const { return mask_; }
-  [[nodiscard]] std::int64_t pages() const { return std::ssize(holders_); }
-  [[nodiscard]] std::int64_t free_pages() const { return free_count_; }
+  [[nodiscard]] std::int64_t pages() const { return pages_; }
+  [[nodiscard]] std::int64_t free_pages() const {
+    return pages_ - std::ssize(holders_) + returned_count_;
+  }
 
   /// The token must not lie in a freed page.
   [[nodiscard]] CacheMove::Slot slot_of(std::int64_t sequence, std::int64_t token) const;
@@ -75,12 +77,14 @@ class PagePool {
   Mask mask_;
   std::int64_t page_tokens_;
   std::int64_t sink_pages_;
+  std::int64_t pages_;
   std::vector<Holding> holdings_;
-  /// For each page, how many sequences hold it.
+  /// For each page that has ever been taken, how many sequences hold it. It grows with use, so that
+  /// a cache that is too large to allocate costs nothing first.
   std::vector<std::int32_t> holders_;
-  /// A stack of `free_count_` pages, with room for all.
-  std::vector<std::int32_t> free_;
-  std::int64_t free_count_;
+  /// A stack of the `returned_count_` of those that are free again, with room for all.
+  std::vector<std::int32_t> returned_;
+  std::int64_t returned_count_ = 0;
 };
 
 }  // namespace narrowgauge

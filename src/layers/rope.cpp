@@ -13,6 +13,7 @@ namespace narrowgauge {
 namespace {
 
 constexpr std::int64_t kMaxAxes = 3;
+constexpr auto kMaxPosition = static_cast<float>(INT32_MAX);
 
 bool is_two_dimensional(const Rope& rope) {
   return rope.pairing == Rope::Pairing::two_dimensional;
@@ -174,6 +175,12 @@ void validate(const Rope& rope) {
     require(!rope.sections && (std::holds_alternative<Rope::Unscaled>(rope.scaling) ||
                                std::holds_alternative<Rope::Linear>(rope.scaling)),
             "Rope: two dimensions take no sections, and no scaling but a linear one");
+  }
+  for (const float frequency : frequencies_of(rope)) {
+    require(
+        std::isfinite(frequency * kMaxPosition),
+        "Rope: a factor is too small: every position's angle must be finite, but a frequency is ",
+        frequency);
   }
 }
 

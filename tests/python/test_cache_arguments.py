@@ -1,5 +1,8 @@
 """What a cache and a batch make of Python's values."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -79,3 +82,31 @@ def test_a_bad_sequence_leaves_the_cache_as_it_was(cache, sequence, message):
 def test_bad_arguments(call, message):
     with pytest.raises(InvalidArgument, match=message):
         call()
+
+
+def test_keep_path_says_that_shared_pages_need_room():
+    cache = KvCache([CacheLayer(2, 8)], 16, sequences=2, page_tokens=16)
+    AttentionBatch.appending(cache, [20])
+    cache.fork(0, 1)
+    with pytest.raises(InvalidArgument, match="shared pages that keep_path writes need 1 more"):
+        cache.keep_path(0, 17, [0, 2])
+    cache.release(1)
+    cache.keep_path(0, 17, [0, 2])
+    assert cache.length(0) == 19
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_an_impossible_cache_is_refused_before_it_takes_memory():
+    program = """
+from narrowgauge import CacheLayer, InvalidArgument, KvCache
+
+def peak_kilobytes():
+    return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)
+
+before = peak_kilobytes()
+try:
+    KvCache([CacheLayer(4096, 256)], 2**30, page_tokens=16)
+except InvalidArgument:
+    print(peak_kilobytes() - before)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", program])) < 16 * 1024
