@@ -35,10 +35,10 @@ def _native_part(part: AdapterPart) -> _core.AdapterPart:
             f"a part of an adapter must be an AdapterPart, but is a {type(part).__name__}"
         )
     return _core.AdapterPart(
-        a=_arrays.host_view(part.a),
-        b=_arrays.host_view(part.b),
+        a=_arrays.parameter("a", part.a),
+        b=_arrays.parameter("b", part.b),
         scale=_values.real("scale", part.scale),
-        magnitudes=None if part.magnitudes is None else _arrays.host_view(part.magnitudes),
+        magnitudes=_arrays.optional_parameter("magnitudes", part.magnitudes),
         first_output=_values.integer("first_output", part.first_output),
     )
 
@@ -68,20 +68,40 @@ class Adapter:
 Adapters: TypeAlias = Adapter | Iterable[tuple[int, Adapter | None]] | None
 """One for all rows, or for each run of rows in turn its length and its adapter."""
 
+AdapterLists: TypeAlias = Adapter | Iterable[tuple[int, Adapter | Iterable[Adapter] | None]] | None
+"""The same for a layer with several projections, in which a run may have a list."""
+
 
 def adapter_runs(adapters: Adapters, rows: int) -> list[_core.AdapterRun]:
+    runs = _runs(adapters, rows, takes_lists=False)
+    return [_core.AdapterRun(length, next(iter(natives), None)) for length, natives in runs]
+
+
+def adapted_rows(adapters: AdapterLists, rows: int) -> list[_core.AdaptedRows]:
+    return [_core.AdaptedRows(*run) for run in _runs(adapters, rows, takes_lists=True)]
+
+
+def _runs(
+    adapters: AdapterLists, rows: int, *, takes_lists: bool
+) -> list[tuple[int, list[_core.Adapter]]]:
     if adapters is None:
         return []
     runs = adapters if isinstance(adapters, Iterable) else [(rows, adapters)]
-    return [_native_run(run) for run in runs]
+    return [_run(run, takes_lists=takes_lists) for run in runs]
 
 
-def _native_run(run: Any) -> _core.AdapterRun:
+def _run(run: Any, *, takes_lists: bool) -> tuple[int, list[_core.Adapter]]:
     match run:
-        case (rows, Adapter() | None as adapter):
-            native = None if adapter is None else adapter._adapter
-            return _core.AdapterRun(_values.integer("the rows of a run", rows), native)
-    raise InvalidArgument(
-        "adapters must be an Adapter, or pairs of a number of rows and an Adapter or None, "
-        f"but there is {run!r:.80}"
-    )
+        case (rows, None):
+            natives = []
+        case (rows, Adapter() as adapter):
+            natives = [adapter._adapter]
+        case (rows, Iterable() as adapters) if takes_lists:
+            natives = [_values.instance("an adapter", one, Adapter)._adapter for one in adapters]
+        case _:
+            choices = "an Adapter, a list of them or None" if takes_lists else "an Adapter or None"
+            raise InvalidArgument(
+                f"adapters must be an Adapter, or pairs of a number of rows and {choices}, "
+                f"but there is {run!r:.80}"
+            )
+    return _values.integer("the rows of a run", rows), natives

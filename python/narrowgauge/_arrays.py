@@ -85,6 +85,22 @@ def small_array(name: str, values: Any) -> npt.NDArray[Any]:
         raise InvalidArgument(f"{name} must be an array of numbers: {error}") from None
 
 
+def parameter(name: str, values: Any) -> _core.Tensor:
+    """As `host_view`, for floats that a layer is built with. Lists and float64 become float32."""
+    is_wide = _values.type_name(getattr(values, "dtype", None)) == "float64"
+    if not (is_wide or isinstance(values, list | tuple)):
+        return host_view(values)
+    array = small_array(name, values)
+    if array.dtype.kind not in "fiu":
+        raise InvalidArgument(f"{name} must be an array of numbers, but holds {array.dtype}")
+    with np.errstate(over="ignore"):
+        return view(array.astype(np.float32))
+
+
+def optional_parameter(name: str, values: Any) -> _core.Tensor | None:
+    return None if values is None else parameter(name, values)
+
+
 def is_uint8(array: Any) -> bool:
     return _values.type_name(getattr(array, "dtype", None)) == "uint8"
 

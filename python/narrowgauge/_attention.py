@@ -199,7 +199,7 @@ class Attention(CachingLayer):
                 source, call.optional_input(keys), call.optional_input(values)
             )
             heads, size = self._options.heads, self._needs.value_size or self._needs.key_size
-            by_head = heads > 1 and source.shape[-2:] == [heads, self._options.head_size]
+            by_head = self._has_head_axis(source.shape, batch)
             rows = source.shape[: -2 if by_head else -1]
 
             if to is not None:
@@ -223,3 +223,9 @@ class Attention(CachingLayer):
         step = step_of(batch, layer)
         with self._call() as call:
             self._layer.store(call.context, step, call.input(keys), call.optional_input(values))
+
+    def _has_head_axis(self, shape: list[int], batch: AttentionBatch) -> bool:
+        heads = self._options.heads
+        # With one head, an axis of 1 may also be that of a single row, or of padded tokens.
+        could_be_rows = len(shape) == 2 or (len(shape) == 3 and batch._padded_tokens == 1)
+        return shape[-2:] == [heads, self._options.head_size] and not (heads == 1 and could_be_rows)

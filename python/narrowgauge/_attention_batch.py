@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -58,10 +59,11 @@ class AttentionBatch:
         cached: int = 0
         """The tokens that `pages` hold before the new ones."""
 
-    def __init__(self, batch: _core.AttentionBatch) -> None:
+    def __init__(self, batch: _core.AttentionBatch, padding: int | None = None) -> None:
         if not isinstance(batch, _core.AttentionBatch):
             raise InvalidArgument("use AttentionBatch.appending, reading or uncached to make one")
         self._batch = batch
+        self._padded_tokens = padding
 
     @classmethod
     def appending(
@@ -75,7 +77,7 @@ class AttentionBatch:
         native = _kv_cache.unwrap(cache)
         context = _contexts.current(native.device)
         entries, padding = _native_sequences(sequences), _padding(padded_tokens)
-        return cls(_core.AttentionBatch.appending(context, native, entries, padding))
+        return cls(_core.AttentionBatch.appending(context, native, entries, padding), padding)
 
     @classmethod
     def reading(
@@ -89,7 +91,7 @@ class AttentionBatch:
         native = _kv_cache.unwrap(cache)
         context = _contexts.current(native.device)
         entries, padding = _native_sequences(sequences), _padding(padded_tokens)
-        return cls(_core.AttentionBatch.reading(context, native, entries, padding))
+        return cls(_core.AttentionBatch.reading(context, native, entries, padding), padding)
 
     @classmethod
     def uncached(
@@ -102,7 +104,7 @@ class AttentionBatch:
         """For encoders: the new tokens are the only keys, and are not kept."""
         context = _contexts.current(_core.Device.named(str(device)))
         entries, padding = _native_sequences(sequences), _padding(padded_tokens)
-        return cls(_core.AttentionBatch.uncached(context, entries, padding))
+        return cls(_core.AttentionBatch.uncached(context, entries, padding), padding)
 
     @property
     def device(self) -> str:
@@ -161,32 +163,39 @@ def _native_sequence(sequence: AttentionBatch.Sequence, place: int) -> _core.Bat
     native.planned_length = _values.integer("planned_length", sequence.planned_length)
     native.prefix_length = _values.integer("prefix_length", sequence.prefix_length)
     native.cached = _values.integer("cached", sequence.cached)
+    # The library takes an empty table for an absent one, which is only the same without tokens.
+    table = functools.partial(table_of, may_be_empty=tokens == 0)
     if sequence.positions is not None:
         positions = np.atleast_2d(_arrays.small_array("positions", sequence.positions))
-        native.positions = table_of("positions", positions, ("axes", tokens)).astype(np.int32)
+        native.positions = table("positions", positions, ("axes", tokens)).astype(np.int32)
     if sequence.key_mask is not None:
-        native.key_mask = table_of("key_mask", sequence.key_mask, ("keys",), FLAGS).astype(np.uint8)
+        native.key_mask = table("key_mask", sequence.key_mask, ("keys",), FLAGS).astype(np.uint8)
     if sequence.mask is not None:
-        native.mask = table_of("mask", sequence.mask, (tokens, "keys"), FLAGS).astype(np.uint8)
+        native.mask = table("mask", sequence.mask, (tokens, "keys"), FLAGS).astype(np.uint8)
     if sequence.packed_mask is not None:
-        words = table_of("packed_mask", sequence.packed_mask, (tokens, "words"), _WORDS)
+        words = table("packed_mask", sequence.packed_mask, (tokens, "words"), _WORDS)
         native.packed_mask = words.astype(np.uint32)
     if sequence.parents is not None:
-        native.parents = table_of("parents", sequence.parents, (tokens,)).astype(np.int32)
+        native.parents = table("parents", sequence.parents, (tokens,)).astype(np.int32)
     if sequence.vision is not None:
-        native.vision = table_of("vision", sequence.vision, (tokens,), FLAGS).astype(np.uint8)
+        native.vision = table("vision", sequence.vision, (tokens,), FLAGS).astype(np.uint8)
     if sequence.pages is not None:
         native.pages = np.array(_values.integers("pages", sequence.pages, _values.INT32), np.int32)
     return native
 
 
 def table_of(
-    name: str, values: Any, shape: tuple[int | str, ...], limits: range = _values.INT32
+    name: str,
+    values: Any,
+    shape: tuple[int | str, ...],
+    limits: range = _values.INT32,
+    *,
+    may_be_empty: bool = True,
 ) -> npt.NDArray[Any]:
-    """Dense whole numbers. An extent that is named is the library's to check, but must not be 0."""
+    """Dense whole numbers. An extent that is named is the library's to check."""
     array = _arrays.small_array(name, values)
     fits = array.ndim == len(shape) and all(
-        extent > 0 if isinstance(wanted, str) else extent == wanted
+        (extent > 0 or may_be_empty) if isinstance(wanted, str) else extent == wanted
         for extent, wanted in zip(array.shape, shape, strict=True)
     )
     if not fits:

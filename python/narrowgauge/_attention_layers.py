@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
 from narrowgauge import _arrays, _core, _values
 from narrowgauge._activations import QuantizedTensor
-from narrowgauge._adapter import Adapter
+from narrowgauge._adapter import AdapterLists, adapted_rows
 from narrowgauge._attention import CachingLayer, Call, step_of
 from narrowgauge._attention_batch import AttentionBatch
 from narrowgauge._attention_options import Options, norm_tensors
-from narrowgauge._errors import InvalidArgument
 from narrowgauge._linear import Linear
-
-Adapted: TypeAlias = Iterable[tuple[int, Iterable[Adapter]]] | None
-"""For each run of rows in turn, its length and its adapters."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +66,7 @@ class _ProjectedAttention(CachingLayer):
         dtype: object = None,
         *,
         layer: int = 0,
-        adapters: Adapted = None,
+        adapters: AdapterLists = None,
         skip: bool = False,
     ) -> Any:
         """Maps `[..., K]`, whose leading axes are the batch's rows, to an array of the same kind.
@@ -82,12 +78,12 @@ class _ProjectedAttention(CachingLayer):
             x: Floats, or a `QuantizedTensor` that every input projection takes.
             dtype: Of the activations and the result: by default that of `x`, or else float32.
             layer: Its number in the batch's cache.
-            adapters: A pair `(rows, adapters)` for each run of rows in turn. Each adapter changes
-                the projection that it was built for.
+            adapters: As for a `Linear`, but a run may also have a list of them. Each adapter
+                changes the projection that it was built for.
             skip: Returns a copy of `x`, and caches nothing, so later steps of these sequences
                 must skip the layer too.
         """
-        step, runs = step_of(batch, layer), _runs(adapters)
+        step, runs = step_of(batch, layer), adapted_rows(adapters, batch.rows)
         with self._call() as call:
             source = _source(call, x)
             if isinstance(source, _core.Tensor):
@@ -140,10 +136,10 @@ class CrossAttention(_ProjectedAttention):
         super().__init__(self._cross, projections.output.out_features, threads)
 
     def store(
-        self, batch: AttentionBatch, encoded: Any, *, layer: int = 0, adapters: Adapted = None
+        self, batch: AttentionBatch, encoded: Any, *, layer: int = 0, adapters: AdapterLists = None
     ) -> None:
         """Caches the encoder's keys and values, once. The batch appends the encoder's tokens."""
-        step, runs = step_of(batch, layer), _runs(adapters)
+        step, runs = step_of(batch, layer), adapted_rows(adapters, batch.rows)
         with self._call() as call:
             self._cross.store(call.context, step, _source(call, encoded), runs)
 
@@ -161,20 +157,3 @@ def _weights(projections: Projections, inner_norm: InnerNorm | None) -> _core.At
 
 def _source(call: Call, x: Any) -> _core.Tensor | _core.QuantizedTensor:
     return x._native() if isinstance(x, QuantizedTensor) else call.input(x)
-
-
-def _runs(adapters: Adapted) -> list[_core.AdaptedRows]:
-    if adapters is None:
-        return []
-    return [_run(run) for run in (adapters if isinstance(adapters, Iterable) else [adapters])]
-
-
-def _run(run: Any) -> _core.AdaptedRows:
-    match run:
-        case (rows, Iterable() as adapters):
-            natives = [_values.instance("an adapter", one, Adapter)._adapter for one in adapters]
-            return _core.AdaptedRows(_values.integer("the rows of a run", rows), natives)
-    raise InvalidArgument(
-        "adapters must be pairs of a number of rows and a list of Adapter, "
-        f"but there is {run!r:.80}"
-    )

@@ -1,6 +1,7 @@
 """What a layer of attention is, less its projections.
 
-Query i and key j count from the start of their sequence. Arrays are finite and of any float type.
+Query i and key j count from the start of their sequence. Parameters are finite: arrays of any
+float type, or lists.
 """
 
 from __future__ import annotations
@@ -26,8 +27,8 @@ def native_heads(
 
 def norm_tensors(weight: Any, bias: Any) -> _core.NormTensors:
     tensors = _core.NormTensors()
-    tensors.weight = None if weight is None else _arrays.host_view(weight)
-    tensors.bias = None if bias is None else _arrays.host_view(bias)
+    tensors.weight = _arrays.optional_parameter("a norm's weight", weight)
+    tensors.bias = _arrays.optional_parameter("a norm's bias", bias)
     return tensors
 
 
@@ -71,7 +72,7 @@ class AlibiBias:
     """`[heads]`; see `alibi_slopes`."""
 
     def _native(self) -> _core.AlibiBias:
-        return _core.AlibiBias(_arrays.host_view(self.slopes))
+        return _core.AlibiBias(_arrays.parameter("slopes", self.slopes))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +86,7 @@ class RelativeBias:
     two_sided: bool = True
 
     def _native(self) -> _core.RelativeBias:
-        weights = _arrays.host_view(self.weights)
+        weights = _arrays.parameter("weights", self.weights)
         if len(weights.shape) != 2:
             raise InvalidArgument(f"weights must be [buckets, heads], but are {weights.shape}")
         distance = _values.integer("max_distance", self.max_distance)
@@ -101,7 +102,7 @@ class PairBias:
     """`[heads, n, n]`. A longer sequence than n is an error."""
 
     def _native(self) -> _core.PairBias:
-        return _core.PairBias(_arrays.host_view(self.table))
+        return _core.PairBias(_arrays.parameter("table", self.table))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -126,8 +127,7 @@ class Score:
         if self.bias is not None:
             kinds = (AlibiBias, RelativeBias, PairBias)
             score.bias = _values.instance("bias", self.bias, *kinds)._native()
-        if self.sinks is not None:
-            score.sinks = _arrays.host_view(self.sinks)
+        score.sinks = _arrays.optional_parameter("sinks", self.sinks)
         return score
 
 

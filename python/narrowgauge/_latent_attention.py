@@ -26,7 +26,7 @@ class Compression:
 
     def _native(self) -> _core.Compression:
         down = _values.instance("down", self.down, Linear)
-        return _core.Compression(down._layer, _arrays.host_view(self.norm))
+        return _core.Compression(down._layer, _arrays.parameter("norm", self.norm))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -50,7 +50,7 @@ class Linear:
         self._scheme = unwrap(weight).scheme
         # A captured graph uses a context's scratch even after the context's thread has ended.
         self._prepared: set[_core.Context] = set()
-        native_bias = None if bias is None else _arrays.host_view(bias)
+        native_bias = _arrays.optional_parameter("bias", bias)
         native_math = _values.choice("math", math, _core.Math)
         self._layer = _core.Linear(unwrap(weight), self._device, native_bias, native_math)
 

@@ -142,6 +142,16 @@ def test_dora_leaves_a_row_of_zeros_at_its_bias():
     np.testing.assert_array_equal(y, np.broadcast_to(BIAS, y.shape))
 
 
+def test_a_bias_and_a_part_may_be_float64_or_lists():
+    weight, usual = narrowgauge.quantize(normal(N, K), "none"), part(4, dora=True)
+    wide = dataclasses.replace(
+        usual, a=as_float64(usual.a), b=usual.b.tolist(), magnitudes=as_float64(usual.magnitudes)
+    )
+    layer, listed = Linear(weight, BIAS), Linear(weight, BIAS.tolist())
+    expected = layer(X, adapters=Adapter(layer, usual))
+    np.testing.assert_array_equal(listed(X, adapters=Adapter(listed, wide)), expected)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -171,6 +181,7 @@ def test_bad_uses_are_refused():
         (lambda: layer(X, adapters=[(22, adapter)]), "must cover the 23 rows of x, got 22"),
         (lambda: layer(X, adapters=[(24, adapter), (-1, None)]), "got 24 in run 0"),
         (lambda: layer(X, adapters=[adapter]), "pairs of a number of rows"),
+        (lambda: layer(X, adapters=[(23, [adapter])]), "and an Adapter or None"),
         (lambda: layer(X, "int32", adapters=adapter), "with an adapter, y must be float32"),
         (lambda: adapter.prepare(1, "float32", "int32"), "with an adapter, the type of y"),
     ]:

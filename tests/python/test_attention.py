@@ -20,6 +20,7 @@ from narrowgauge.attention import (
     Rope,
     Score,
     alibi_slopes,
+    build_mask,
     pack_mask,
 )
 from oracles import as_float64, normal, relative_error
@@ -336,3 +337,52 @@ def test_the_axes_of_padded_rows_may_be_merged_or_split(device, heads, rows):
     for index, tokens in enumerate(lengths):
         expected, _ = formula(options, *x[:, index, :tokens])
         assert relative_error(output.reshape(4, 3, -1)[index, :tokens], expected) < EXACT
+
+
+@pytest.mark.parametrize("cached", [0, 4])
+def test_a_sequence_without_tokens_may_have_empty_masks(device, cached):
+    options, x = Options(2, 16), normal(3, 5, 32)
+    layer, mask = Attention(options, device=device), build_mask(Mask(), 0, cached=cached)
+    for masks in [
+        {"key_mask": np.ones(cached, bool)},
+        {"mask": mask},
+        {"packed_mask": pack_mask(mask)},
+    ]:
+        cache = cache_for(layer, sequences=2)
+        layer(AttentionBatch.appending(cache, [cached]), *x[:, :cached])
+        output = layer(AttentionBatch.appending(cache, [Sequence(0, **masks), 5]), *x)
+        assert relative_error(output, formula(options, *x)[0]) < EXACT
+
+
+@pytest.mark.parametrize(
+    ("shape", "padding", "sums_shape"),
+    [
+        ((6, 16), None, (6, 1)),
+        ((6, 1, 16), None, (6, 1)),
+        ((6, 1, 16), 1, (6, 1, 1)),
+        ((6, 1, 1, 16), 1, (6, 1, 1)),
+    ],
+)
+def test_one_head_may_have_an_axis_of_its_own(device, shape, padding, sums_shape):
+    q, k, v = normal(3, *shape)
+    batch = AttentionBatch.uncached([1] * 6, device=device, padded_tokens=padding)
+    output, sums = Attention(Options(1, 16), device=device)(batch, q, k, v, log_sums=True)
+    assert (output.shape, sums.shape) == (shape, sums_shape)
+    assert relative_error(sums.ravel(), (as_float64(q) * k).sum(-1).ravel() / 4) < EXACT
+
+
+@pytest.mark.parametrize("kind", [np.array, torch.tensor, np.ndarray.tolist])
+def test_parameters_may_be_float64_or_lists(device, kind):
+    def options_of(convert):
+        values = as_float64(normal(4, 16))
+        return [
+            Options(2, 16, score=Score(bias=AlibiBias(convert(alibi_slopes(2) / np.sqrt(16))))),
+            Options(2, 16, score=Score(bias=PairBias(convert(np.resize(values, (2, 5, 5)))))),
+            Options(2, 16, score=Score(sinks=convert(values[0, :2]))),
+            Options(2, 16, norm=QueryKeyNorm(convert(values[0]), key_bias=convert(values[1]))),
+        ]
+
+    x, batch = normal(3, 5, 32), AttentionBatch.uncached([5], device=device)
+    for given, plain in zip(options_of(kind), options_of(np.array), strict=True):
+        output = Attention(given, device=device)(batch, *x)
+        assert relative_error(output, formula(plain, *x)[0]) < EXACT

@@ -90,6 +90,8 @@ def refused(message):
         ({"score": Score(scale=float("inf"))}, "scale must be finite and positive"),
         ({"score": Score(softcap=-1)}, "softcap must be finite and positive"),
         ({"score": Score(logn_length=1)}, "logn must be at least 2"),
+        ({"score": Score(sinks=["1"] * 4)}, "sinks must be an array of numbers"),
+        ({"score": Score(sinks=[1e300] * 4)}, "sinks must be finite"),
         ({"score": Score(sinks=normal(2))}, "sinks must have the shape"),
         ({"score": Score(bias=AlibiBias(normal(3)))}, "slopes must have the shape"),
         ({"score": Score(bias=RelativeBias(normal(32, 3)))}, "weights must have the shape"),
@@ -257,8 +259,8 @@ def test_unsound_calls_of_a_projected_layer():
         ({"adapters": [(6, []), (-1, [])]}, "must cover the 5 rows of x, got 6"),
         ({"adapters": [(5, [adapter, adapter])]}, "two adapters for one projection"),
         ({"adapters": [(5, [foreign])]}, "none of this layer's projections"),
-        ({"adapters": [(5, adapter)]}, "a list of Adapter"),
-        ({"adapters": adapter}, "a list of Adapter"),
+        ({"adapters": [(5, 3)]}, "an Adapter, a list of them or None"),
+        ({"adapters": [(5, [None])]}, "an adapter must be a Adapter"),
         ({"batch": 5}, "expected an AttentionBatch"),
     ]:
         with refused(message):

@@ -115,6 +115,18 @@ def test_runs_mask_an_adapter_token_by_token(device):
     assert relative_error(actual, expected) < EXACT
 
 
+def test_adapters_are_given_as_to_a_linear(device):
+    weights = Weights()
+    projections = weights.projections(device)
+    part, change = low_rank(HIDDEN, WIDTH, seed=20)
+    layer, adapter = SelfAttention(OPTIONS, projections), Adapter(projections.output, part)
+    batch, attended = AttentionBatch.uncached([TOKENS], device=device), attend(weights.project(X))
+    for adapters, rows in [(adapter, TOKENS), ([(7, adapter), (TOKENS - 7, None)], 7)]:
+        expected = weights.finish(attended)
+        expected[:rows] += change(attended[:rows])
+        assert relative_error(layer(batch, on(device, X), adapters=adapters), expected) < EXACT
+
+
 def test_cogvlm_picks_projections_for_each_token(device):
     language, vision = Weights(1), Weights(11)
     is_vision = np.isin(np.arange(TOKENS), [*range(2, 19), 25, 30, 32])

@@ -96,9 +96,9 @@ def test_masks_are_built_as_their_predicates_say(mask):
     np.testing.assert_array_equal(actual, seen(mask, 2, 80, 80, prefix)[1, 20:], strict=True)
 
 
-@pytest.mark.parametrize("keys", [1, 32, 70])
-def test_masks_are_packed_from_the_lowest_bit_up(keys):
-    mask = normal(5, keys) > 0
+@pytest.mark.parametrize(("tokens", "keys"), [(5, 1), (5, 32), (5, 70), (0, 4), (5, 0), (0, 0)])
+def test_masks_are_packed_from_the_lowest_bit_up(tokens, keys):
+    mask = normal(tokens, keys) > 0
     whole_words = np.pad(mask, [(0, 0), (0, -keys % 32)])
     expected = np.packbits(whole_words, axis=1, bitorder="little").view("<i4")
     np.testing.assert_array_equal(attention.pack_mask(mask), expected, strict=True)
