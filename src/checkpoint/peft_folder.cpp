@@ -36,7 +36,7 @@ std::string without_wrappers(std::string name) {
     name.erase(0, kModel.size());
   }
   if (const std::size_t place = name.find(kLayer); place != std::string::npos) {
-    name.replace(place, kLayer.size(), ".");
+    name.erase(place, kLayer.size() - 1);
   }
   return name;
 }
