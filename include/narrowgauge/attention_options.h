@@ -7,6 +7,7 @@
 #include "narrowgauge/heads.h"
 #include "narrowgauge/mask.h"
 #include "narrowgauge/rope.h"
+#include "narrowgauge/scheme.h"
 #include "narrowgauge/tensor.h"
 
 // Query i and key j count from the start of their sequence. Tensors are finite, on the host, and of
@@ -78,6 +79,8 @@ struct AttentionOptions {
   std::optional<Rope> rope = {};
   ScoreOptions score = {};
   MaskOptions mask = {};
+  /// Over an e4m3 cache, `fast` permits rounding queries and the softmax's weights to e4m3 too.
+  Math math = Math::exact;
 };
 
 }  // namespace narrowgauge

@@ -128,7 +128,8 @@ void bind_attention_options(nb::module_& module) {
       .def_rw("norm", &AttentionOptions::norm)
       .def_rw("rope", &AttentionOptions::rope)
       .def_rw("score", &AttentionOptions::score)
-      .def_rw("mask", &AttentionOptions::mask);
+      .def_rw("mask", &AttentionOptions::mask)
+      .def_rw("math", &AttentionOptions::math);
 }
 
 }  // namespace narrowgauge::python

@@ -48,6 +48,7 @@ void bind_bench(nb::module_& module) {
       .def_rw("dtype", &AttentionCase::dtype)
       .def_rw("codes", &AttentionCase::codes)
       .def_rw("latent", &AttentionCase::latent)
+      .def_rw("math", &AttentionCase::math)
       .def_rw("kernel", &AttentionCase::kernel)
       .def_prop_ro("operand_bytes", &AttentionCase::operand_bytes);
 

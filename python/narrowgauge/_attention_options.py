@@ -195,6 +195,7 @@ class Options:
         value_size: Of a value and of an output, if that is less than `head_size`.
         latent: Whether a value is the first channels of its key, which is then all that is cached.
         clip: Limits the magnitude of queries, keys and values, but for those of an encoder.
+        math: Over an fp8 cache, "fast" permits rounding queries and the softmax's weights to fp8.
     """
 
     heads: int
@@ -208,6 +209,7 @@ class Options:
     rope: Rope | None = None
     score: Score = dataclasses.field(default_factory=Score)
     mask: Mask = dataclasses.field(default_factory=Mask)
+    math: str = "exact"
 
     def _native(self) -> _core.AttentionOptions:
         heads = native_heads(self.heads, self.head_size, self.key_value_heads, self.value_size)
@@ -218,4 +220,5 @@ class Options:
         options.rope = _values.optional_native("rope", self.rope, Rope)
         options.score = _values.instance("score", self.score, Score)._native()
         options.mask = _values.instance("mask", self.mask, Mask)._native()
+        options.math = _values.choice("math", self.math, _core.Math)
         return options

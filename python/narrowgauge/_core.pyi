@@ -469,6 +469,7 @@ class AttentionOptions:
     rope: Rope | None
     score: ScoreOptions
     mask: MaskOptions
+    math: Math
     def __init__(self, heads: Heads, /) -> None: ...
 
 class MaskSubject:
@@ -821,6 +822,7 @@ class AttentionCase:
     dtype: str
     codes: str | None
     latent: bool
+    math: Math
     kernel: str
     @property
     def operand_bytes(self) -> int: ...

@@ -224,6 +224,7 @@ double time_attention(Context& context, const AttentionCase& entry) {
                 .token_scales = entry.codes.has_value(),
                 .latent = entry.latent},
       .score = {.scale = scale},
+      .math = entry.math,
   };
   return seconds_per_call(context, copies.size(), [&] {
     const Activations& next = copies.next();

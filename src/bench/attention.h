@@ -6,6 +6,7 @@
 
 #include "narrowgauge/context.h"
 #include "narrowgauge/heads.h"
+#include "narrowgauge/scheme.h"
 
 namespace narrowgauge::bench {
 
@@ -22,6 +23,7 @@ struct AttentionCase {
   /// See `CacheFormat`. Codes have scales for each token.
   std::optional<DType> codes = {};
   bool latent = false;
+  Math math = Math::exact;
   /// Forces a kernel by name.
   std::string kernel = {};
 

@@ -51,7 +51,10 @@ HeadNormTables tables_of(const NormTensors& tensors) {
 }  // namespace
 
 AttentionCore::AttentionCore(const AttentionOptions& options, Device device)
-    : heads_(canonical(options.heads)), mask_(mask_of(options.mask)), clip_(options.clip) {
+    : heads_(canonical(options.heads)),
+      mask_(mask_of(options.mask)),
+      clip_(options.clip),
+      math_(options.math) {
   check_heads(heads_, options.latent);
   check_positive(clip_.value_or(1), "attention: the clip");
   if (mask_.extent == MaskExtent::cross) {
@@ -161,7 +164,8 @@ Attend::Problem AttentionCore::attend_problem(const LayerBatch& batch, DType dty
                              .cache = batch.format,
                              .score = score_,
                              .mask = mask_,
-                             .log_sums = log_sums};
+                             .log_sums = log_sums,
+                             .math = math_};
   problem.score.learned_sinks = score_.learned_sinks && log_sums != Attend::LogSums::merged;
   problem.mask.padded = batch.traits.padded;
   problem.mask.custom = batch.traits.custom;

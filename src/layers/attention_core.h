@@ -61,6 +61,7 @@ class AttentionCore {
   Heads heads_;
   Mask mask_;
   std::optional<float> clip_;
+  Math math_;
   Rotation rotation_;
   std::optional<HeadNorm> norm_;
   Score score_;

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/matrix.h"
+#include "narrowgauge/scheme.h"
 #include "ops/mask.h"
 #include "ops/paged_cache.h"
 #include "ops/score.h"
@@ -36,6 +37,14 @@ struct Attend {
     Score score = {};
     Mask mask = {};
     LogSums log_sums = LogSums::unused;
+    Math math = Math::exact;
+
+    /// Whether a kernel may round to e4m3 each query, scaled so that its largest channel is 448,
+    /// and the weights times the values' scales, of which the largest so far then counts as 256 at
+    /// most.
+    [[nodiscard]] bool may_round_to_e4m3() const {
+      return math == Math::fast && cache.codes == DType::e4m3;
+    }
 
     /// The most keys that the new tokens of one sequence see between them.
     [[nodiscard]] std::int64_t max_seen_keys() const {

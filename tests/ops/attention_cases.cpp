@@ -30,6 +30,7 @@ struct Variation {
   LogSums log_sums = LogSums::unused;
   Paging paging = {};
   float value_gain = 1;
+  Math math = Math::exact;
 };
 
 AttentionCase make_case(const std::string& label, const Sequences& sequences,
@@ -49,7 +50,8 @@ AttentionCase make_case(const std::string& label, const Sequences& sequences,
                       .cache = variation.cache,
                       .score = score,
                       .mask = variation.mask,
-                      .log_sums = variation.log_sums},
+                      .log_sums = variation.log_sums,
+                      .math = variation.math},
           .sequences = sequences,
           .spacing = variation.spacing,
           .paging = variation.paging,
@@ -346,6 +348,42 @@ void add_random_caches(std::vector<AttentionCase>& cases) {
   }
 }
 
+void add_fast_math(std::vector<AttentionCase>& cases) {
+  const auto fast = [](Variation variation) {
+    variation.math = Math::fast;
+    return variation;
+  };
+  constexpr Heads kHeads = {4, 2, 128};
+  for (const CacheFormat& format : {kCodedFormats[2], kCodedFormats[3]}) {
+    add_small(cases, "fast", fast({.heads = kHeads, .cache = format}));
+    add_small(cases, "fast unused_slots",
+              fast({.dtype = DType::f16,
+                    .heads = {3, 1, 80},
+                    .cache = format,
+                    .spacing = Spacing::unaligned,
+                    .score = {.softcap = 8},
+                    .mask = {.window = 43, .sink_tokens = 5},
+                    .value_gain = 0x1p-10F}));
+  }
+  const Sequences prompts = {{0, 300}, {9, 0}, {600, 97}, {0, 33}, {64, 1}, {0, 170}};
+  cases.push_back(make_case("many_tiles fast", prompts,
+                            fast({.heads = {30, 10, 64}, .cache = kCodedFormats[3]})));
+  add_small(cases, "fast", fast({.heads = {4, 1, 96, 64}, .cache = as_latent(kCodedFormats[2])}));
+  // No kernel rounds these.
+  add_small(cases, "fast", fast({.heads = {2, 1, 256}, .cache = kCodedFormats[3]}));
+  add_small(cases, "fast", fast({.heads = kHeads, .cache = kCodedFormats[1]}));
+
+  Random random(8);
+  for (int draw = 0; draw < 6; ++draw) {
+    Variation variation = fast(random_variation(random));
+    variation.heads = kHeads;
+    variation.cache = kCodedFormats[2 + draw % 2];
+    variation.log_sums = static_cast<LogSums>(draw % 3);
+    variation.paging.far = draw >= 3;
+    add_small(cases, concat("fast random ", draw), variation);
+  }
+}
+
 std::vector<AttentionCase> make_cases() {
   std::vector<AttentionCase> cases;
   const auto add = [&](const std::string& label, const Sequences& sequences,
@@ -420,6 +458,7 @@ std::vector<AttentionCase> make_cases() {
   add_uneven_batches(cases);
   add_large_offsets(cases);
   add_random_caches(cases);
+  add_fast_math(cases);
   return cases;
 }
 

@@ -98,6 +98,18 @@ std::int64_t edge_key(Random& random, const Mask& mask, std::int64_t token) {
   return (first + random.below(token + 1 - first)) / tile * tile - random.below(2);
 }
 
+/// Makes a query e4m3 codes, the largest of them 448, times a scale of four bits. Every float type
+/// holds it, and a kernel that rounds it loses nothing, so the tolerance needs no room for that.
+void snap_to_e4m3(std::vector<float>& query) {
+  const float largest = std::abs(std::ranges::max(query, {}, [](float x) { return std::abs(x); }));
+  const float gain = largest_code(DType::e4m3) / largest;
+  const float last_place = std::exp2(std::floor(std::log2(1 / gain)) - 3);
+  const float scale = std::round(1 / gain / last_place) * last_place;
+  std::ranges::transform(query, query.begin(), [gain](float x) { return x * gain; });
+  const std::vector<float> codes = values_of(tensor_of(DType::e4m3, {1, std::ssize(query)}, query));
+  std::ranges::transform(codes, query.begin(), [scale](float code) { return code * scale; });
+}
+
 /// Among thousands of like keys, a lost one would not show. So each query is turned towards a few
 /// keys at edges, until each of them weighs about as much as all the ordinary ones.
 class QueryMaker {
@@ -115,8 +127,11 @@ class QueryMaker {
       const std::vector<std::int64_t> held = held_keys({cached, added}, case_.problem.mask);
       for (std::int64_t token = cached; token < cached + added; ++token) {
         for (std::int64_t head = 0; head < heads_.query; ++head) {
-          const std::vector<float> query =
+          std::vector<float> query =
               make_query({.sequence = sequence, .token = token, .head = head}, held);
+          if (case_.problem.may_round_to_e4m3()) {
+            snap_to_e4m3(query);
+          }
           queries.insert(queries.end(), query.begin(), query.end());
         }
       }
@@ -210,11 +225,18 @@ AttentionResults AttentionData::run_plain() const {
   return run_plain(plain_inputs());
 }
 
-AttentionResults AttentionData::run_plain_on_magnitudes() const {
+AttentionResults AttentionData::run_plain_after(
+    const std::function<void(AttentionInputs&)>& change) const {
   AttentionInputs inputs = plain_inputs();
-  inputs.values.rows = magnitudes_of(inputs.values.rows);
-  inputs.earlier.output = magnitudes_of(inputs.earlier.output);
+  change(inputs);
   return run_plain(inputs);
+}
+
+AttentionResults AttentionData::run_plain_on_magnitudes() const {
+  return run_plain_after([](AttentionInputs& inputs) {
+    inputs.values.rows = magnitudes_of(inputs.values.rows);
+    inputs.earlier.output = magnitudes_of(inputs.earlier.output);
+  });
 }
 
 AttentionInputs AttentionData::plain_inputs() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "ops/attention_tables.h"
@@ -41,6 +42,10 @@ class AttentionData {
 
   /// The same attention on the reference, over a plain fp32 cache of what the codes stand for.
   [[nodiscard]] AttentionResults run_plain() const;
+
+  /// The same again, once `change` has had the inputs.
+  [[nodiscard]] AttentionResults run_plain_after(
+      const std::function<void(AttentionInputs&)>& change) const;
 
   /// The same again, with every value replaced by its magnitude.
   [[nodiscard]] AttentionResults run_plain_on_magnitudes() const;

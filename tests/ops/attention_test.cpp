@@ -8,6 +8,36 @@
 namespace narrowgauge::test {
 namespace {
 
+using Problem = Attend::Problem;
+
+struct Errors {
+  /// Both are relative.
+  double weights = 0;
+  double divisor = 0;
+  /// Of an output, in deviations of the values.
+  double underflow = 0;
+};
+
+double sharpness_of(const Problem& problem) {
+  return problem.score.scale * std::sqrt(static_cast<double>(problem.heads.size));
+}
+
+/// The fp32 error of a score is a relative error of its probability. That may then be rounded to
+/// the type, in the sum and in its divisor.
+Errors exact_errors(const Problem& problem) {
+  const double weights = 0x1p-16 * sharpness_of(problem) + unit_roundoff(problem.dtype);
+  return {.weights = weights, .divisor = weights, .underflow = 0x1p-22 * Random::kBellLimit};
+}
+
+/// The queries of these cases lose nothing. Scores of up to 16 are summed in four parts of 13 bits.
+/// A weight is rounded to four bits, but not in the divisor, or else to a multiple of 2^-9 where
+/// the largest counts as 256. No code stands for more than 8 deviations.
+Errors errors_in_e4m3(const Problem& problem) {
+  const double scores = 16 * 4 * 0x1p-13 * sharpness_of(problem);
+  const auto keys = static_cast<double>(problem.max_seen_keys());
+  return {.weights = 0x1p-4 + 2 * scores, .divisor = scores, .underflow = keys * 0x1p-10 / 256 * 8};
+}
+
 class AttentionTrial : public Trial {
  public:
   explicit AttentionTrial(const AttentionCase& entry)
@@ -21,26 +51,28 @@ class AttentionTrial : public Trial {
     return {results.output, results.log_sums};
   }
 
-  void check(const Outputs& outputs, Device /*device*/) const override {
-    const DType dtype = case_.problem.dtype;
-    const Heads& heads = case_.problem.heads;
-    // The fp32 error of a score is a relative error of its probability. That may then be rounded to
-    // the type, in the sum and in its divisor.
-    const double weights =
-        0x1p-16 * case_.problem.score.scale * std::sqrt(static_cast<double>(heads.size)) +
-        unit_roundoff(dtype);
-    const auto output_tolerance = [&](const Element& element) {
-      const double magnitude =
-          magnitudes_[element.row * heads.query * heads.value_size() + element.column];
-      return weights * magnitude + 2 * rounding_error(dtype, element.value) +
-             0x1p-22 * Random::kBellLimit * case_.value_gain;
-    };
+  void check(const Outputs& outputs, Device device) const override {
+    const Problem& problem = case_.problem;
+    const bool rounds = problem.may_round_to_e4m3() && !device.is_host();
+    const Errors errors = rounds ? errors_in_e4m3(problem) : exact_errors(problem);
     const auto log_sum_tolerance = [&](const Element& element) {
-      return weights + 4 * rounding_error(DType::f32, element.value);
+      return errors.divisor + 4 * rounding_error(DType::f32, element.value);
     };
-    EXPECT_TRUE(all_near(outputs[0], expected_.output, output_tolerance)) << "output";
+    EXPECT_TRUE(is_near(outputs[0], errors)) << "output";
     EXPECT_TRUE(all_near(outputs[1], expected_.log_sums, log_sum_tolerance)) << "log sums";
   }
+
+  [[nodiscard]] testing::AssertionResult is_near(const Tensor& output, const Errors& errors) const {
+    const Heads& heads = case_.problem.heads;
+    return all_near(output, expected_.output, [&](const Element& element) {
+      const double magnitude =
+          magnitudes_[element.row * heads.query * heads.value_size() + element.column];
+      return errors.weights * magnitude + 2 * rounding_error(case_.problem.dtype, element.value) +
+             errors.underflow * case_.value_gain;
+    });
+  }
+
+  [[nodiscard]] const AttentionData& data() const { return data_; }
 
  private:
   const AttentionCase& case_;
@@ -52,6 +84,52 @@ class AttentionTrial : public Trial {
 
 [[maybe_unused]] const bool kRegistered =
     register_table<AttentionTrial>("AttentionCases", attention_cases());
+
+struct Exchange {
+  std::int64_t row_bit = 0;
+  std::int64_t column_bit = 0;
+};
+
+/// Rows, or columns, whose numbers differ in that bit change places.
+Tensor exchanged(const Tensor& matrix, Exchange exchange) {
+  const std::vector<float> before = values_of(matrix);
+  const std::int64_t columns = columns_of(matrix);
+  std::vector<float> after(before.size());
+  for (std::int64_t i = 0; i < std::ssize(after); ++i) {
+    const std::int64_t row = (i / columns) ^ exchange.row_bit;
+    after[i] = before[row * columns + ((i % columns) ^ exchange.column_bit)];
+  }
+  return tensor_of(matrix.dtype(), matrix.shape(), after);
+}
+
+TEST(AttentionInE4m3, HasNoToleranceForKeysOrChannelsOutOfOrder) {
+  // The page is full, so that no NaN gives an exchange away.
+  const std::vector<Sequence> sequences = {{.cached = 120, .added = 8}};
+  const AttentionCase entry = {.name = {},
+                               .problem = {.batch = shape_of(sequences),
+                                           .heads = {.query = 2, .key_value = 1, .size = 128},
+                                           .dtype = DType::bf16,
+                                           .cache = {.page_tokens = 128, .codes = DType::e4m3},
+                                           .score = {.scale = 1 / std::sqrt(128.0F)},
+                                           .math = Math::fast},
+                               .sequences = sequences};
+  const AttentionTrial trial(entry);
+  const auto passes = [&](Exchange of_keys, Exchange of_values) {
+    const AttentionResults results = trial.data().run_plain_after([&](AttentionInputs& inputs) {
+      inputs.keys.rows = exchanged(inputs.keys.rows, of_keys);
+      inputs.values.rows = exchanged(inputs.values.rows, of_values);
+    });
+    return trial.is_near(results.output, errors_in_e4m3(entry.problem));
+  };
+
+  EXPECT_TRUE(passes({}, {}));
+  for (std::int64_t bit = 1; bit < 128; bit *= 2) {
+    SCOPED_TRACE(bit);
+    EXPECT_FALSE(passes({.column_bit = bit}, {}));
+    EXPECT_FALSE(passes({}, {.row_bit = bit}));
+    EXPECT_FALSE(passes({}, {.column_bit = bit}));
+  }
+}
 
 }  // namespace
 }  // namespace narrowgauge::test

@@ -9,7 +9,7 @@ import torch
 
 import narrowgauge
 from attending import DEVICES, Sequence, cache_for, formula, in_chunks, on
-from narrowgauge import Attention, AttentionBatch, KvCache, Quantization, Quantizer, ops
+from narrowgauge import Attention, AttentionBatch, KvCache, Quantization, Quantizer, _core, ops
 from narrowgauge.attention import (
     AlibiBias,
     BlockSparsity,
@@ -95,6 +95,12 @@ def inputs(options, device, tokens=TOKENS, seed=0, dtype=torch.float32):
         1.7 * normal(tokens, shared * (options.value_size or size), seed=seed + 2),
     ]
     return [on(device, array, dtype) for array in arrays[: 2 if options.latent else 3]]
+
+
+def is_hopper(device):
+    return (
+        device == "cuda" and _core.Hardware.of(_core.Device.named(device)).compute_capability == 90
+    )
 
 
 def packed(sequences):
@@ -283,6 +289,24 @@ def test_a_quantized_cache_is_attention_over_what_its_codes_stand_for(device, co
     batch = AttentionBatch.appending(KvCache([stored], TOKENS, device=device), [TOKENS])
     expected, _ = formula(options, q, rounded(k, 1 / 16), rounded(v, 1 / 8))
     assert relative_error(layer(batch, q, k, v), expected) < EXACT
+
+
+@pytest.mark.parametrize("codes", ["fp8", "int8"])
+def test_fast_math_rounds_only_over_an_fp8_cache_on_hopper(device, codes):
+    def attend(math):
+        options = Options(4, 128, key_value_heads=2, math=math)
+        layer = Attention(options, device=device)
+        stored = dataclasses.replace(layer.cache_layer, codes=codes)
+        cache = KvCache([stored], 200, dtype=torch.float16, device=device)
+        arrays = inputs(options, device, tokens=200, dtype=torch.float16)
+        return layer(AttentionBatch.appending(cache, [200]), *arrays)
+
+    error = relative_error(attend("fast"), as_float64(attend("exact")))
+    if codes == "fp8" and is_hopper(device):
+        # A rounding to e4m3 is off by about 2^-5. That of a query moves scores of about 3.
+        assert 2**-8 < error < 3 * 2**-5
+    else:
+        assert error == 0
 
 
 def test_cross_attention_reads_what_was_stored_once(device):

@@ -261,9 +261,9 @@ def test_bench_attention(command):
 def test_bench_attention_variants(command):
     flags = ["--device=cpu", "--heads=4,1,48", "--batch=5,1,90", "--no-peers"]
     table = command(
-        "bench", "attention", *flags, "--ragged", "--kv-cache=fp8", "--latent=32"
+        "bench", "attention", *flags, "--ragged", "--kv-cache=fp8", "--latent=32", "--math=fast"
     ).stdout
-    row = r"^5 x 1/90, ragged +4/1 x 48 +fp8, latent 32 +[\d.]+ +[\d.]+$"
+    row = r"^5 x 1/90, ragged +4/1 x 48 +fp8, latent 32, fast +[\d.]+ +[\d.]+$"
     assert re.search(row, table, re.MULTILINE)
     refused = command("bench", "attention", *flags, "--latent=49")
     assert_one_message(refused, "must be 1 to 48, but is 49")

@@ -10,7 +10,7 @@ from narrowgauge._cli.output import Report
 
 _Three = tuple[int, int, int]
 
-# The last of each is also that of the variants.
+# The first and the last of each are also those of the variants.
 _GPU_BATCHES = [(4, 2048, 2048), (1, 8192, 8192), (1, 1, 8192), (64, 1, 4096)]
 _CPU_BATCHES = [(1, 1024, 1024), (1, 1, 8192), (16, 1, 1024)]
 
@@ -24,6 +24,7 @@ class _Case:
     heads: _Three = (32, 8, 128)
     kv_cache: str = "float"
     latent: int | None = None
+    math: str = "exact"
 
 
 def _three_integers(text: str) -> tuple[int, ...]:
@@ -60,6 +61,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="DV",
         help="take a key's first DV channels as its value",
     )
+    flag("--math", choices=("exact", "fast"), help="fast permits fp8 products over an fp8 cache")
     flag("--kernel", default="", help="force a kernel")
     comparison.add_flags(parser, peers_help="time torch too, on keys that are not paged")
     parser.set_defaults(command=_bench_attention)
@@ -85,14 +87,16 @@ def _bench_attention(arguments: argparse.Namespace) -> None:
 
 
 def _chosen_cases(arguments: argparse.Namespace, usual_batches: list[_Three]) -> list[_Case]:
-    """If no flag describes a case, the usual batches are followed by variants of the last."""
+    """If no flag describes a case, the usual batches are followed by variants of two."""
     flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(_Case)}
     given = {name: value for name, value in flags.items() if value}
     if given:
         return [_Case(**{**given, "batch": batch}) for batch in arguments.batch or usual_batches]
-    decode = usual_batches[-1]
+    prefill, decode = usual_batches[0], usual_batches[-1]
     return [
         *map(_Case, usual_batches),
+        _Case(prefill, kv_cache="fp8"),
+        _Case(prefill, kv_cache="fp8", math="fast"),
         _Case(decode, ragged=True),
         *(_Case(decode, kv_cache=codes) for codes in _kv_cache.CODES),
         _Case(decode, heads=(128, 1, 576), latent=512),  # DeepSeek-V3
@@ -107,6 +111,7 @@ def _entry(case: _Case, dtype: str, kernel: str) -> _core.AttentionCase:
     entry.dtype = dtype
     entry.codes = _kv_cache.CODES.get(case.kv_cache)
     entry.latent = case.latent is not None
+    entry.math = _core.Math[case.math]
     entry.kernel = kernel
     return entry
 
@@ -116,7 +121,9 @@ def _lines(report: Report) -> Iterator[str]:
         [
             "{} x {}/{}".format(*case["batch"]) + (", ragged" if case["ragged"] else ""),
             "{}/{} x {}".format(*case["heads"]),
-            case["kv_cache"] + (f", latent {case['latent']}" if case["latent"] else ""),
+            case["kv_cache"]
+            + (f", latent {case['latent']}" if case["latent"] else "")
+            + (", fast" if case["math"] == "fast" else ""),
         ]
         for case in report["cases"]
     ]

@@ -124,10 +124,18 @@ class WgmmaKernel final : public TiledKernel {
  private:
   static constexpr std::int64_t kSmallestHead = 64;
 
+  /// Wider heads leave no registers for a step's own sums.
+  static bool rounds_to_fp8(const Problem& problem) {
+    return problem.may_round_to_e4m3() && problem.heads.size <= 128;
+  }
+
   /// Steps are as long as registers and shared memory allow. What memory is left then lets the next
   /// tile's queries arrive early.
   static WgmmaAttentionShape shape(const Problem& problem, const Hardware& hardware) {
-    WgmmaAttentionShape shape = {.cache = cache_shape(problem), .keys = 128, .query_stages = 1};
+    WgmmaAttentionShape shape = {.cache = cache_shape(problem),
+                                 .keys = 128,
+                                 .query_stages = 1,
+                                 .fp8 = rounds_to_fp8(problem)};
     const auto fits = [&] { return shape.shared_bytes() <= hardware.shared_memory_bytes; };
     if (shape.channels() > 128 || has_busy_hooks(problem) || !fits()) {
       shape.keys = 64;
@@ -151,7 +159,8 @@ class WgmmaKernel final : public TiledKernel {
                                   {"kValueSize", block.cache.value_size},
                                   {"kKeys", block.keys},
                                   {"kBoxKeys", box_keys},
-                                  {"kQueryStages", block.query_stages}}},
+                                  {"kQueryStages", block.query_stages},
+                                  flag("kRoundsToFp8", block.fp8)}},
         .rows = WgmmaAttentionShape::kRows,
         .channels = block.channels(),
         .shared_bytes = block.shared_bytes(),
@@ -163,10 +172,13 @@ class WgmmaKernel final : public TiledKernel {
   void start(const Problem& problem, const BlockPlan& block, const LaunchShape& shape,
              const device::AttentionParams& params, const Execution& execution) const override {
     device::WgmmaAttentionParams with_maps = {.keys = {}, .values = {}, .attention = params};
-    if (!problem.cache.codes) {
+    if (!problem.cache.codes || rounds_to_fp8(problem)) {
       const Heads& heads = problem.heads;
-      map_cache({params.batch.keys, heads.size}, block.box_keys, execution.device, with_maps.keys);
-      map_cache({params.batch.values, heads.value_size(), problem.cache.value_stride(heads)},
+      const int element_bytes = cache_shape(problem).element_bytes();
+      map_cache({params.batch.keys, heads.size, heads.size, element_bytes}, block.box_keys,
+                execution.device, with_maps.keys);
+      map_cache({params.batch.values, heads.value_size(), problem.cache.value_stride(heads),
+                 element_bytes},
                 block.box_keys, execution.device, with_maps.values);
     }
 

@@ -40,12 +40,11 @@ Refusal tensor_core_refusal(const Attend::Problem& problem) {
 }
 
 void map_cache(const CacheRows& rows, int box_keys, Device device, device::TensorMap& map) {
-  constexpr std::int64_t kElementBytes = 2;
   // Only the page table says which rows exist.
   encode_tensor_map({.matrix = {.data = static_cast<std::byte*>(rows.data),
-                                .row_bytes = rows.stride * kElementBytes},
+                                .row_bytes = rows.stride * rows.element_bytes},
                      .rows = std::numeric_limits<std::int32_t>::max(),
-                     .column_bytes = rows.size * kElementBytes,
+                     .column_bytes = rows.size * rows.element_bytes,
                      .box_rows = box_keys},
                     device, &map);
 }

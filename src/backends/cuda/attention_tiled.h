@@ -10,11 +10,12 @@ namespace narrowgauge::cuda {
 
 [[nodiscard]] Refusal tensor_core_refusal(const Attend::Problem& problem);
 
-/// The keys or the values of a 16-bit cache. Sizes are in elements.
+/// The keys or the values of a cache. Sizes are in elements.
 struct CacheRows {
   void* data = nullptr;
   std::int64_t size = 0;
   std::int64_t stride = size;
+  std::int64_t element_bytes = 2;
 };
 
 /// Describes them to the copy engine.

@@ -7,6 +7,7 @@
 #include "backends/cuda/gpu_runtime.h"
 #include "backends/cuda/matmul/tiled.h"
 #include "backends/cuda/nvrtc_test.h"
+#include "backends/cuda/scaling.h"
 #include "layers/projection.h"
 #include "ops/cases.h"
 
@@ -235,6 +236,32 @@ TEST_F(KernelsCompileCleanly, ForCachesOfCodes) {
     const Hardware hardware = Hardware::named(card);
     expect_clean(programs_of(problems, hardware), hardware);
   }
+}
+
+TEST_F(KernelsCompileCleanly, ForAttentionInE4m3OnHopper) {
+  const Hardware hardware = Hardware::named("h100");
+  const Attend::Problem plain = {.batch = {},
+                                 .heads = {.query = 32, .key_value = 8, .size = 128},
+                                 .dtype = DType::bf16,
+                                 .cache = {.codes = DType::e4m3},
+                                 .math = Math::fast};
+  Attend::Problem scaled = plain;
+  scaled.cache.token_scales = true;
+  Attend::Problem hooked = scaled;
+  hooked.score = {.logn_length = 100, .softcap = 50, .learned_sinks = true};
+  hooked.mask = {.window = 100, .sink_tokens = 4, .extent = Mask::Extent::prefix};
+  Attend::Problem heaviest = hooked;
+  heaviest.score.bias = Score::Bias::by_distance;
+  heaviest.mask.sparsity.emplace();
+  heaviest.mask.padded = true;
+  heaviest.mask.custom = Mask::Custom::tree;
+
+  std::vector<Program> programs = programs_of({plain, scaled, hooked, heaviest}, hardware);
+  std::erase_if(programs, [](const Program& program) {
+    return std::ranges::count(program.constants, flag("kRoundsToFp8", true)) == 0;
+  });
+  EXPECT_EQ(programs.size(), 4U);
+  expect_clean(programs, hardware);
 }
 
 /// DeepSeek's, expanded and absorbed.

@@ -8,7 +8,7 @@ namespace narrowgauge::device {
 
 /// The softmax of 16 rows of a tile, on sums as the tensor cores leave them: in fours, for each
 /// eight columns. A lane has two of the rows, one in each half, and two of every eight columns.
-template <class Tile>
+template <class Tile, class Weight = typename Tile::Cache::Weight>
 class Band {
   using Mask = typename Tile::Mask;
   using Cache = typename Tile::Cache;
@@ -73,14 +73,16 @@ class Band {
 
   /// Turns scores into weights. The four lanes of a row agree on its largest exponent, but each
   /// keeps its own part of the sum until the end. The weights then take the values' scales.
+  /// In e4m3, `row_scales` are positive factors that the scores still lack.
   template <int kCount>
   __device__ Factors exponentiate(const Tile& tile, float (&scores)[kCount],
-                                  TokenScales scales = {}) {
-    const float scale = tile.exponent_scale();
+                                  TokenScales scales = {}, const Factors& row_scales = {1, 1}) {
+    const float common_scale = tile.exponent_scale();
     const float margin = Cache::kCoded ? exponent_margin<2 * kCount>(scales) : -0.0F;
     Factors factors;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const float scale = kSame<Weight, e4m3> ? common_scale * row_scales[half] : common_scale;
       float largest = minus_infinity();
       for_each_in_row(scores, half, [&](int, float score) { largest = fmaxf(largest, score); });
       RunningSoftmax& softmax = softmax_[half];
@@ -106,12 +108,30 @@ class Band {
     }
   }
 
-  /// The weights of 16 keys as a product's left operand, whose layout they already have.
+  /// Rescales `sums`, and adds `more` to them.
+  template <int kCount>
+  static __device__ void rescale_and_add(float (&sums)[kCount], Factors factors,
+                                         const float (&more)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      sums[i] = fmaf(sums[i], factors[i / 2 % 2], more[i]);
+    }
+  }
+
+  /// The weights of 16 keys as a product's left operand, whose layout they already have. In e4m3
+  /// there are 32, and they stay in their lanes, so the values must be in that order too.
   template <class T, int kCount>
   static __device__ Words operand(const float (&weights)[kCount], int first_key) {
-    const float* const eight = &weights[first_key / 2];
-    return {pack_pair<T>(eight[0], eight[1]), pack_pair<T>(eight[2], eight[3]),
-            pack_pair<T>(eight[4], eight[5]), pack_pair<T>(eight[6], eight[7])};
+    const float* const own = &weights[first_key / 2];
+    if constexpr (kSame<T, e4m3>) {
+      const auto quad = [own](int first) {
+        return pack_e4m3_quad(own[first], own[first + 1], own[first + 4], own[first + 5]);
+      };
+      return {quad(0), quad(2), quad(8), quad(10)};
+    } else {
+      return {pack_pair<T>(own[0], own[1]), pack_pair<T>(own[2], own[3]),
+              pack_pair<T>(own[4], own[5]), pack_pair<T>(own[6], own[7])};
+    }
   }
 
   /// Where a band's sums belong among a tile's `Partials`.
@@ -182,11 +202,11 @@ class Band {
     return quad;
   }
 
-  /// Weights of codes are rounded to f16, whose range is short. Relative to the largest exponent
-  /// plus this, they reach 2^14 at most, with the values' scales in them.
+  /// Weights of codes are rounded to f16 or e4m3, whose ranges are short. Relative to the largest
+  /// exponent plus this, they reach 2^14 or 2^8 at most, with the values' scales in them.
   template <int kKeys>
   static __device__ float exponent_margin(TokenScales scales) {
-    constexpr float kTopExponent = 14;
+    constexpr float kTopExponent = kSame<Weight, e4m3> ? 8 : 14;
     if constexpr (Cache::kTokenScales) {
       // No smaller, or the softmax's sum could overflow.
       float largest = 0x1p-80F;

@@ -71,7 +71,7 @@ struct FlashShape {
   }
 };
 
-/// For Hopper's kernel, whose operands are swizzled lines of 16-bit numbers.
+/// For Hopper's kernel, whose operands are swizzled lines of 16-bit numbers, or of e4m3.
 struct WgmmaAttentionShape {
   static constexpr int kRows = 128;
   static constexpr int kStages = 2;
@@ -84,33 +84,36 @@ struct WgmmaAttentionShape {
   /// Of a step: 64 or 128.
   int keys;
   int query_stages;
+  /// Whether the products are in e4m3. A key is then one line, as is a channel of a step's values.
+  bool fp8 = false;
 
-  [[nodiscard]] constexpr int key_lines() const { return lines_of(cache.head_size); }
+  [[nodiscard]] constexpr int query_lines() const { return lines_of(cache.head_size); }
+  [[nodiscard]] constexpr int key_lines() const { return fp8 ? 1 : query_lines(); }
   [[nodiscard]] constexpr int value_lines() const { return lines_of(cache.value_size); }
   /// That the values' lines have room for.
   [[nodiscard]] constexpr int channels() const { return value_lines() * kLineChannels; }
 
   [[nodiscard]] constexpr int keys_offset() const {
-    return query_stages * kRows * key_lines() * kLineBytes;
+    return query_stages * kRows * query_lines() * kLineBytes;
   }
   [[nodiscard]] constexpr int values_offset() const {
     return keys_offset() + kStages * keys * key_lines() * kLineBytes;
   }
-  /// One step's codes wait here to be widened.
+  /// One step's codes wait here to be widened, or a ring of values to be transposed.
   [[nodiscard]] constexpr int key_codes_offset() const {
-    return values_offset() + kStages * keys * value_lines() * kLineBytes;
+    return values_offset() + kStages * (fp8 ? channels() : keys * value_lines()) * kLineBytes;
   }
   [[nodiscard]] constexpr int value_codes_offset() const {
-    return key_codes_offset() + code_bytes(key_lines());
+    return key_codes_offset() + (fp8 ? 0 : code_bytes(key_lines()));
   }
   [[nodiscard]] constexpr int scales_offset() const {
-    return value_codes_offset() + code_bytes(value_lines());
+    return value_codes_offset() + (fp8 ? kStages * keys * kLineBytes : code_bytes(value_lines()));
   }
   [[nodiscard]] constexpr int barriers_offset() const {
     return scales_offset() + kScaleStages * cache.scale_bytes(keys);
   }
   [[nodiscard]] constexpr int shared_bytes() const {
-    return barriers_offset() + 3 * kRingBarrierBytes;
+    return barriers_offset() + (fp8 ? 4 : 3) * kRingBarrierBytes;
   }
 
  private:

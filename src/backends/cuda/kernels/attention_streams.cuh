@@ -20,8 +20,7 @@ class Stream : public Ring<kStages, 1> {
 
   /// By a whole warp. Both are offsets into shared memory.
   __device__ Stream(int first_stage, int barriers)
-      : Ring<kStages, 1>(shared_memory_start() + barriers, 0),
-        first_stage_(first_stage) {}
+      : Ring<kStages, 1>(shared_memory_start() + barriers, 0), first_stage_(first_stage) {}
 
   __device__ u8* stage() const {
     return dynamic_shared_memory() + first_stage_ + this->index() * kStageBytes;
@@ -73,8 +72,10 @@ __device__ inline int box_row(const Tile& tile, int step, int box) {
 }
 
 /// Fills a `Stream` with a tile's keys or values. Each lane of a warp copies one box of each step.
-template <int kBoxKeys, class Tile, class Target>
-__device__ inline void copy_cache(const Tile& tile, const TensorMap& map, Target& stream) {
+/// `copy_also(step, filled)` may start more copies.
+template <int kBoxKeys, class Tile, class Target, class CopyAlso>
+__device__ inline void copy_cache(const Tile& tile, const TensorMap& map, Target& stream,
+                                  CopyAlso copy_also) {
   const int box = lane_index();
   for (int step = tile.first_step; step < tile.end_step; step = tile.step_after(step)) {
     const int row = box_row<kBoxKeys>(tile, step, box);
@@ -92,8 +93,14 @@ __device__ inline void copy_cache(const Tile& tile, const TensorMap& map, Target
                  filled);
       }
     }
+    copy_also(step, filled);
     stream.advance();
   }
+}
+
+template <int kBoxKeys, class Tile, class Target>
+__device__ inline void copy_cache(const Tile& tile, const TensorMap& map, Target& stream) {
+  copy_cache<kBoxKeys>(tile, map, stream, [](int /*step*/, Barrier /*filled*/) {});
 }
 
 /// A warp group makes zero what `copy_cache` has brought but the tile does not hold: a weight of
@@ -120,15 +127,18 @@ struct AttentionStreams {
   using T = typename Config::Element;
   using Cache = CacheHook<Config>;
 
-  static constexpr WgmmaAttentionShape kShape = {
-      .cache = Cache::shape(), .keys = Config::kKeys, .query_stages = Config::kQueryStages};
+  static constexpr WgmmaAttentionShape kShape = {.cache = Cache::shape(),
+                                                 .keys = Config::kKeys,
+                                                 .query_stages = Config::kQueryStages,
+                                                 .fp8 = Config::kRoundsToFp8};
   static constexpr int kRows = WgmmaAttentionShape::kRows;
   static constexpr int kKeys = kShape.keys;
   static constexpr int kChannels = kShape.channels();
 
   using Tile = AttentionTile<Config, kRows, kKeys>;
   using Keys = Stream<WgmmaAttentionShape::kStages, kKeys, kShape.key_lines()>;
-  using Values = Stream<WgmmaAttentionShape::kStages, kKeys, kShape.value_lines()>;
+  using Values = Select<kShape.fp8, Stream<WgmmaAttentionShape::kStages, kChannels, 1>,
+                        Stream<WgmmaAttentionShape::kStages, kKeys, kShape.value_lines()>>;
 
   /// By the whole block, before any other use.
   __device__ void initialize(int consumer_warps) const {
@@ -169,11 +179,11 @@ struct AttentionStreams {
   static constexpr int kBarriers = kShape.barriers_offset();
   static constexpr int kRingBarrierBytes = WgmmaAttentionShape::kRingBarrierBytes;
 
-  Stream<kShape.query_stages, kRows, kShape.key_lines()> queries{0, kBarriers};
+  Stream<kShape.query_stages, kRows, kShape.query_lines()> queries{0, kBarriers};
   Keys keys{kKeysOffset, kBarriers + kRingBarrierBytes};
   Values values{kValuesOffset, kBarriers + 2 * kRingBarrierBytes};
 
- private:
+ protected:
   static constexpr int kQueryWarps = 2;
   static constexpr int kBoxKeys = Config::kBoxKeys;
 
@@ -188,6 +198,7 @@ struct AttentionStreams {
     queries.publish_and_advance(filled);
   }
 
+ private:
   /// The scales of both come with the keys.
   __device__ void widen_keys(const Tile& tile) {
     using Widening = CodeWidening<T, Config::kHeadSize, kKeys, Keys, Tile>;

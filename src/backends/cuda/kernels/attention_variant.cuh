@@ -46,10 +46,11 @@ class ScoreHook {
   /// Whether each score loads a bias of its own.
   static constexpr bool kGathers = Config::kBiasByDistance || Config::kBiasByPair;
   static constexpr bool kBiased = kGathers || Config::kAlibi;
+  /// Whether a factor of the dot product may as well be applied to the score.
+  static constexpr bool kProportional = !kBiased && !Config::kCapsScores;
   /// Whether the keys' static scale is applied here. If not, the exponent's scale takes it for
   /// free.
-  static constexpr bool kScalesKeys =
-      CacheHook<Config>::kStaticScales && (kBiased || Config::kCapsScores);
+  static constexpr bool kScalesKeys = CacheHook<Config>::kStaticScales && !kProportional;
 
   __device__ ScoreHook(const ScoreParams& params, const Query& query, const Places<Config>& places,
                        float key_scale)

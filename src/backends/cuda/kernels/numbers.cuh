@@ -180,6 +180,10 @@ __device__ inline u16 pack_fp8_pair(float low, float high) {
 #endif
 }
 
+__device__ inline u32 pack_e4m3_quad(float first, float second, float third, float fourth) {
+  return pack_fp8_pair<e4m3>(first, second) | u32{pack_fp8_pair<e4m3>(third, fourth)} << 16;
+}
+
 /// Codes count halves up to 2, ones up to 4 and twos up to 6. Each stretch is one saturating ramp,
 /// added to a number whose last place is 1. The ramps take NaN to 0.
 __device__ inline u32 round_to_e2m1(float value) {
