@@ -20,6 +20,10 @@ constexpr HeadNorm kNorm = {.epsilon = kEpsilon};
 /// Those of latent attention: the last channels, in neighbouring pairs.
 constexpr Rotation kLatentRotation = {.width = 64, .first_channel = 512, .pair_distance = 1};
 
+Sequences mixed_sequences() {
+  return {{0, 5}, {15, 2}, {9, 0}, {64, 1}, {0, 0}, {57, 9}};
+}
+
 struct Variation {
   DType dtype = DType::bf16;
   Heads heads = {.query = 6, .key_value = 2, .size = 64};
@@ -31,7 +35,7 @@ struct Variation {
   bool norm_bias = false;
   std::optional<float> clip = {};
   Parts parts = Parts::all;
-  Sequences sequences = {{0, 5}, {15, 2}, {9, 0}, {64, 1}, {0, 0}, {57, 9}};
+  Sequences sequences = mixed_sequences();
   Spacing spacing = Spacing::dense;
   Layout layout = Layout::fused;
   std::int32_t position_offset = 0;
