@@ -134,8 +134,7 @@ std::optional<Tensor> copy_if_lost(const std::optional<Tensor>& original,
 }
 
 bool meets_token_groups(const WeightSpec& spec) {
-  return spec.has_group_scales() && spec.code_operand() &&
-         spec.scheme.activations->block.columns != Block::kWhole;
+  return spec.has_group_scales() && spec.token_group_columns() != 0;
 }
 
 bool has_wide_scales(const Tensor& row_scales) {

@@ -37,6 +37,11 @@ struct WeightSpec {
   /// fp32 scales, against a weight that 8-bit arithmetic can take. All others are expanded to bf16.
   [[nodiscard]] std::optional<DType> code_operand() const;
 
+  /// The columns that share a token's scale in the product; 0 for all.
+  [[nodiscard]] std::int64_t token_group_columns() const {
+    return code_operand() ? scheme.activations->block.columns : 0;
+  }
+
   bool operator==(const WeightSpec&) const = default;
 };
 

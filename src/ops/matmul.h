@@ -91,10 +91,7 @@ struct Matmul {
 
     [[nodiscard]] bool has_token_scales() const { return weight.scheme.activations.has_value(); }
 
-    /// The columns that share a token's scale; 0 for all.
-    [[nodiscard]] std::int64_t token_group_columns() const {
-      return weight.code_operand() ? weight.scheme.activations->block.columns : 0;
-    }
+    [[nodiscard]] std::int64_t token_group_columns() const { return weight.token_group_columns(); }
 
     [[nodiscard]] bool has_token_zeros() const {
       return has_token_scales() && weight.scheme.activations->zero_points != ZeroPoints::none;

@@ -187,9 +187,7 @@ class Correspondence {
   [[nodiscard]] int common_exponent(std::int64_t channel) const {
     constexpr float kFillerRoom = 512;
     // Beside tokens' group scales nothing is folded, and equal scales must be packed alike.
-    const bool has_token_groups =
-        spec_.code_operand() && spec_.scheme.activations->block.columns != Block::kWhole;
-    const bool has_room = scale_type() != DType::e8m0 && !has_token_groups;
+    const bool has_room = scale_type() != DType::e8m0 && spec_.token_group_columns() == 0;
     float largest = 0;
     float smallest = std::numeric_limits<float>::max();
     for (std::int64_t group = 0; group * spec_.group_size() < spec_.k; ++group) {
