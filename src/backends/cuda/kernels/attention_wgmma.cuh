@@ -50,6 +50,8 @@ class WgmmaAttention {
           streams.fetch(params, tile, warp - kConsumerWarps);
         }
       });
+      // A barrier may still await this thread's last copies.
+      wait_for_all_copies();
     } else {
       grow_registers_to<232>();
       const Turns turns(warp / kGroupWarps);
