@@ -143,6 +143,17 @@ class KernelsCompileCleanly : public test::NvrtcTest {
       EXPECT_THAT(log, Not(HasSubstr("Performance Loss")));
       EXPECT_THAT(log, Not(HasSubstr("serialized")));
       EXPECT_THAT(log, Not(HasSubstr("warning")));
+      expect_registers_to_trade(programs[index], log);
+    }
+  }
+
+ private:
+  /// A warp that asks for more registers waits for ever, unless its block was given them all.
+  static void expect_registers_to_trade(const Program& program, const std::string& log) {
+    if (program.kernel == "WgmmaAttention") {
+      EXPECT_THAT(log, HasSubstr("Used 168 registers"));
+    } else if (program.kernel == "LatentAttention") {
+      EXPECT_THAT(log, HasSubstr("Used 128 registers"));
     }
   }
 };
