@@ -57,13 +57,14 @@ std::optional<std::size_t> ModuleList::find(const std::string& module) const {
       first = std::min(first, found->second);
     }
   };
-  look_up(exact_, module);
-  for (std::size_t end = 0; end <= module.size(); ++end) {
-    if (end == module.size() || module[end] == '.') {
-      look_up(parents_, std::string_view(module.data(), end));
+  const std::string_view path = module;
+  look_up(exact_, path);
+  for (std::size_t end = 0; end <= path.size(); ++end) {
+    if (end == path.size() || path[end] == '.') {
+      look_up(parents_, path.substr(0, end));
     }
-    if (end == 0 || module[end - 1] == '.') {
-      look_up(endings_, std::string_view(module).substr(end));
+    if (end == 0 || path[end - 1] == '.') {
+      look_up(endings_, path.substr(end));
     }
   }
 
