@@ -35,8 +35,16 @@ add_executable(example_linear "${PROJECT_SOURCE_DIR}/examples/linear.cpp")
 target_link_libraries(example_linear PRIVATE narrowgauge::narrowgauge)
 add_test(NAME example_linear COMMAND example_linear)
 
-# scripts/fuzz links and runs these. Compiling them here keeps them in step with the library.
+# scripts/fuzz runs these. Linking them here to the same sources shows when that list is stale.
+include(fuzz/parsers.cmake)
+add_library(parsers STATIC
+  "$<FILTER:$<TARGET_OBJECTS:narrowgauge>,INCLUDE,/src/(${parser_paths})>")
+set_target_properties(parsers PROPERTIES LINKER_LANGUAGE CXX)
 file(GLOB fuzzer_sources CONFIGURE_DEPENDS fuzz/*_fuzzer.cpp)
-add_library(fuzzers OBJECT ${fuzzer_sources})
-target_include_directories(fuzzers PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(fuzzers PRIVATE narrowgauge nlohmann_json::nlohmann_json)
+foreach(source IN LISTS fuzzer_sources)
+  cmake_path(GET source STEM fuzzer)
+  add_library(${fuzzer} MODULE "${source}")
+  target_include_directories(${fuzzer} PRIVATE ../include ../src)
+  target_link_libraries(${fuzzer} PRIVATE parsers nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
+  target_link_options(${fuzzer} PRIVATE LINKER:--no-undefined)
+endforeach()

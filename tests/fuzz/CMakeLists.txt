@@ -14,10 +14,10 @@ cmake_path(SET root NORMALIZE "${PROJECT_SOURCE_DIR}/../..")
 include_directories("${root}/include" "${root}/src")
 link_libraries(nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
-set(patterns checkpoint/*.cpp core/*.cpp formats/*.cpp layers/rope.cpp model/decoder_config.cpp
-  model/families/*.cpp)
-list(TRANSFORM patterns PREPEND "${root}/src/")
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${patterns})
+include(parsers.cmake)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${root}/src" "${root}/src/*.cpp")
+list(FILTER sources INCLUDE REGEX "^(${parser_paths})")
+list(TRANSFORM sources PREPEND "${root}/src/")
 add_library(parsers STATIC ${sources})
 
 foreach(target safetensors config readers)
