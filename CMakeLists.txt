@@ -30,12 +30,16 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cpp)
 add_library(narrowgauge STATIC ${sources})
 add_library(narrowgauge::narrowgauge ALIAS narrowgauge)
 target_compile_features(narrowgauge PUBLIC cxx_std_20)
-target_include_directories(narrowgauge PUBLIC include PRIVATE src)
+target_include_directories(narrowgauge PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                                       PRIVATE src)
 target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 include(cmake/dependencies.cmake)
 include(cmake/cpu_targets.cmake)
 include(cmake/device_sources.cmake)
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+endif()
 
 if(NARROWGAUGE_TESTS)
   enable_testing()

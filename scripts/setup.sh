@@ -4,6 +4,8 @@
 root=$(dirname "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")")
 venv=$root/.venv
 build=$root/.build
+libraries=(libeigen3-dev libhwy-dev nlohmann-json3-dev)
+build_packages=(g++ cmake ninja-build python3-dev python3-venv "${libraries[@]}")
 
 announce() {
   echo "setup: $*" >&2
@@ -71,7 +73,7 @@ compile() {
 
 # set_up run|test
 set_up() {
-  local packages=(g++ cmake ninja-build python3-dev python3-venv libhwy-dev nlohmann-json3-dev)
+  local packages=("${build_packages[@]}")
   local extras="" options=() target=_core
   if [[ $1 == test ]]; then
     packages+=(ccache libgtest-dev libgmock-dev)

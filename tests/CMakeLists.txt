@@ -30,10 +30,13 @@ if(CMAKE_CROSSCOMPILING)
   add_filtered_test(cases_cpu_emulated "*Cases.cpu_*-MatmulCases.cpu_large_*")
 endif()
 
-# Sees only the public headers, as a user's program does.
-add_executable(example_linear "${PROJECT_SOURCE_DIR}/examples/linear.cpp")
-target_link_libraries(example_linear PRIVATE narrowgauge::narrowgauge)
+# These see only the public headers, as a user's program does.
+foreach(example generate linear moe)
+  add_executable(example_${example} "${PROJECT_SOURCE_DIR}/examples/${example}.cpp")
+  target_link_libraries(example_${example} PRIVATE narrowgauge::narrowgauge)
+endforeach()
 add_test(NAME example_linear COMMAND example_linear)
+add_test(NAME example_moe COMMAND example_moe)
 
 # scripts/fuzz runs these. Linking them here to the same sources shows when that list is stale.
 include(fuzz/parsers.cmake)

@@ -20,7 +20,7 @@ struct AttentionStep {
 /// The steps that a layer is prepared for.
 struct AttentionLimits {
   DType dtype = DType::f32;
-  /// The most in one batch, padding included.
+  /// The most in one batch, padding and other context ranks' included.
   std::int64_t rows = 1;
   std::int64_t sequences = 1;
   /// The most that one sequence has cached.
@@ -54,6 +54,7 @@ class Attention {
   Attention(const AttentionOptions& options, Device device);
 
   [[nodiscard]] Device device() const;
+  /// Those of its inputs and output: with tensor ranks, this rank's.
   [[nodiscard]] const Heads& heads() const;
 
   /// What it needs of a `KvCache`. Codes and their scales may be added.

@@ -8,6 +8,7 @@
 
 #include "narrowgauge/context.h"
 #include "narrowgauge/kv_cache.h"
+#include "narrowgauge/parallel.h"
 
 namespace narrowgauge {
 
@@ -15,6 +16,9 @@ struct AttentionBatchOptions {
   /// Rows are `[sequences, padded_tokens]`, and each sequence's tokens come first in its part. By
   /// default they are packed: the sequences' tokens follow each other.
   std::optional<std::int64_t> padded_tokens = {};
+  /// The layers' `Parallel::context`. Every rank plans the whole batch, and its calls then take a
+  /// run of the rows. Runs have ceil(rows / ranks) each, while the rows last.
+  std::shared_ptr<Collectives> context_ranks = {};
 };
 
 /// The sequences that the rows of a step belong to. It is planned once on the host and uploaded in
@@ -81,8 +85,10 @@ class AttentionBatch {
   [[nodiscard]] std::int64_t sequences() const;
   /// New tokens, in all.
   [[nodiscard]] std::int64_t tokens() const;
-  /// Those and any padding.
+  /// Those and any padding, or with `context_ranks`, this rank's run of them.
   [[nodiscard]] std::int64_t rows() const;
+  /// Where that run begins.
+  [[nodiscard]] std::int64_t first_row() const;
 
   class Impl;
   /// For the library's own use.

@@ -6,6 +6,7 @@
 
 #include "narrowgauge/heads.h"
 #include "narrowgauge/mask.h"
+#include "narrowgauge/parallel.h"
 #include "narrowgauge/rope.h"
 #include "narrowgauge/scheme.h"
 #include "narrowgauge/tensor.h"
@@ -81,6 +82,8 @@ struct AttentionOptions {
   MaskOptions mask = {};
   /// Over an e4m3 cache, `fast` permits rounding queries and the softmax's weights to e4m3 too.
   Math math = Math::exact;
+  /// The options above describe the whole layer, of which this rank runs a share.
+  Parallel parallel = {};
 };
 
 }  // namespace narrowgauge

@@ -42,6 +42,8 @@ struct JointOptions {
   bool residual = false;
   /// Divides the sample's result, after that.
   float divisor = 1;
+  /// With tensor ranks, the projections are those of this rank's heads.
+  Parallel parallel = {};
 };
 
 /// One stream's part in a call. Both streams have the same float type and number of sequences.

@@ -42,6 +42,8 @@ struct LatentOptions {
   /// The float type that `key_value_up` is decoded to, best that of the activations. By default it
   /// is the weight's own or, if that is quantized, fp32 on a CPU and bf16 on a GPU.
   std::optional<DType> dtype = {};
+  /// With tensor ranks, `query`, `key_value_up` and `output` are those of this rank's heads.
+  Parallel parallel = {};
 };
 
 /// DeepSeek's multi-head latent attention, which caches only a token's latent vector and shared

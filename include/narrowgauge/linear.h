@@ -10,6 +10,7 @@
 #include "narrowgauge/adapter.h"
 #include "narrowgauge/context.h"
 #include "narrowgauge/operations.h"
+#include "narrowgauge/parallel.h"
 #include "narrowgauge/quantized_weight.h"
 
 namespace narrowgauge {
@@ -33,6 +34,11 @@ struct LinearOptions {
   /// Runs this kernel or throws its refusal. Names may change between releases; see `explain`.
   std::string kernel = {};
   Math math = Math::exact;
+  /// Where the packed weight gets its memory; by default, from the device.
+  Allocator allocator = {};
+  /// The ranks among which K is split. The weight is then this rank's `row_parallel_shard`, and `x`
+  /// the matching columns. Every rank gives the whole bias, and gets the whole `y`.
+  std::shared_ptr<Collectives> input_ranks = {};
 };
 
 /// The arguments with which `quantize`, `norm` and `gated_activation` give a layer the very input

@@ -11,6 +11,7 @@
 #include "narrowgauge/context.h"
 #include "narrowgauge/kv_cache.h"
 #include "narrowgauge/model_description.h"
+#include "narrowgauge/parallel.h"
 #include "narrowgauge/scheme.h"
 
 namespace narrowgauge {
@@ -40,6 +41,8 @@ struct LoadOptions {
   std::optional<DType> cache_codes = {};
   /// A LoRA or DoRA adapter's folder, as peft saves it; see docs/adapters.md.
   std::optional<std::filesystem::path> adapter = {};
+  /// Every rank loads the model and makes the same calls, and each gets all the logits.
+  Parallel parallel = {};
 };
 
 /// Which tokens of a batch get a row of logits. Rows are in the batch's order.

@@ -15,9 +15,10 @@ namespace narrowgauge {
 /// their formats keep them apart.
 struct ProjectionDescription {
   /// "qkv", "output", "gate_up" or "up", "down", "head". One of several that are kept apart
-  /// has the names of its modules: "q_proj+k_proj".
+  /// has the names of its modules: "q_proj+k_proj". docs/models.md lists those of latent attention
+  /// and of experts.
   std::string name;
-  /// How many of them the model has.
+  /// How many of them the model has, each expert's counted.
   std::int64_t count = 1;
   std::int64_t out_features = 0;
   std::int64_t in_features = 0;
@@ -26,7 +27,7 @@ struct ProjectionDescription {
   DType element = DType::f32;
   /// Of one, packed for the model's device.
   std::int64_t bytes = 0;
-  /// The kernel that it gets for so many rows, together with its norm and activation.
+  /// The kernel that it gets for so many tokens, together with its norm and activation.
   std::function<KernelChoice(std::int64_t rows, const Hardware& hardware)> explain;
 };
 
@@ -40,6 +41,9 @@ struct ModelDescription {
   std::int64_t query_heads = 0;
   std::int64_t key_value_heads = 0;
   std::int64_t head_size = 0;
+  /// Of a block that has a mixture of experts; both are 0 if none has.
+  std::int64_t experts = 0;
+  std::int64_t experts_per_token = 0;
   std::int64_t vocabulary = 0;
   /// The most tokens that one sequence may hold.
   std::int64_t max_context = 0;

@@ -32,6 +32,7 @@ void bind_attention(nb::module_& module) {
   nb::class_<Attention>(module, "Attention")
       .def(nb::init<const AttentionOptions&, Device>(), WithoutGil())
       .def_prop_ro("device", &Attention::device)
+      .def_prop_ro("heads", &Attention::heads, nb::rv_policy::copy)
       .def("cache_layer", &Attention::cache_layer)
       .def("forward",
            nb::overload_cast<Context&, Step, Inputs, const Tensor&, const OptionalTensor&>(

@@ -4,6 +4,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "narrowgauge/attention_shards.h"
 
 namespace narrowgauge::python {
 namespace {
@@ -20,6 +21,11 @@ template <class Input>
 void store(const CrossAttention& layer, Context& context, const AttentionStep& step,
            const Input& encoded, const Adapters& adapters) {
   layer.store(context, step, encoded, adapters);
+}
+
+std::vector<WeightAndBias> shard_inputs(const AttentionOptions& options,
+                                        const std::vector<WeightAndBias>& inputs) {
+  return shard_attention_inputs(options, inputs);
 }
 
 template <class Layer>
@@ -44,6 +50,13 @@ void bind_attention_layers(nb::module_& module) {
       .def_rw("vision", &AttentionWeights::vision);
   nb::class_<AdaptedRows>(module, "AdaptedRows")
       .def(nb::init<std::int64_t, std::vector<Adapter>>());
+
+  nb::class_<WeightAndBias>(module, "WeightAndBias")
+      .def(nb::init<QuantizedWeight, std::optional<Tensor>>())
+      .def_ro("weight", &WeightAndBias::weight, nb::rv_policy::copy)
+      .def_ro("bias", &WeightAndBias::bias, nb::rv_policy::copy);
+  module.def("shard_attention_inputs", shard_inputs, WithoutGil());
+  module.def("shard_attention_output", shard_attention_output, WithoutGil());
 
   bind_layer<SelfAttention>(module, "SelfAttention");
   bind_layer<CrossAttention>(module, "CrossAttention")

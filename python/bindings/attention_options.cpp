@@ -129,7 +129,8 @@ void bind_attention_options(nb::module_& module) {
       .def_rw("rope", &AttentionOptions::rope)
       .def_rw("score", &AttentionOptions::score)
       .def_rw("mask", &AttentionOptions::mask)
-      .def_rw("math", &AttentionOptions::math);
+      .def_rw("math", &AttentionOptions::math)
+      .def_rw("parallel", &AttentionOptions::parallel);
 }
 
 }  // namespace narrowgauge::python

@@ -23,7 +23,7 @@ void bind_latent(nb::module_& module) {
       .def(nb::init<std::optional<Compression>, Linear, Compression, QuantizedWeight, Linear>());
   nb::class_<LatentOptions>(module, "LatentOptions")
       .def(nb::init<std::int64_t, std::optional<Rope>, float, ScoreOptions, MaskOptions,
-                    std::optional<DType>>());
+                    std::optional<DType>, Parallel>());
   nb::class_<LatentAttention>(module, "LatentAttention")
       .def(nb::init<const LatentWeights&, const LatentOptions&>(), WithoutGil())
       .def_prop_ro("device", &LatentAttention::device)
@@ -45,7 +45,7 @@ void bind_joint(nb::module_& module) {
       .def(nb::init<Role, std::optional<InputNorm>, std::vector<Linear>,
                     std::optional<QueryKeyNorm>, std::optional<Linear>>());
   nb::class_<JointOptions>(module, "JointOptions")
-      .def(nb::init<Heads, std::optional<float>, bool, bool, float>());
+      .def(nb::init<Heads, std::optional<float>, bool, bool, float, Parallel>());
   nb::class_<JointRows>(module, "JointRows")
       .def(nb::init<AttentionBatch, Tensor, std::optional<Tensor>>());
   nb::class_<JointAttention>(module, "JointAttention")

@@ -5,6 +5,7 @@
 
 #include "bench/attention.h"
 #include "bench/linear.h"
+#include "bench/moe.h"
 #include "bench/norm.h"
 #include "bench/timing.h"
 #include "bindings.h"
@@ -37,6 +38,27 @@ void bind_bench(nb::module_& module) {
       .def_ro("read_seconds", &LinearResult::read_seconds)
       .def_ro("timings", &LinearResult::timings);
 
+  using bench::MoeCase;
+  nb::class_<MoeCase>(module, "MoeCase")
+      .def(nb::init<>())
+      .def_rw("scheme", &MoeCase::scheme)
+      .def_rw("experts", &MoeCase::experts)
+      .def_rw("top_k", &MoeCase::top_k)
+      .def_rw("hidden_size", &MoeCase::hidden_size)
+      .def_rw("inner_size", &MoeCase::inner_size)
+      .def_rw("tokens", &MoeCase::tokens)
+      .def_rw("dtype", &MoeCase::dtype)
+      .def_rw("math", &MoeCase::math)
+      .def("experts_in_use", &MoeCase::experts_in_use);
+
+  using bench::MoeTiming;
+  nb::class_<MoeTiming>(module, "MoeTiming")
+      .def_ro("tokens", &MoeTiming::tokens)
+      .def_ro("seconds", &MoeTiming::seconds)
+      .def_ro("read_seconds", &MoeTiming::read_seconds)
+      .def_ro("up_kernel", &MoeTiming::up_kernel)
+      .def_ro("down_kernel", &MoeTiming::down_kernel);
+
   using bench::AttentionCase;
   nb::class_<AttentionCase>(module, "AttentionCase")
       .def(nb::init<>())
@@ -55,6 +77,8 @@ void bind_bench(nb::module_& module) {
   module.def("time_attention", &bench::time_attention, WithoutGil());
   module.def("prepare_linear", &bench::prepare_linear, WithoutGil());
   module.def("time_linear", &bench::time_linear, WithoutGil());
+  module.def("prepare_moe", &bench::prepare_moe, WithoutGil());
+  module.def("time_moe", &bench::time_moe, WithoutGil());
   module.def("time_norm", &bench::time_norm, WithoutGil());
   module.def("read_seconds", &bench::read_seconds, WithoutGil());
   module.def("cold_copies", &bench::cold_copies);

@@ -40,11 +40,15 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_errors();
 void bind_tensors(nb::module_& module);
 void bind_devices(nb::module_& module);
+void bind_parallel(nb::module_& module);
 void bind_formats(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_operations(nb::module_& module);
 void bind_linear(nb::module_& module);
 void bind_adapter(nb::module_& module);
+void bind_moe(nb::module_& module);
+void bind_hosted(nb::module_& module);
+void bind_hosted_attention(nb::module_& module);
 void bind_cache(nb::module_& module);
 void bind_attention_options(nb::module_& module);
 void bind_attention(nb::module_& module);
@@ -52,7 +56,11 @@ void bind_attention_layers(nb::module_& module);
 void bind_attention_variants(nb::module_& module);
 void bind_description(nb::module_& module);
 void bind_checkpoints(nb::module_& module);
+void bind_relay(nb::module_& module);
+void bind_stored_modules(nb::module_& module);
+void bind_evaluate(nb::module_& module);
 void bind_model(nb::module_& module);
+void bind_quantize(nb::module_& module);
 void bind_bench(nb::module_& module);
 
 }  // namespace narrowgauge::python

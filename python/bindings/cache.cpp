@@ -1,5 +1,6 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
@@ -54,7 +55,6 @@ struct BatchSequence {
 };
 
 using Sequences = std::vector<BatchSequence>;
-using Padding = std::optional<std::int64_t>;
 
 AttentionBatch::Sequences views_of(const Sequences& sequences) {
   AttentionBatch::Sequences views;
@@ -66,17 +66,18 @@ AttentionBatch::Sequences views_of(const Sequences& sequences) {
 }
 
 AttentionBatch appending(Context& context, KvCache& cache, const Sequences& sequences,
-                         Padding padded_tokens) {
-  return AttentionBatch::appending(context, cache, views_of(sequences), {padded_tokens});
+                         const AttentionBatchOptions& options) {
+  return AttentionBatch::appending(context, cache, views_of(sequences), options);
 }
 
 AttentionBatch reading(Context& context, const KvCache& cache, const Sequences& sequences,
-                       Padding padded_tokens) {
-  return AttentionBatch::reading(context, cache, views_of(sequences), {padded_tokens});
+                       const AttentionBatchOptions& options) {
+  return AttentionBatch::reading(context, cache, views_of(sequences), options);
 }
 
-AttentionBatch uncached(Context& context, const Sequences& sequences, Padding padded_tokens) {
-  return AttentionBatch::uncached(context, views_of(sequences), {padded_tokens});
+AttentionBatch uncached(Context& context, const Sequences& sequences,
+                        const AttentionBatchOptions& options) {
+  return AttentionBatch::uncached(context, views_of(sequences), options);
 }
 
 void keep_path(KvCache& cache, Context& context, std::int64_t sequence, std::int64_t length,
@@ -141,6 +142,10 @@ void bind_batch(nb::module_& module) {
       .def_rw("vision", &BatchSequence::vision)
       .def_rw("pages", &BatchSequence::pages);
 
+  nb::class_<AttentionBatchOptions>(module, "AttentionBatchOptions")
+      .def(nb::init<std::optional<std::int64_t>, std::shared_ptr<Collectives>>(),
+           nb::arg("padded_tokens").none(), nb::arg("context_ranks").none());
+
   nb::class_<AttentionBatch>(module, "AttentionBatch")
       .def_static("appending", appending)
       .def_static("reading", reading)
@@ -148,7 +153,8 @@ void bind_batch(nb::module_& module) {
       .def_prop_ro("device", &AttentionBatch::device)
       .def_prop_ro("sequences", &AttentionBatch::sequences)
       .def_prop_ro("tokens", &AttentionBatch::tokens)
-      .def_prop_ro("rows", &AttentionBatch::rows);
+      .def_prop_ro("rows", &AttentionBatch::rows)
+      .def_prop_ro("first_row", &AttentionBatch::first_row);
 }
 
 }  // namespace

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "bindings.h"
-#include "checkpoint/plain_tensors.h"
+#include "checkpoint/writers/dequantize.h"
 #include "model/describe_checkpoint.h"
 
 namespace narrowgauge::python {
@@ -34,6 +34,7 @@ void bind_checkpoints(nb::module_& module) {
   nb::class_<PlainOptions>(module, "PlainOptions")
       .def(nb::init<>())
       .def_rw("dtype", &PlainOptions::dtype)
+      .def_rw("force", &PlainOptions::force)
       .def_rw("progress", &PlainOptions::progress);
 
   module.def("describe_checkpoint", &describe_checkpoint, WithoutGil());
@@ -42,7 +43,7 @@ void bind_checkpoints(nb::module_& module) {
       "check_quantization",
       [](const std::filesystem::path& folder) { std::ignore = declared_reader(folder); },
       WithoutGil());
-  module.def("write_plain_tensors", &write_plain_tensors, WithoutGil());
+  module.def("write_plain_checkpoint", &write_plain_checkpoint, WithoutGil());
 }
 
 }  // namespace narrowgauge::python

@@ -31,6 +31,8 @@ void bind_description(nb::module_& module) {
       .def_ro("query_heads", &Description::query_heads)
       .def_ro("key_value_heads", &Description::key_value_heads)
       .def_ro("head_size", &Description::head_size)
+      .def_ro("experts", &Description::experts)
+      .def_ro("experts_per_token", &Description::experts_per_token)
       .def_ro("vocabulary", &Description::vocabulary)
       .def_ro("max_context", &Description::max_context)
       .def_ro("device", &Description::device)

@@ -46,6 +46,7 @@ void bind_cuda_environment(nb::module_& module) {
 void bind_devices(nb::module_& module) {
   bind_cuda_environment(module);
   module.attr("MAX_THREADS") = kMaxThreads;
+  module.def("free_bytes", [](Device device) { return runtime_of(device).free_bytes(); });
 
   nb::class_<Device>(module, "Device")
       .def_static("named", &Device::named)

@@ -1,6 +1,7 @@
 #include "narrowgauge/linear.h"
 
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
@@ -22,8 +23,9 @@ void bind_kernel_choice(nb::module_& module) {
 }
 
 void make_linear(Linear* layer, const QuantizedWeight& weight, Device device,
-                 const std::optional<Tensor>& bias, Math math) {
-  new (layer) Linear(weight, device, {.bias = bias, .math = math});
+                 const std::optional<Tensor>& bias, Math math,
+                 const std::shared_ptr<Collectives>& input_ranks) {
+  new (layer) Linear(weight, device, {.bias = bias, .math = math, .input_ranks = input_ranks});
 }
 
 template <class Input>
@@ -44,7 +46,7 @@ void bind_linear(nb::module_& module) {
 
   nb::class_<Linear>(module, "Linear")
       .def("__init__", make_linear, nb::arg("weight"), nb::arg("device"), nb::arg("bias").none(),
-           nb::arg("math"), WithoutGil())
+           nb::arg("math"), nb::arg("input_ranks").none() = nb::none(), WithoutGil())
       .def_prop_ro("out_features", &Linear::out_features)
       .def_prop_ro("in_features", &Linear::in_features)
       .def("input_form", &Linear::input_form)

@@ -6,7 +6,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "layers/host_exchange.h"
 #include "model/generation/check.h"
+#include "model/model_impl.h"
 #include "model/random_model.h"
 #include "model/verify.h"
 #include "narrowgauge/generation.h"
@@ -29,10 +31,17 @@ void bind_loading(nb::module_& module) {
       .def_rw("adapter", &LoadOptions::adapter)
       .def_rw("max_context", &LoadOptions::max_context)
       .def_rw("threads", &LoadOptions::threads)
+      .def_rw("parallel", &LoadOptions::parallel)
       .def_rw("progress", &LoadOptions::progress);
 
   nb::class_<Model>(module, "Model")
       .def_prop_ro("description", &Model::description)
+      .def(
+          "first_ranks_number",
+          [](const Model& model, std::uint64_t own) {
+            return first_ranks_number(model.impl().parallel, own, model.device());
+          },
+          WithoutGil())
       .def(
           "logits",
           [](const Model& model, Context& context, const Tokens& tokens) {

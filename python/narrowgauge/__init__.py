@@ -1,6 +1,6 @@
 """Transformer layers and models in low precision, on a CPU or an NVIDIA GPU."""
 
-from narrowgauge import _nvrtc, attention, ops, weights
+from narrowgauge import _nvrtc, attention, distributed, moe, ops, weights
 from narrowgauge._activations import QuantizedTensor, Quantizer
 from narrowgauge._adapter import Adapter, AdapterPart
 from narrowgauge._attention import Attention
@@ -14,6 +14,7 @@ from narrowgauge._kv_cache import CacheLayer, KvCache
 from narrowgauge._latent_attention import LatentAttention
 from narrowgauge._linear import KernelChoice, Linear
 from narrowgauge._model import Model, load
+from narrowgauge._moe import Moe, MoeAdapter
 from narrowgauge._scheme import Quantization, Scheme
 from narrowgauge._weight import QuantizedWeight, quantize
 
@@ -35,6 +36,8 @@ __all__ = [
     "LatentAttention",
     "Linear",
     "Model",
+    "Moe",
+    "MoeAdapter",
     "Quantization",
     "QuantizedTensor",
     "QuantizedWeight",
@@ -43,7 +46,9 @@ __all__ = [
     "SelfAttention",
     "__version__",
     "attention",
+    "distributed",
     "load",
+    "moe",
     "ops",
     "quantize",
     "weights",

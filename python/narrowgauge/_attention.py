@@ -14,6 +14,7 @@ from narrowgauge._attention_options import Options
 from narrowgauge._errors import DeviceError, InvalidArgument
 from narrowgauge._kv_cache import CacheLayer, KvCache
 from narrowgauge._scheme import Quantization
+from narrowgauge.distributed import Parallel, in_step
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,7 +22,7 @@ class Limits:
     """The steps that a layer is prepared for. Each flag allows one more thing, with its kernels."""
 
     rows: int
-    """The most in one batch, padding included."""
+    """The most in one batch, padding and other context ranks' included."""
     dtype: object
     _: dataclasses.KW_ONLY
     sequences: int = 1
@@ -100,8 +101,15 @@ class AttendingLayer:
     Floats on the host are copied there, and the result is copied back.
     """
 
-    def __init__(self, native: Preparable, device: _core.Device, threads: int | None) -> None:
+    def __init__(
+        self,
+        native: Preparable,
+        device: _core.Device,
+        threads: int | None,
+        parallel: Parallel | None,
+    ) -> None:
         self._preparable = native
+        self._parallel = parallel
         self._device = device
         self._threads = _values.thread_count(threads)
         # A captured graph uses a context's scratch even after the context's thread has ended.
@@ -126,7 +134,8 @@ class AttendingLayer:
     def _call(self) -> Iterator[Call]:
         call = Call(_contexts.current(self._device, self._threads), self._device)
         try:
-            yield call
+            with in_step(self._parallel):
+                yield call
             call.finish()
         except DeviceError:
             _contexts.refuse_if_capturing(self._device)
@@ -135,9 +144,14 @@ class AttendingLayer:
 
 class CachingLayer(AttendingLayer):
     def __init__(
-        self, native: Preparable, device: _core.Device, needs: _core.CacheLayer, threads: int | None
+        self,
+        native: Preparable,
+        device: _core.Device,
+        needs: _core.CacheLayer,
+        threads: int | None,
+        parallel: Parallel | None,
     ) -> None:
-        super().__init__(native, device, threads)
+        super().__init__(native, device, threads, parallel)
         self._needs = CacheLayer._of(needs)
 
     @property
@@ -161,7 +175,10 @@ class Attention(CachingLayer):
     ) -> None:
         self._options = _values.instance("options", options, Options)
         self._layer = _core.Attention(options._native(), _core.Device.named(str(device)))
-        super().__init__(self._layer, self._layer.device, self._layer.cache_layer(), threads)
+        self._heads = self._layer.heads.query
+        super().__init__(
+            self._layer, self._layer.device, self._layer.cache_layer(), threads, options.parallel
+        )
 
     def __call__(
         self,
@@ -192,13 +209,13 @@ class Attention(CachingLayer):
         """
         if log_sums and to is not None:
             raise InvalidArgument("log_sums serve to merge floats, so to must be None")
-        step = step_of(batch, layer)
         with self._call() as call:
+            step = step_of(batch, layer)
             source = call.input(queries)
             inputs = _core.AttentionInputs(
                 source, call.optional_input(keys), call.optional_input(values)
             )
-            heads, size = self._options.heads, self._needs.value_size or self._needs.key_size
+            heads, size = self._heads, self._needs.value_size or self._needs.key_size
             by_head = self._has_head_axis(source.shape, batch)
             rows = source.shape[: -2 if by_head else -1]
 
@@ -220,12 +237,12 @@ class Attention(CachingLayer):
         self, batch: AttentionBatch, keys: Any, values: Any = None, *, layer: int = 0
     ) -> None:
         """Caches the keys and values of an appending batch without attending, as an encoder's."""
-        step = step_of(batch, layer)
         with self._call() as call:
+            step = step_of(batch, layer)
             self._layer.store(call.context, step, call.input(keys), call.optional_input(values))
 
     def _has_head_axis(self, shape: list[int], batch: AttentionBatch) -> bool:
-        heads = self._options.heads
+        heads = self._heads
         # With one head, an axis of 1 may also be that of a single row, or of padded tokens.
         could_be_rows = len(shape) == 2 or (len(shape) == 3 and batch._padded_tokens == 1)
         return shape[-2:] == [heads, self._options.head_size] and not (heads == 1 and could_be_rows)

@@ -13,6 +13,7 @@ import numpy.typing as npt
 from narrowgauge import _arrays, _contexts, _core, _kv_cache, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._kv_cache import KvCache
+from narrowgauge.distributed import Group
 
 # Words of bits may come as int32, which every array library has.
 _WORDS = range(-(2**31), 2**32)
@@ -27,6 +28,9 @@ class AttentionBatch:
 
     Rows are packed: the sequences' tokens follow each other. With `padded_tokens` they are
     `[sequences, padded_tokens]`, and each sequence's tokens come first in its part.
+
+    With `context_ranks`, the layers' `Parallel.context`, every rank makes the whole batch, and its
+    calls take and give only `own_rows`.
     """
 
     @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,12 +76,13 @@ class AttentionBatch:
         sequences: Iterable[Sequence | int],
         *,
         padded_tokens: int | None = None,
+        context_ranks: Group | None = None,
     ) -> AttentionBatch:
         """Lengthens the cache's sequences, for every layer to store the new keys and values."""
         native = _kv_cache.unwrap(cache)
         context = _contexts.current(native.device)
-        entries, padding = _native_sequences(sequences), _padding(padded_tokens)
-        return cls(_core.AttentionBatch.appending(context, native, entries, padding), padding)
+        entries, options = _native_sequences(sequences), _options(padded_tokens, context_ranks)
+        return cls(_core.AttentionBatch.appending(context, native, entries, options), padded_tokens)
 
     @classmethod
     def reading(
@@ -86,12 +91,13 @@ class AttentionBatch:
         sequences: Iterable[Sequence | int],
         *,
         padded_tokens: int | None = None,
+        context_ranks: Group | None = None,
     ) -> AttentionBatch:
         """For cross attention: the new tokens are only queries. Beams may name one sequence."""
         native = _kv_cache.unwrap(cache)
         context = _contexts.current(native.device)
-        entries, padding = _native_sequences(sequences), _padding(padded_tokens)
-        return cls(_core.AttentionBatch.reading(context, native, entries, padding), padding)
+        entries, options = _native_sequences(sequences), _options(padded_tokens, context_ranks)
+        return cls(_core.AttentionBatch.reading(context, native, entries, options), padded_tokens)
 
     @classmethod
     def uncached(
@@ -100,11 +106,12 @@ class AttentionBatch:
         *,
         device: str = "cpu",
         padded_tokens: int | None = None,
+        context_ranks: Group | None = None,
     ) -> AttentionBatch:
         """For encoders: the new tokens are the only keys, and are not kept."""
         context = _contexts.current(_core.Device.named(str(device)))
-        entries, padding = _native_sequences(sequences), _padding(padded_tokens)
-        return cls(_core.AttentionBatch.uncached(context, entries, padding), padding)
+        entries, options = _native_sequences(sequences), _options(padded_tokens, context_ranks)
+        return cls(_core.AttentionBatch.uncached(context, entries, options), padded_tokens)
 
     @property
     def device(self) -> str:
@@ -121,8 +128,13 @@ class AttentionBatch:
 
     @property
     def rows(self) -> int:
-        """Those and any padding."""
+        """Those and any padding, or with `context_ranks`, this rank's run of them."""
         return self._batch.rows
+
+    @property
+    def own_rows(self) -> slice:
+        """Where that run lies. Runs have ceil(all rows / ranks) each, while the rows last."""
+        return slice(self._batch.first_row, self._batch.first_row + self.rows)
 
     def __repr__(self) -> str:
         return (
@@ -137,8 +149,11 @@ def unwrap(batch: AttentionBatch) -> _core.AttentionBatch:
     return batch._batch
 
 
-def _padding(padded_tokens: int | None) -> int | None:
-    return _values.optional_integer("padded_tokens", padded_tokens)
+def _options(padded_tokens: int | None, context_ranks: Group | None) -> _core.AttentionBatchOptions:
+    return _core.AttentionBatchOptions(
+        _values.optional_integer("padded_tokens", padded_tokens),
+        _values.optional_native("context_ranks", context_ranks, Group),
+    )
 
 
 def _native_sequences(

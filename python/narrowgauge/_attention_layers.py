@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from narrowgauge import _arrays, _core, _values
+from narrowgauge import _arrays, _core, _values, _weight
 from narrowgauge._activations import QuantizedTensor
 from narrowgauge._adapter import AdapterLists, adapted_rows
 from narrowgauge._attention import CachingLayer, Call, step_of
 from narrowgauge._attention_batch import AttentionBatch
 from narrowgauge._attention_options import Options, norm_tensors
+from narrowgauge._errors import InvalidArgument
+from narrowgauge._joint_attention import JointOptions
 from narrowgauge._linear import Linear
+from narrowgauge._weight import QuantizedWeight
+from narrowgauge.distributed import Parallel
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +28,44 @@ class Projections:
     """Side by side they give the queries, keys and values: one fused, three, or any split."""
     output: Linear
     """If its scheme quantizes activations, as to FP8 or FP4, attention's result enters it so."""
+
+    @classmethod
+    def sharded(
+        cls,
+        options: Options | JointOptions,
+        inputs: Sequence[QuantizedWeight],
+        output: QuantizedWeight,
+        *,
+        input_biases: Sequence[Any] | None = None,
+        output_bias: Any = None,
+        device: str = "cpu",
+        math: str = "exact",
+    ) -> Projections:
+        """From the whole layer's weights, those of this rank in `options.parallel.tensor`.
+
+        `input_biases` has a bias, or None, for each of `inputs`.
+        """
+        if isinstance(options, JointOptions):
+            options = Options(
+                options.heads,
+                options.head_size,
+                key_value_heads=options.key_value_heads,
+                parallel=options.parallel,
+            )
+        native = _options(options)
+        whole = _with_biases(inputs, input_biases)
+        linear = functools.partial(Linear, device=device, math=math)
+        return cls(
+            [
+                linear(_weight.wrap(own.weight), own.bias and _arrays.to_numpy(own.bias))
+                for own in _core.shard_attention_inputs(native, whole)
+            ],
+            linear(
+                _weight.wrap(_core.shard_attention_output(native, _weight.unwrap(output))),
+                output_bias,
+                input_ranks=options.parallel.tensor if options.parallel else None,
+            ),
+        )
 
     def _native(self) -> _core.AttentionProjections:
         inputs = _values.instance("inputs", self.inputs, list, tuple)
@@ -52,10 +95,14 @@ class InnerNorm:
 
 class _ProjectedAttention(CachingLayer):
     def __init__(
-        self, native: _core.SelfAttention | _core.CrossAttention, width: int, threads: int | None
+        self,
+        native: _core.SelfAttention | _core.CrossAttention,
+        width: int,
+        threads: int | None,
+        parallel: Parallel | None,
     ) -> None:
         attention = native.attention()
-        super().__init__(native, attention.device, attention.cache_layer(), threads)
+        super().__init__(native, attention.device, attention.cache_layer(), threads, parallel)
         self._layer = native
         self._width = width
 
@@ -83,8 +130,8 @@ class _ProjectedAttention(CachingLayer):
             skip: Returns a copy of `x`, and caches nothing, so later steps of these sequences
                 must skip the layer too.
         """
-        step, runs = step_of(batch, layer), adapted_rows(adapters, batch.rows)
         with self._call() as call:
+            step, runs = step_of(batch, layer), adapted_rows(adapters, batch.rows)
             source = _source(call, x)
             if isinstance(source, _core.Tensor):
                 like, rows, usual = x, source.shape[:-1], source.dtype
@@ -114,7 +161,7 @@ class SelfAttention(_ProjectedAttention):
         weights = _weights(projections, inner_norm)
         weights.vision = _values.optional_native("vision", vision, Projections)
         native = _core.SelfAttention(_options(options), weights)
-        super().__init__(native, projections.output.out_features, threads)
+        super().__init__(native, projections.output.out_features, threads, options.parallel)
 
 
 class CrossAttention(_ProjectedAttention):
@@ -133,19 +180,34 @@ class CrossAttention(_ProjectedAttention):
         threads: int | None = None,
     ) -> None:
         self._cross = _core.CrossAttention(_options(options), _weights(projections, inner_norm))
-        super().__init__(self._cross, projections.output.out_features, threads)
+        super().__init__(self._cross, projections.output.out_features, threads, options.parallel)
 
     def store(
         self, batch: AttentionBatch, encoded: Any, *, layer: int = 0, adapters: AdapterLists = None
     ) -> None:
         """Caches the encoder's keys and values, once. The batch appends the encoder's tokens."""
-        step, runs = step_of(batch, layer), adapted_rows(adapters, batch.rows)
         with self._call() as call:
+            step, runs = step_of(batch, layer), adapted_rows(adapters, batch.rows)
             self._cross.store(call.context, step, _source(call, encoded), runs)
 
 
 def _options(options: Options) -> _core.AttentionOptions:
     return _values.instance("options", options, Options)._native()
+
+
+def _with_biases(
+    weights: Sequence[QuantizedWeight], biases: Sequence[Any] | None
+) -> list[_core.WeightAndBias]:
+    count = len(_values.instance("inputs", weights, list, tuple))
+    biases = (
+        [None] * count if biases is None else _values.instance("input_biases", biases, list, tuple)
+    )
+    if len(biases) != count:
+        raise InvalidArgument(f"the {count} inputs need as many biases, but got {len(biases)}")
+    return [
+        _core.WeightAndBias(_weight.unwrap(weight), _arrays.optional_parameter("a bias", bias))
+        for weight, bias in zip(weights, biases, strict=True)
+    ]
 
 
 def _weights(projections: Projections, inner_norm: InnerNorm | None) -> _core.AttentionWeights:

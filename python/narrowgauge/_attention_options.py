@@ -12,6 +12,7 @@ from typing import Any
 from narrowgauge import _arrays, _core, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._rope import Rope
+from narrowgauge.distributed import Parallel, native_parallel
 
 
 def native_heads(
@@ -196,6 +197,7 @@ class Options:
         latent: Whether a value is the first channels of its key, which is then all that is cached.
         clip: Limits the magnitude of queries, keys and values, but for those of an encoder.
         math: Over an fp8 cache, "fast" permits rounding queries and the softmax's weights to fp8.
+        parallel: The rest describes the whole layer, of which this rank then runs a share.
     """
 
     heads: int
@@ -210,6 +212,7 @@ class Options:
     score: Score = dataclasses.field(default_factory=Score)
     mask: Mask = dataclasses.field(default_factory=Mask)
     math: str = "exact"
+    parallel: Parallel | None = None
 
     def _native(self) -> _core.AttentionOptions:
         heads = native_heads(self.heads, self.head_size, self.key_value_heads, self.value_size)
@@ -221,4 +224,5 @@ class Options:
         options.score = _values.instance("score", self.score, Score)._native()
         options.mask = _values.instance("mask", self.mask, Mask)._native()
         options.math = _values.choice("math", self.math, _core.Math)
+        options.parallel = native_parallel(self.parallel)
         return options

@@ -1,6 +1,8 @@
 """The context that a call runs on."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 
 from narrowgauge import _arrays, _core
 from narrowgauge._errors import InvalidArgument
@@ -21,8 +23,11 @@ class _Contexts(threading.local):
 
     def __init__(self) -> None:
         self._contexts: dict[tuple[str, int, int | None], _core.Context] = {}
+        self._given: _core.Context | None = None
 
     def current(self, device: _core.Device, threads: int = 0) -> _core.Context:
+        if self._given is not None:
+            return self._given
         stream = _arrays.current_stream(device)
         key = (device.name, threads, stream)
         if key not in self._contexts:
@@ -30,5 +35,16 @@ class _Contexts(threading.local):
             self._contexts[key] = _core.Context(device, threads, stream)
         return self._contexts[key]
 
+    @contextlib.contextmanager
+    def using(self, context: _core.Context) -> Iterator[None]:
+        """Runs this thread's calls on a context of the caller's own."""
+        previous, self._given = self._given, context
+        try:
+            yield
+        finally:
+            self._given = previous
 
-current = _Contexts().current
+
+_CONTEXTS = _Contexts()
+current = _CONTEXTS.current
+using = _CONTEXTS.using

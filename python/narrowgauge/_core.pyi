@@ -1,5 +1,6 @@
 import enum
 import os
+import pathlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,11 +55,22 @@ class CacheStatus:
     writable: bool
 
 def cuda_driver_version() -> str: ...
+def free_bytes(device: Device, /) -> int: ...
 def cuda_device_count() -> int: ...
 def set_nvrtc_folder(folder: os.PathLike[str], /) -> None: ...
 def nvrtc_version() -> str: ...
 def nvrtc_path() -> Path: ...
 def cache_status() -> CacheStatus: ...
+
+# Groups of ranks
+
+class Collectives:
+    def __init__(self, exchanges: object, rank: int, ranks: int, /) -> None: ...
+
+class Parallel:
+    def __init__(
+        self, tensor: Collectives | None, expert: Collectives | None, context: Collectives | None
+    ) -> None: ...
 
 # Formats
 
@@ -255,7 +267,12 @@ class Linear:
     out_features: int
     in_features: int
     def __init__(
-        self, weight: QuantizedWeight, device: Device, bias: Tensor | None, math: Math
+        self,
+        weight: QuantizedWeight,
+        device: Device,
+        bias: Tensor | None,
+        math: Math,
+        input_ranks: Collectives | None = None,
     ) -> None: ...
     def input_form(self) -> InputForm | None: ...
     def forward(
@@ -284,6 +301,177 @@ class Adapter:
 
 class AdapterRun:
     def __init__(self, rows: int, adapter: Adapter | None) -> None: ...
+
+# Mixtures of experts
+
+class RouterScore(enum.Enum):
+    softmax = 0
+    sigmoid = 1
+    sparse_mixer = 2
+
+class GroupRank(enum.Enum):
+    best = 0
+    best_two = 1
+
+class Routing:
+    top_k: int
+    score: RouterScore
+    groups: int
+    kept_groups: int
+    group_rank: GroupRank
+    renormalize: bool
+    factor: float
+    mixer_epsilon: float
+
+class RoutingSizes:
+    def __init__(self, top_k: int, groups: int, kept_groups: int, factor: float, /) -> None: ...
+
+def routing_named(name: str, sizes: RoutingSizes, /) -> Routing: ...
+
+class MoeRouter:
+    routing: Routing
+    bias: Tensor | None
+    selection_bias: Tensor | None
+    def __init__(self, weight: QuantizedWeight, routing: Routing, /) -> None: ...
+
+class ClampedGate:
+    def __init__(self, limit: float, alpha: float, /) -> None: ...
+
+class MoeExperts:
+    gate: list[QuantizedWeight]
+    up: list[QuantizedWeight]
+    down: list[QuantizedWeight]
+    gate_bias: Tensor | None
+    up_bias: Tensor | None
+    down_bias: Tensor | None
+    activation: Activation | None
+    clamped_gate: ClampedGate | None
+
+class MoeOptions:
+    router: MoeRouter | None
+    shared: MoeExperts | None
+    shared_gate: Tensor | None
+    math: Math
+    parallel: Parallel
+
+class MoeRoutes:
+    def __init__(self, ids: Tensor, weights: Tensor, /) -> None: ...
+
+class MoeKernels:
+    up: KernelChoice
+    down: KernelChoice
+
+class Moe:
+    experts: int
+    hidden_size: int
+    def __init__(self, experts: MoeExperts, device: Device, options: MoeOptions, /) -> None: ...
+    def forward(
+        self,
+        context: Context,
+        x: Tensor,
+        y: Tensor,
+        given: MoeRoutes | None,
+        chosen: MoeRoutes | None,
+        adapters: Sequence[MoeAdapterRun],
+        /,
+    ) -> None: ...
+    def prepare(
+        self, context: Context, max_tokens: int, dtype: str, given_slots: int | None, /
+    ) -> None: ...
+    def explain(
+        self, context: Context, tokens: int, dtype: str, given_slots: int | None, /
+    ) -> MoeKernels: ...
+
+class MoeAdapterPart:
+    def __init__(self, a: Tensor, b: Tensor, scale: float, /) -> None: ...
+
+class MoeAdapterParts:
+    gate: MoeAdapterPart | None
+    up: MoeAdapterPart | None
+    down: MoeAdapterPart | None
+    router: MoeAdapterPart | None
+
+class MoeAdapter:
+    def __init__(self, layer: Moe, parts: MoeAdapterParts, /) -> None: ...
+    def prepare(
+        self, context: Context, max_tokens: int, dtype: str, given_slots: int | None, /
+    ) -> None: ...
+
+class MoeAdapterRun:
+    def __init__(self, rows: int, adapter: MoeAdapter | None) -> None: ...
+
+# Layers inside a framework
+
+class HostedAllocator:
+    def __init__(self, make: Callable[[int], object], /) -> None: ...
+
+class ExpertProduct(enum.Enum):
+    gate = 0
+    up = 1
+    down = 2
+
+class ExpertUnpacker:
+    def __init__(self, given: MoeExperts, /) -> None: ...
+    def unpack(
+        self, layer: Moe, shared: bool, product: ExpertProduct, expert: int, /
+    ) -> QuantizedWeight: ...
+
+class BiasKind(enum.Enum):
+    by_distance = 2
+    by_pair = 3
+
+class AttendCall:
+    def __init__(self, dtype: str, sequences: int, queries: int, keys: int, /) -> None: ...
+    def set_heads(self, query: int, key_value: int, size: int, value_size: int, /) -> None: ...
+    def set_rows(
+        self, queries: int, output: int, query_stride: int, output_stride: int, /
+    ) -> None: ...
+    def set_pages(self, keys: int, values: int, page_tokens: int, /) -> None: ...
+    def set_score(self, scale: float, softcap: float | None, sinks: int, /) -> None: ...
+    def set_causal(self, window: int | None, /) -> None: ...
+    def share_pages(self) -> None: ...
+    def set_bias(self, kind: BiasKind, table: int, /) -> None: ...
+    def set_bits(self, bits: int, for_each_query: bool, /) -> None: ...
+    @property
+    def cached_keys(self) -> int: ...
+    @property
+    def cached_step(self) -> int: ...
+    @property
+    def pages(self) -> int: ...
+    def set_tables(
+        self, first_token: int, cached: int, sequence_of: int, page_table: int, /
+    ) -> None: ...
+    def run(self, context: Context, /) -> None: ...
+
+def rebind(context: Context, stream: int, allocator: HostedAllocator, /) -> None: ...
+def pack_linear(
+    weight: QuantizedWeight,
+    device: Device,
+    bias: Tensor | None,
+    math: Math,
+    allocator: HostedAllocator,
+    /,
+) -> Linear: ...
+def pack_moe(
+    experts: MoeExperts, device: Device, options: MoeOptions, allocator: HostedAllocator, /
+) -> Moe: ...
+def linear_weight(layer: Linear, /) -> QuantizedWeight: ...
+def linear_bias(layer: Linear, /) -> Tensor | None: ...
+def run_linear(
+    layer: Linear, context: Context, dtype: str, rows: int, row_stride: int, x: int, y: int, /
+) -> None: ...
+def run_moe(
+    layer: Moe,
+    context: Context,
+    dtype: str,
+    tokens: int,
+    x: int,
+    y: int,
+    slots: int | None,
+    ids: int,
+    weights: int,
+    /,
+) -> None: ...
 
 # The KV cache and batches
 
@@ -338,17 +526,21 @@ class BatchSequence:
     vision: Any
     pages: Any
 
+class AttentionBatchOptions:
+    def __init__(self, padded_tokens: int | None, context_ranks: Collectives | None) -> None: ...
+
 class AttentionBatch:
     device: Device
     sequences: int
     tokens: int
     rows: int
+    first_row: int
     @staticmethod
     def appending(
         context: Context,
         cache: KvCache,
         sequences: Sequence[BatchSequence],
-        padded_tokens: int | None,
+        options: AttentionBatchOptions,
         /,
     ) -> AttentionBatch: ...
     @staticmethod
@@ -356,12 +548,12 @@ class AttentionBatch:
         context: Context,
         cache: KvCache,
         sequences: Sequence[BatchSequence],
-        padded_tokens: int | None,
+        options: AttentionBatchOptions,
         /,
     ) -> AttentionBatch: ...
     @staticmethod
     def uncached(
-        context: Context, sequences: Sequence[BatchSequence], padded_tokens: int | None, /
+        context: Context, sequences: Sequence[BatchSequence], options: AttentionBatchOptions, /
     ) -> AttentionBatch: ...
 
 # The options of attention
@@ -470,6 +662,7 @@ class AttentionOptions:
     score: ScoreOptions
     mask: MaskOptions
     math: Math
+    parallel: Parallel
     def __init__(self, heads: Heads, /) -> None: ...
 
 class MaskSubject:
@@ -504,6 +697,7 @@ class AttentionInputs:
 
 class Attention:
     device: Device
+    heads: Heads
     def __init__(self, options: AttentionOptions, device: Device, /) -> None: ...
     def cache_layer(self) -> CacheLayer: ...
     def forward(
@@ -566,6 +760,7 @@ class LatentOptions:
         score: ScoreOptions,
         mask: MaskOptions,
         dtype: str | None,
+        parallel: Parallel,
         /,
     ) -> None: ...
 
@@ -602,7 +797,14 @@ class JointStream:
 
 class JointOptions:
     def __init__(
-        self, heads: Heads, scale: float | None, causal: bool, residual: bool, divisor: float, /
+        self,
+        heads: Heads,
+        scale: float | None,
+        causal: bool,
+        residual: bool,
+        divisor: float,
+        parallel: Parallel,
+        /,
     ) -> None: ...
 
 class JointRows:
@@ -618,6 +820,18 @@ class JointAttention:
         self, context: Context, sample: JointRows, condition: JointRows | None, /
     ) -> None: ...
     def prepare(self, context: Context, limits: AttentionLimits, /) -> None: ...
+
+class WeightAndBias:
+    weight: QuantizedWeight
+    bias: Tensor | None
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, /) -> None: ...
+
+def shard_attention_inputs(
+    options: AttentionOptions, inputs: Sequence[WeightAndBias], /
+) -> list[WeightAndBias]: ...
+def shard_attention_output(
+    options: AttentionOptions, output: QuantizedWeight, /
+) -> QuantizedWeight: ...
 
 class _ProjectedAttention:
     def __init__(self, options: AttentionOptions, weights: AttentionWeights, /) -> None: ...
@@ -666,6 +880,8 @@ class ModelDescription:
     query_heads: int
     key_value_heads: int
     head_size: int
+    experts: int
+    experts_per_token: int
     vocabulary: int
     max_context: int
     device: Device
@@ -692,10 +908,12 @@ class LoadOptions:
     adapter: Path | None
     max_context: int | None
     threads: int
+    parallel: Parallel
     progress: Callable[[int, int], None]
 
 class Model:
     description: ModelDescription
+    def first_ranks_number(self, own: int, /) -> int: ...
     def logits(self, context: Context, tokens: Sequence[int], /) -> Tensor: ...
     def hidden_states(self, context: Context, tokens: Sequence[int], /) -> Tensor: ...
 
@@ -710,27 +928,190 @@ class QuantizationSummary:
     skipped: list[str]
     kv_cache: str
 
+class TensorOutline:
+    suffix: str
+    type: str
+    shape: list[int]
+    channel_axis: int | None
+
+class ModuleOutline:
+    name: str
+    out_features: int
+    in_features: int
+    tensors: list[TensorOutline]
+    warnings: list[str]
+
+class WeightShare:
+    def __init__(self, rows: Sequence[int], first_input: int, inputs: int, /) -> None: ...
+
+class RelayedCheckpoint:
+    def __init__(self, folder: os.PathLike[str], /) -> None: ...
+    def summary(self) -> QuantizationSummary: ...
+    def quantized_modules(self) -> set[str]: ...
+    def float_modules(self) -> list[str]: ...
+    def outline(self, module: str, weight_only: bool, /) -> ModuleOutline: ...
+    def read(
+        self, module: str, tensors: dict[str, Tensor], share: WeightShare, weight_only: bool, /
+    ) -> QuantizedWeight: ...
+
+def join_neighbours(parts: Sequence[QuantizedWeight], /) -> list[QuantizedWeight]: ...
+
 class CheckpointDescription:
     architecture: str
     quantization: QuantizationSummary | None
     architecture_obstacle: str
     weights_obstacle: str
 
+class Method(enum.Enum):
+    rtn = 0
+    gptq = 1
+    awq = 2
+    smoothquant = 3
+
+class SchemeOverride:
+    def __init__(self, pattern: str, scheme: Scheme, /) -> None: ...
+
+class Recipe:
+    scheme: Scheme
+    head_scheme: Scheme
+    overrides: list[SchemeOverride]
+    method: Method
+    clip: bool
+    act_order: bool
+    smoothing_strength: float
+    static_activations: bool
+    cache_codes: str | None
+
+class OutputOptions:
+    folder: pathlib.Path
+    force: bool
+    resume: bool
+
+class OwnText:
+    samples: int
+    length: int
+    start: list[int]
+
+class QuantizerOptions:
+    recipe: Recipe
+    output: OutputOptions
+    own_text: OwnText
+    samples: list[list[int]]
+    device: Device | None
+    dtype: str | None
+    threads: int
+
+class QuantizerReport:
+    device: Device
+    dtype: str
+    layout: str
+    schemes: dict[str, int]
+    samples: int
+    tokens: int
+    parts: int
+    resumed_parts: int
+    unreached_experts: list[str]
+    warnings: list[str]
+
+class ModelQuantizer:
+    def __init__(self, folder: os.PathLike[str], options: QuantizerOptions, /) -> None: ...
+    @property
+    def report(self) -> QuantizerReport: ...
+    def write_text(self, progress: Callable[[int, int], None], /) -> None: ...
+    def run(self, progress: Callable[[int, int], None], /) -> None: ...
+
 class PlainOptions:
     dtype: str
+    force: bool
     progress: Callable[[int, int], None]
 
 def describe_checkpoint(folder: os.PathLike[str], /) -> CheckpointDescription: ...
 def describe_configs(folder: os.PathLike[str], /) -> CheckpointDescription: ...
 def check_quantization(folder: os.PathLike[str], /) -> None: ...
-def write_plain_tensors(
-    source: os.PathLike[str], destination: os.PathLike[str], options: PlainOptions, /
+def write_plain_checkpoint(
+    source: os.PathLike[str], output: os.PathLike[str], options: PlainOptions, /
 ) -> list[str]: ...
+
+class StoredTensor:
+    name: str
+    type_name: str
+    shape: list[int]
+    def copy_to(self, target: Any, /) -> None: ...
+
+class StoredWeight:
+    shape: tuple[int, int]
+    is_quantized: bool
+    limits_scales: bool
+    def read(self) -> QuantizedWeight: ...
+    def values(self) -> Tensor: ...
+
+class QuantizedModule:
+    float_name: str
+    weights: list[StoredWeight]
+    is_stack: bool
+    is_transposed_stack: bool
+
+class Inventory:
+    modules: list[QuantizedModule]
+    others: list[StoredTensor]
+    warnings: set[str]
+
+class OpenCheckpoint:
+    inventory: Inventory
+    def __init__(self, folder: os.PathLike[str], weight_only: bool, /) -> None: ...
+    def float_weight(self, module: str, /) -> StoredWeight: ...
+
+class ModuleEncoder:
+    settings: str
+    warnings: list[str]
+    def __init__(
+        self,
+        model_type: str,
+        quantized: Sequence[tuple[str, QuantizedWeight]],
+        floats: Sequence[str],
+        /,
+    ) -> None: ...
+    def encode(self, weight: QuantizedWeight, /) -> dict[str, Tensor]: ...
+
+def storable_scheme(wanted: Scheme, inputs: int, model_type: str, /) -> Scheme: ...
+def select_rows(weight: QuantizedWeight, rows: Sequence[int], /) -> QuantizedWeight: ...
 def load_model(folder: os.PathLike[str], options: LoadOptions, /) -> Model: ...
 def describe_model(folder: os.PathLike[str], options: LoadOptions, /) -> ModelDescription: ...
 def random_model_names() -> list[str]: ...
 def make_random_model(name: str, options: LoadOptions, /) -> Model: ...
 def describe_random_model(name: str, options: LoadOptions, /) -> ModelDescription: ...
+
+class Subject:
+    def __init__(self, folder: os.PathLike[str], options: LoadOptions, /) -> None: ...
+
+class Agreement:
+    reference_perplexity: float
+    divergence: float
+    divergence_p99: float
+    top1: float
+
+class LayerError:
+    name: str
+    own: float
+    accumulated: float
+
+class Quality:
+    tokens: int
+    perplexity: float
+    agreement: Agreement | None
+    layers: list[LayerError]
+
+class EvaluationOptions:
+    by_layer: bool
+    state_bytes: int
+    progress: Callable[[int, int], None]
+
+class Evaluation:
+    def __init__(self, models: Sequence[Subject], reference: Subject | None) -> None: ...
+    def descriptions(self) -> list[ModelDescription]: ...
+    def run(
+        self, sequences: Sequence[Sequence[int]], options: EvaluationOptions, /
+    ) -> list[Quality]: ...
 
 class Deviation:
     error: float
@@ -813,6 +1194,24 @@ class LinearResult:
     read_seconds: float
     timings: list[LinearTiming]
 
+class MoeCase:
+    scheme: Scheme
+    experts: int
+    top_k: int
+    hidden_size: int
+    inner_size: int
+    tokens: list[int]
+    dtype: str
+    math: Math
+    def experts_in_use(self, tokens: int, /) -> float: ...
+
+class MoeTiming:
+    tokens: int
+    seconds: float
+    read_seconds: float
+    up_kernel: str
+    down_kernel: str
+
 class AttentionCase:
     sequences: int
     new_tokens: int
@@ -830,6 +1229,8 @@ class AttentionCase:
 def time_attention(context: Context, case: AttentionCase, /) -> float: ...
 def prepare_linear(context: Context, cases: Sequence[LinearCase], /) -> None: ...
 def time_linear(context: Context, case: LinearCase, /) -> LinearResult: ...
+def prepare_moe(context: Context, cases: Sequence[MoeCase], /) -> None: ...
+def time_moe(context: Context, case: MoeCase, /) -> list[MoeTiming]: ...
 def time_norm(context: Context, rows: int, columns: int, dtype: str, /) -> float: ...
 def read_seconds(context: Context, size: int, /) -> float: ...
 def cold_copies(size: int, /) -> int: ...

@@ -18,6 +18,7 @@ _SMALL_FILES = [
     _INDEX,
     "config.json",
     "generation_config.json",
+    "adapter_config.json",
     "hf_quant_config.json",
     "quantize_config.json",
     "quant_config.json",
@@ -33,10 +34,10 @@ class _NoProgress(tqdm):  # type: ignore[type-arg]
         super().__init__(*arguments, **{**options, "disable": True})
 
 
-def download(name: str, revision: str | None, purpose: Purpose) -> Path:
+def download(name: str, revision: str | None, purpose: Purpose, **hub: Any) -> Path:
     """If the hub cannot be reached, what the cache holds will do."""
     try:
-        return _download(name, revision, purpose)
+        return _download(name, revision, purpose, hub)
     except Error:
         raise
     except errors.GatedRepoError:
@@ -53,10 +54,10 @@ def download(name: str, revision: str | None, purpose: Purpose) -> Path:
     raise CheckpointError(f"{name} {problem}")
 
 
-def _download(name: str, revision: str | None, purpose: Purpose) -> Path:
+def _download(name: str, revision: str | None, purpose: Purpose, hub: dict[str, Any]) -> Path:
     folder = Path(
         huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress
+            name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress, **hub
         )
     )
     if purpose == "convert":
@@ -65,24 +66,24 @@ def _download(name: str, revision: str | None, purpose: Purpose) -> Path:
         if purpose == "inspect":
             return folder
         raise CheckpointError(obstacle)
-    _download_weights(name, folder)
+    _download_weights(name, folder, hub)
     return folder
 
 
-def _download_weights(name: str, folder: Path) -> None:
+def _download_weights(name: str, folder: Path, hub: dict[str, Any]) -> None:
     commit = folder.name
     for file in _expected_weights(folder):
         try:
-            huggingface_hub.hf_hub_download(name, file, revision=commit)
+            huggingface_hub.hf_hub_download(name, file, revision=commit, **hub)
         except errors.RemoteEntryNotFoundError:
             # AutoGPTQ names the file itself, and some uploads keep their source's index.
-            files = huggingface_hub.list_repo_files(name, revision=commit)
+            files = huggingface_hub.list_repo_files(name, revision=commit, token=hub.get("token"))
             others = [other for other in files if other.endswith(".safetensors")]
             if len(others) != 1 or "-of-" in others[0]:
                 raise CheckpointError(
                     f"{name} has no {file} on the hub; weights are read only from safetensors"
                 ) from None
-            huggingface_hub.hf_hub_download(name, others[0], revision=commit)
+            huggingface_hub.hf_hub_download(name, others[0], revision=commit, **hub)
             return
 
 

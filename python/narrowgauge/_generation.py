@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Generic, TypeVar
 
 from narrowgauge import _core
+from narrowgauge.distributed import Parallel, in_step
 
 Piece = TypeVar("Piece")
 
@@ -26,8 +27,9 @@ class _Record:
 class Run:
     """The generator that the prompts of a batch share. Threads may each follow one of them."""
 
-    def __init__(self, generator: _core.Generator, seed: int) -> None:
+    def __init__(self, generator: _core.Generator, seed: int, parallel: Parallel | None) -> None:
         self.seed = seed
+        self._parallel = parallel
         self._generator = generator
         self._lock = threading.Lock()
         self._start: float | None = None
@@ -35,7 +37,7 @@ class Run:
 
     def tokens(self, prompt: int, record: _Record) -> Iterator[int]:
         while record.finish_reason is None:
-            with self._lock:
+            with self._lock, in_step(self._parallel):
                 token = self._poll(prompt, record)
             if token is not None:
                 yield token

@@ -12,6 +12,7 @@ from narrowgauge._attention_batch import AttentionBatch
 from narrowgauge._attention_options import QueryKeyNorm, native_heads, norm_tensors
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._linear import Linear
+from narrowgauge.distributed import Parallel, native_parallel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -74,6 +75,7 @@ class JointOptions:
         causal: Whether a token sees no later one, with the condition's tokens after the sample's.
         residual: Whether the sample's input is added to what its output projection gives.
         divisor: Divides the sample's result, after that.
+        parallel: With tensor ranks, the projections are those of this rank's heads.
     """
 
     heads: int
@@ -84,6 +86,7 @@ class JointOptions:
     causal: bool = False
     residual: bool = False
     divisor: float = 1
+    parallel: Parallel | None = None
 
     def _native(self) -> _core.JointOptions:
         return _core.JointOptions(
@@ -92,6 +95,7 @@ class JointOptions:
             bool(self.causal),
             bool(self.residual),
             _values.real("divisor", self.divisor),
+            native_parallel(self.parallel),
         )
 
 
@@ -114,7 +118,7 @@ class JointAttention(AttendingLayer):
             _values.instance("sample", sample, JointStream)._native(),
             _values.optional_native("condition", condition, JointStream),
         )
-        super().__init__(self._layer, self._layer.device, threads)
+        super().__init__(self._layer, self._layer.device, threads, options.parallel)
         self._sample_width = _result_width(sample, options)
         self._condition_width = _result_width(condition, options)
 
@@ -129,7 +133,8 @@ class JointAttention(AttendingLayer):
         """Returns the sample's result, or a pair if there is a condition with queries.
 
         Each is `[sequences, tokens, features]`, unless its batch says otherwise. Batches are
-        uncached and packed, and may have a `key_mask`. A captured call needs them.
+        uncached and packed, and may have a `key_mask`. A captured call needs them, and so do
+        context ranks.
         """
         with self._call() as call:
             rows, y = self._rows(call, sample, batch, self._sample_width)
@@ -160,4 +165,7 @@ class JointAttention(AttendingLayer):
 def _result_width(stream: JointStream | None, options: JointOptions) -> int | None:
     if stream is None or stream.role == "keys_and_values":
         return None
-    return stream.output.out_features if stream.output else options.heads * options.head_size
+    if stream.output:
+        return stream.output.out_features
+    group = options.parallel.tensor if options.parallel else None
+    return options.heads // (group.ranks if group else 1) * options.head_size

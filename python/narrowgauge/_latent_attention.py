@@ -15,6 +15,7 @@ from narrowgauge._attention_options import Mask, Score
 from narrowgauge._linear import Linear
 from narrowgauge._rope import Rope
 from narrowgauge._weight import QuantizedWeight
+from narrowgauge.distributed import Parallel, native_parallel
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -75,6 +76,8 @@ class LatentAttention(CachingLayer):
         dtype: The float type that `key_value_up` is decoded to, best that of the activations. By
             default it is the weight's own or, if that is quantized, float32 on a CPU and bfloat16
             on a GPU.
+        parallel: With tensor ranks, `heads` counts all, and `query`, `key_value_up` and `output`
+            are those of this rank's heads.
     """
 
     def __init__(
@@ -87,6 +90,7 @@ class LatentAttention(CachingLayer):
         score: Score | None = None,
         mask: Mask | None = None,
         dtype: object = None,
+        parallel: Parallel | None = None,
         threads: int | None = None,
     ) -> None:
         options = _core.LatentOptions(
@@ -96,11 +100,14 @@ class LatentAttention(CachingLayer):
             _values.instance("score", Score() if score is None else score, Score)._native(),
             _values.instance("mask", Mask() if mask is None else mask, Mask)._native(),
             None if dtype is None else _values.dtype_name(dtype),
+            native_parallel(parallel),
         )
         native = _values.instance("weights", weights, LatentWeights)._native()
         self._layer = _core.LatentAttention(native, options)
         self._width = weights.output.out_features
-        super().__init__(self._layer, self._layer.device, self._layer.cache_layer(), threads)
+        super().__init__(
+            self._layer, self._layer.device, self._layer.cache_layer(), threads, parallel
+        )
 
     def __call__(self, batch: AttentionBatch, x: Any, *, layer: int = 0) -> Any:
         """Maps `[..., K]`, whose leading axes are the batch's rows, to an array of the same kind.
@@ -108,8 +115,8 @@ class LatentAttention(CachingLayer):
         The batch is an appending or an uncached one, and `layer` is this one's number in its cache.
         Rows of padding must be finite, and what they give is of no use.
         """
-        step = step_of(batch, layer)
         with self._call() as call:
+            step = step_of(batch, layer)
             source = call.input(x)
             y = _arrays.empty(x, [*source.shape[:-1], self._width], source.dtype)
             self._layer.forward(call.context, step, source, call.output(y))

@@ -11,6 +11,7 @@ from narrowgauge._adapter import Adapters, adapter_runs
 from narrowgauge._errors import DeviceError
 from narrowgauge._scheme import Quantization
 from narrowgauge._weight import QuantizedWeight, unwrap
+from narrowgauge.distributed import Group, Parallel, in_step
 
 Array = TypeVar("Array")
 
@@ -44,7 +45,13 @@ class Linear:
         device: str = "cpu",
         math: str = "exact",
         threads: int | None = None,
+        input_ranks: Group | None = None,
     ) -> None:
+        """With `input_ranks`, K is split among those; see docs/parallel.md.
+
+        The weight is then this rank's `row_parallel_shard`, and `x` the matching columns. Every
+        rank gives the whole bias, and gets the whole result.
+        """
         self._device = _core.Device.named(str(device))
         self._threads = _values.thread_count(threads)
         self._scheme = unwrap(weight).scheme
@@ -52,7 +59,9 @@ class Linear:
         self._prepared: set[_core.Context] = set()
         native_bias = _arrays.optional_parameter("bias", bias)
         native_math = _values.choice("math", math, _core.Math)
-        self._layer = _core.Linear(unwrap(weight), self._device, native_bias, native_math)
+        ranks = _values.optional_native("input_ranks", input_ranks, Group)
+        self._layer = _core.Linear(unwrap(weight), self._device, native_bias, native_math, ranks)
+        self._parallel = None if input_ranks is None else Parallel(tensor=input_ranks)
 
     @property
     def device(self) -> str:
@@ -101,23 +110,10 @@ class Linear:
         `adapters` is one `Adapter` for all rows, or a pair `(rows, adapter or None)` for each run
         of rows in turn. The leading axes count as one.
         """
-        context = self._context()
-        source: _core.Tensor | _core.QuantizedTensor
-        if isinstance(x, QuantizedTensor):
-            source, like, leading, usual = x._native(), x.codes, x.shape[:-1], "float32"
-        else:
-            source = _arrays.view(x)
-            like, leading, usual = x, tuple(source.shape[:-1]), source.dtype
-        name = usual if dtype is None else _values.element_name(dtype)
-        shape = [*leading, self.out_features]
-        write = functools.partial(
-            self._forward, context, adapter_runs(adapters, prod(leading)), source
-        )
-        try:
-            return _arrays.write_like(like, shape, name, context, write)
-        except DeviceError:
-            _contexts.refuse_if_capturing(self._device)
-            raise
+        if self._parallel is None:
+            return self._call(x, dtype, adapters)
+        with in_step(self._parallel):
+            return self._call(x, dtype, adapters)
 
     def prepare(self, max_rows: int, dtype: object, output_dtype: object = None) -> None:
         """Compiles kernels and reserves scratch for this thread and the current stream.
@@ -140,6 +136,25 @@ class Linear:
             f"Linear(in_features={self.in_features}, out_features={self.out_features}, "
             f"scheme={self._scheme.name!r}, device={self.device!r})"
         )
+
+    def _call(self, x: Any, dtype: object, adapters: Adapters) -> Any:
+        context = self._context()
+        source: _core.Tensor | _core.QuantizedTensor
+        if isinstance(x, QuantizedTensor):
+            source, like, leading, usual = x._native(), x.codes, x.shape[:-1], "float32"
+        else:
+            source = _arrays.view(x)
+            like, leading, usual = x, tuple(source.shape[:-1]), source.dtype
+        name = usual if dtype is None else _values.element_name(dtype)
+        shape = [*leading, self.out_features]
+        write = functools.partial(
+            self._forward, context, adapter_runs(adapters, prod(leading)), source
+        )
+        try:
+            return _arrays.write_like(like, shape, name, context, write)
+        except DeviceError:
+            _contexts.refuse_if_capturing(self._device)
+            raise
 
     def _context(self) -> _core.Context:
         return _contexts.current(self._device, self._threads)

@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from narrowgauge._errors import CheckpointError, InvalidArgument
 
@@ -17,11 +17,12 @@ Purpose = Literal["run", "inspect", "convert"]
 
 
 def find_model(
-    model: str | os.PathLike[str], revision: str | None, *, purpose: Purpose = "run"
+    model: str | os.PathLike[str], revision: str | None, *, purpose: Purpose = "run", **hub: Any
 ) -> Path:
     """A folder is used as it is. Any other string is looked up on the Hugging Face Hub.
 
-    Its weights are fetched only if its configs show that they would serve the purpose.
+    Its weights are fetched only if its configs show that they would serve the purpose. `hub` has
+    options of the hub's client, such as `token`.
     """
     if not isinstance(model, str | os.PathLike):
         raise InvalidArgument(
@@ -46,7 +47,7 @@ def find_model(
     # The hub's client takes longer to import than a small model takes to load.
     from narrowgauge._download import download
 
-    return download(model, revision, purpose)
+    return download(model, revision, purpose, **hub)
 
 
 def find_adapter(adapter: str | os.PathLike[str]) -> Path:

@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 import numpy as np
 import numpy.typing as npt
 
-from narrowgauge import _arrays, _core, _locate, _options, _values
+from narrowgauge import _arrays, _core, _launch, _locate, _options, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
 from narrowgauge._request import Request, Text, start, text_request
 from narrowgauge._scheme import Scheme
+from narrowgauge.distributed import Parallel, in_step
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -40,12 +41,18 @@ class GenerationKeywords(TypedDict, total=False):
 
 
 class Model:
-    """A decoder-only transformer on one device. Made by `load`; threads may share it."""
+    """A decoder-only transformer on one device, or this rank's share of one. Made by `load`.
 
-    def __init__(self, model: _core.Model, folder: Path, threads: int) -> None:
+    Threads may share it, unless it is split among ranks.
+    """
+
+    def __init__(
+        self, model: _core.Model, folder: Path, threads: int, parallel: Parallel | None = None
+    ) -> None:
         self._model = model
         self._folder = folder.absolute()
         self._threads = threads
+        self._parallel = parallel
 
     @property
     def device(self) -> str:
@@ -80,14 +87,17 @@ class Model:
 
     def logits(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
         """The logits after each token, as `[tokens, vocabulary]`. Text goes through `encode`."""
-        return _arrays.to_numpy(self._model.logits(self._context(), self._token_ids(tokens)))
+        with in_step(self._parallel):
+            return _arrays.to_numpy(self._model.logits(self._context(), self._token_ids(tokens)))
 
     def hidden_states(self, tokens: str | TokenIds) -> npt.NDArray[np.float32]:
         """The embedding and then each block's output, as `[layers + 1, tokens, hidden size]`.
 
         Unlike in transformers, the last has not passed the final norm. Text goes through `encode`.
         """
-        return _arrays.to_numpy(self._model.hidden_states(self._context(), self._token_ids(tokens)))
+        with in_step(self._parallel):
+            states = self._model.hidden_states(self._context(), self._token_ids(tokens))
+        return _arrays.to_numpy(states)
 
     @overload
     def generate(
@@ -152,7 +162,15 @@ class Model:
         self, prompts: Any, *, chat: bool = True, draft: object = None, **options: Any
     ) -> list[Generation[Any]]:
         """What `stream` gives for each prompt. Reading from any of them advances them all."""
-        prompts = _prompt_list(prompts)
+        with in_step(self._parallel):
+            return self._start(_prompt_list(prompts), chat, draft, options)
+
+    def __repr__(self) -> str:
+        return f"Model({str(self._folder)!r}, device={self.device!r}, dtype={self.dtype!r})"
+
+    def _start(
+        self, prompts: list[Any], chat: bool, draft: object, options: dict[str, Any]
+    ) -> list[Generation[Any]]:
         native = _options.generation_options(**options)
         if isinstance(draft, Model):
             native.draft = draft._model
@@ -161,10 +179,9 @@ class Model:
         if len({_is_text(prompt) for prompt in prompts}) > 1:
             raise InvalidArgument("a batch must be all text and messages, or all token ids")
         requests = [self._request(prompt, native, chat) for prompt in prompts]
-        return start(requests, native, self._model, self._context()) if requests else []
-
-    def __repr__(self) -> str:
-        return f"Model({str(self._folder)!r}, device={self.device!r}, dtype={self.dtype!r})"
+        if not requests:
+            return []
+        return start(requests, native, self._model, self._context(), self._parallel)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -225,6 +242,10 @@ def load(
     threads: int | None = None,
     max_context: int | None = None,
     revision: str | None = None,
+    tensor_parallel: int | None = None,
+    expert_parallel: int | None = None,
+    context_parallel: int | None = None,
+    parallel: Parallel | None = None,
 ) -> Model:
     """Loads a model, and quantizes it on the way.
 
@@ -244,6 +265,10 @@ def load(
         threads: CPU threads. By default, OpenMP's choice.
         max_context: Lowers the model's own limit on the length of a sequence.
         revision: A branch, tag or commit on the hub.
+        tensor_parallel, expert_parallel, context_parallel: Among how many of torchrun's processes
+            the weights' widths, the experts and the tokens are split; see docs/parallel.md. All
+            of them make the same calls, and get the same results.
+        parallel: In place of those three, groups of the caller's own.
     """
     options = _options.LoadOptions(
         adapter=adapter,
@@ -258,12 +283,19 @@ def load(
         threads=threads,
         max_context=max_context,
     ).native()
-    require_device(options)
-    folder = _locate.find_model(model, revision)
-    loaded = _core.load_model(folder, options)
+    groups = _launch.Split(
+        tensor_parallel=tensor_parallel,
+        expert_parallel=expert_parallel,
+        context_parallel=context_parallel,
+        parallel=parallel,
+    ).apply(options, device)
+    with in_step(groups):
+        require_device(options)
+        folder = _locate.find_model(model, revision)
+        loaded = _core.load_model(folder, options)
     for warning in loaded.description.warnings:
         warnings.warn(warning, stacklevel=2)
-    return Model(loaded, folder, options.threads)
+    return Model(loaded, folder, options.threads, groups)
 
 
 def require_device(options: _core.LoadOptions) -> None:

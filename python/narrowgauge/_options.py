@@ -120,6 +120,6 @@ def generation_options(**keywords: Any) -> _core.GenerationOptions:
         warnings.warn(
             "top-k and top-p have no effect at temperature 0, which is greedy; "
             "give a temperature to sample",
-            stacklevel=3,
+            stacklevel=4,
         )
     return options

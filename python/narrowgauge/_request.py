@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic
 from narrowgauge import _core, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation, Piece, Run
+from narrowgauge.distributed import Parallel
 
 if TYPE_CHECKING:
     from narrowgauge._tokenizer import Tokenizer
@@ -28,10 +29,14 @@ def start(
     options: _core.GenerationOptions,
     model: _core.Model,
     context: _core.Context,
+    parallel: Parallel | None = None,
 ) -> list[Generation[Piece]]:
     """As one batch."""
+    if options.temperature > 0:
+        # Ranks that sampled apart would add up parts of different texts.
+        options.seed = model.first_ranks_number(options.seed)
     prompts = [request.prompt for request in requests]
-    run = Run(_core.Generator(model, context, prompts, options), options.seed)
+    run = Run(_core.Generator(model, context, prompts, options), options.seed, parallel)
     return [
         Generation(run, index, request.prompt, request.present)
         for index, request in enumerate(requests)

@@ -31,6 +31,12 @@ class Tokenizer:
         token = self._tokenizer.token_to_id(self._special_tokens.get("eos_token", ""))
         return [] if token is None else [token]
 
+    @property
+    def start_tokens(self) -> list[int]:
+        """What the tokenizer puts before every text."""
+        encoding = self._tokenizer.encode("a")
+        return list(encoding.ids[: (*encoding.special_tokens_mask, 0).index(0)])
+
     @functools.cached_property
     def chat_template(self) -> str | None:
         path = self._folder / "chat_template.jinja"

@@ -99,6 +99,9 @@ DType Checkpoint::type_of(const TensorRequest& request) const {
   if (request.transposed) {
     std::ranges::reverse(expected);
   }
+  if (request.place) {
+    expected.insert(expected.begin(), request.place->experts);
+  }
   require<CheckpointError>(tensor.shape == expected, subject, " has shape ", tensor.shape,
                            ", but config.json implies ", expected);
   return tensor.dtype.value();
@@ -106,12 +109,23 @@ DType Checkpoint::type_of(const TensorRequest& request) const {
 
 Tensor Checkpoint::read(const TensorRequest& request) const {
   std::ignore = type_of(request);
-  const Tensor tensor = files_.at(request.name).load();
+  const StoredTensor& stored = files_.at(request.name);
+  const Tensor tensor = request.place ? part_of(stored, *request.place).load() : stored.load();
   return request.transposed ? tensor.transposed() : tensor;
 }
 
 std::string Checkpoint::locate(const std::string& name) const {
   return files_.locate(name);
+}
+
+bool Checkpoint::holds_codes(const std::string& name) const {
+  return contains(name) && !files_.at(name).holds_floats();
+}
+
+bool Checkpoint::is_stack_of_codes(const std::string& name) const {
+  const auto has_mark = [&](std::string_view mark) { return contains(name + stack_suffix(mark)); };
+  return holds_codes(name) && files_.at(name).shape.size() == 3 &&
+         std::ranges::any_of(reader_->marks(), has_mark);
 }
 
 bool Checkpoint::is_quantized(const std::string& module) const {
@@ -121,9 +135,8 @@ bool Checkpoint::is_quantized(const std::string& module) const {
   const auto is_present = [&](std::string_view mark) {
     return contains(module + std::string(mark));
   };
-  const std::string weight = module + ".weight";
-  return std::ranges::any_of(reader_->marks(), is_present) ||
-         (contains(weight) && !files_.at(weight).holds_floats());
+  return std::ranges::any_of(reader_->marks(), is_present) || holds_codes(module + ".weight") ||
+         holds_codes(module);
 }
 
 bool Checkpoint::is_declared_quantized(const std::string& module) const {
@@ -143,9 +156,27 @@ std::set<std::string> Checkpoint::quantized_modules() const {
         modules.insert(name.substr(0, name.size() - ending.size()));
       }
     }
+    if (is_stack_of_codes(name)) {
+      modules.insert(name);
+    }
   }
   std::erase_if(modules, [this](const std::string& module) { return !is_quantized(module); });
   return modules;
+}
+
+std::optional<std::int64_t> Checkpoint::experts_in(const std::string& module) const {
+  std::vector<std::string_view> endings = reader_->marks();
+  std::erase_if(endings, [](std::string_view mark) { return mark.starts_with('.'); });
+  endings.emplace_back("");
+  for (const std::string_view ending : endings) {
+    if (const std::string name = concat(module, ending); contains(name)) {
+      const Shape& shape = files_.at(name).shape;
+      require<CheckpointError>(!shape.empty() && shape.front() > 0, locate(name),
+                               " must be a stack of experts, but has shape ", shape);
+      return shape.front();
+    }
+  }
+  return std::nullopt;
 }
 
 StoredWeight Checkpoint::weight(const WeightRequest& request) const {
@@ -156,20 +187,27 @@ StoredWeight Checkpoint::weight(const WeightRequest& request) const {
 }
 
 StoredWeight Checkpoint::quantized_weight(const WeightRequest& request) const {
+  // Producers disagree on whether such codes are transposed too, and a square shape does not tell.
+  if (request.place && request.transposed && holds_codes(request.module)) {
+    throw CheckpointError(locate(request.module) +
+                          " is quantized, but this family's stacks are read only as floats or as "
+                          "mxfp4 blocks");
+  }
   ModuleReading module(files_, request);
   reader_->read(module);
   return module.finish();
 }
 
 StoredWeight Checkpoint::float_weight(const WeightRequest& request) const {
-  const std::string name = request.module + ".weight";
-  for (const std::string& codes : {request.module + ".qweight", name + "_packed"}) {
+  const std::string name = request.tensor(".weight");
+  for (const std::string_view suffix : {".qweight", ".weight_packed", "_blocks"}) {
+    const std::string codes = request.tensor(suffix);
     require<CheckpointError>(contains(name) || !contains(codes), locate(codes),
                              " is quantized, but not in a way that a config declares");
   }
   if (!contains(name) && is_declared_quantized(request.module)) {
-    throw CheckpointError(concat(locate(name), " is missing, and so is \"", request.module,
-                                 reader_->marks().front(), '"'));
+    throw CheckpointError(concat(locate(name), " is missing, and so is \"",
+                                 request.tensor(reader_->marks().front()), '"'));
   }
   StoredWeight weight = WeightSource::weight(request);
   weight.file = files_.at(name).file;

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -46,13 +47,18 @@ class Checkpoint final : public WeightSource {
   [[nodiscard]] bool is_idle_bias(const std::string& name) const override;
 
   [[nodiscard]] const TensorFiles& files() const { return files_; }
+  /// Null for a float checkpoint.
+  [[nodiscard]] const Reader* reader() const { return reader_.get(); }
   [[nodiscard]] std::set<std::string> quantized_modules() const;
+  /// How many experts one of those holds, if it is a stack.
+  [[nodiscard]] std::optional<std::int64_t> experts_in(const std::string& module) const;
 
  private:
+  [[nodiscard]] bool holds_codes(const std::string& name) const;
+  [[nodiscard]] bool is_stack_of_codes(const std::string& name) const;
   [[nodiscard]] StoredWeight quantized_weight(const WeightRequest& request) const;
   [[nodiscard]] StoredWeight float_weight(const WeightRequest& request) const;
 
-  /// Null for a float checkpoint.
   std::unique_ptr<const Reader> reader_;
   TensorFiles files_;
   /// About the folder as a whole, and so about each of its weights.

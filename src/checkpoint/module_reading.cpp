@@ -47,14 +47,22 @@ std::vector<float> load_factors(const StoredTensor& stored, std::int64_t count, 
 }  // namespace
 
 ModuleReading::ModuleReading(const TensorFiles& files, WeightRequest request)
-    : files_(files), request_(std::move(request)) {}
+    : files_(files), request_(std::move(request)) {
+  if (request_.place) {
+    weight_.stack_parts = stack_parts_ = std::make_shared<std::map<std::string, StoredTensor>>();
+  }
+}
 
 bool ModuleReading::has(std::string_view suffix) const {
-  return files_.contains(name() + std::string(suffix));
+  return files_.contains(request_.tensor(suffix));
 }
 
 const StoredTensor& ModuleReading::peek(std::string_view suffix) const {
-  return files_.at(name() + std::string(suffix));
+  const StoredTensor& stored = files_.at(request_.tensor(suffix));
+  if (!request_.place) {
+    return stored;
+  }
+  return stack_parts_->emplace(stored.name, part_of(stored, *request_.place)).first->second;
 }
 
 const StoredTensor& ModuleReading::take_typed(const StoredTensor& stored, Types types) {
@@ -101,7 +109,7 @@ void ModuleReading::skip(std::string_view suffix) {
 }
 
 void ModuleReading::set_codes(const StoredTensor& stored, const Shape& extents,
-                              const Quantization& format, Unpack unpack) {
+                              const Quantization& format, Unpack unpack, TableOrder order) {
   weight_.location = locate(stored);
   if (request_.shape && extents != *request_.shape) {
     throw CheckpointError(concat(weight_.location, " of shape ", stored.shape, " holds a weight ",
@@ -111,9 +119,11 @@ void ModuleReading::set_codes(const StoredTensor& stored, const Shape& extents,
       std::ranges::min(extents) >= 1 && std::ranges::max(extents) <= kMaxExtent, weight_.location,
       " holds a weight ", extents, ", but each extent must be 1 to 2^30");
   codes_ = &stored;
+  note_channels(stored, order);
   weight_.spec = {
       .scheme = {.weights = format}, .element = format.element, .n = extents[0], .k = extents[1]};
-  weight_.codes = [&stored, unpack = std::move(unpack)] { return unpack(stored.load()); };
+  weight_.codes = [&stored] { return stored.load(); };
+  weight_.unpack = std::move(unpack);
   weight_.file = stored.file;
 }
 
@@ -122,8 +132,9 @@ void ModuleReading::take_plain_codes(std::string_view suffix, const Quantization
   const std::int64_t per_byte = 8 / bit_width(element);
   const StoredTensor& stored = take_any(suffix, {per_byte == 1 ? element : DType::u8});
   const Shape extents = {stored.shape[0], stored.shape[1] * per_byte};
-  set_codes(stored, extents, format,
-            [=](const Tensor& bytes) { return reshaped(bytes, extents, element); });
+  set_codes(stored, extents, format, [=](const Tensor& bytes, const WeightPart& part) {
+    return part_of(reshaped(bytes, extents, element), part);
+  });
 }
 
 void ModuleReading::take_scales(std::string_view suffix, TableOrder order) {
@@ -145,6 +156,7 @@ void ModuleReading::take_scales(std::string_view suffix, TableOrder order) {
     stored = type == DType::e8m0 ? &take(suffix, {DType::u8, DType::e8m0}, expected)
                                  : &take(suffix, {type}, expected);
   }
+  note_channels(*stored, order);
   set_scales([=] {
     const Tensor scales = load_finite(*stored, shape, type);
     return transposed ? scales.transposed() : scales;
@@ -163,6 +175,7 @@ void ModuleReading::set_zeros(LazyTensor zeros, ZeroPoints kind) {
 void ModuleReading::take_outer_scales(std::string_view suffix, ScaleSense sense) {
   const Shape shape = blocks_of(format().outer_block.value(), n(), k());
   const StoredTensor& stored = take(suffix, kFloatTypes, shape);
+  note_channels(stored);
   if (sense == ScaleSense::divides) {
     weight_.outer_divisor = load_factors(stored, shape[0], ScaleSense::multiplies).front();
   }
@@ -192,6 +205,19 @@ void ModuleReading::take_multipliers(const StoredTensor& stored, ScaleSense sens
   weight_.input.multipliers = load_factors(take(stored, kFloatTypes, {k()}), k(), sense);
 }
 
+void ModuleReading::note_channels(const StoredTensor& stored, TableOrder order) {
+  const int axes = static_cast<int>(stored.shape.size());
+  const int axis = order == TableOrder::channels_first ? 0 : axes - 1;
+  if (axes > 0 && stored.shape[axis] > 1) {
+    channel_axes_[stored.name] = axis;
+  }
+}
+
+std::optional<int> ModuleReading::channel_axis(const StoredTensor& stored) const {
+  const auto found = channel_axes_.find(stored.name);
+  return found == channel_axes_.end() ? std::nullopt : std::optional(found->second);
+}
+
 void ModuleReading::set_activations(const std::optional<Quantization>& format,
                                     const ScaleLimits& limits) {
   if (!request_.weight_only) {
@@ -205,7 +231,7 @@ void ModuleReading::take_input_scale(std::string_view suffix, ScaleSense sense) 
     skip(suffix);
     return;
   }
-  require<CheckpointError>(has(suffix), files_.locate(concat(name(), suffix)),
+  require<CheckpointError>(has(suffix), files_.locate(request_.tensor(suffix)),
                            " is missing; only a weight-only load can do without it");
   const StoredTensor& stored = take(suffix, kFloatTypes, {});
   const float scale = load_factors(stored, 1, sense).front();

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -13,9 +15,6 @@
 
 namespace narrowgauge {
 
-/// From a tensor as it is stored to what `WeightTensors` wants.
-using Unpack = std::function<Tensor(const Tensor& stored)>;
-
 /// Whether a stored number dequantizes by multiplying or by dividing.
 enum class ScaleSense : std::uint8_t { multiplies, divides };
 
@@ -25,6 +24,7 @@ enum class TableOrder : std::uint8_t { channels_first, groups_first };
 /// The tensors of one quantized module, which a reader turns into a `StoredWeight` by saying what
 /// each is. A tensor is named by what follows the module's name: ".qweight". Each step checks what
 /// it takes, and throws a `CheckpointError` that names file and tensor. The codes come first.
+/// An expert of a stack looks like a module of its own.
 class ModuleReading {
  public:
   using Types = std::initializer_list<DType>;
@@ -46,7 +46,7 @@ class ModuleReading {
 
   /// `stored` holds a weight of `extents`, N and K.
   void set_codes(const StoredTensor& stored, const Shape& extents, const Quantization& format,
-                 Unpack unpack);
+                 Unpack unpack, TableOrder order = TableOrder::channels_first);
   /// For codes that lie as the library's do: one or two to a byte, along K.
   void take_plain_codes(std::string_view suffix, const Quantization& format);
 
@@ -64,7 +64,11 @@ class ModuleReading {
   void take_groups(std::string_view suffix);
   /// One for each input. The tensor may belong to another module.
   void take_multipliers(const StoredTensor& stored, ScaleSense sense = ScaleSense::multiplies);
-  void set_experts(std::int64_t count) { weight_.experts = count; }
+
+  /// Notes that a tensor has entries for output channels. The steps above do so for theirs.
+  void note_channels(const StoredTensor& stored, TableOrder order = TableOrder::channels_first);
+  /// The axis along which they lie, if the tensor has more than one.
+  [[nodiscard]] std::optional<int> channel_axis(const StoredTensor& stored) const;
 
   // These three have no effect on a weight-only request.
   void set_activations(const std::optional<Quantization>& format, const ScaleLimits& limits = {});
@@ -87,7 +91,10 @@ class ModuleReading {
   const TensorFiles& files_;
   WeightRequest request_;
   StoredWeight weight_;
+  /// Null unless the module is a stack.
+  std::shared_ptr<std::map<std::string, StoredTensor>> stack_parts_;
   const StoredTensor* codes_ = nullptr;
+  std::map<std::string, int> channel_axes_;
 };
 
 /// The types that a float tensor may have.

@@ -13,6 +13,7 @@ namespace narrowgauge {
 namespace {
 
 constexpr int kWordBits = 32;
+constexpr std::array kAwqShifts = {0, 16, 4, 20, 8, 24, 12, 28};
 
 /// Fields as wide as their codes only need their top bits flipped.
 void flip_signs(const std::uint8_t* fields, int bits, std::span<std::uint8_t> codes) {
@@ -71,6 +72,16 @@ Tensor unpack_rows(const Tensor& packed, std::span<const int> shifts, std::uint8
   return codes;
 }
 
+template <class Cell>
+Tensor unpack_rows(const Tensor& packed, std::span<const int> shifts, std::uint8_t flip,
+                   const WeightPart& part) {
+  const std::int64_t per_cell = std::ssize(shifts);
+  const Interval rows = part.outputs.widened(per_cell, rows_of(packed) * per_cell);
+  const Tensor cells =
+      part_of(packed, {{rows.first / per_cell, rows.count / per_cell}, part.inputs});
+  return part_of(unpack_rows<Cell>(cells, shifts, flip), part.within({rows, part.inputs}));
+}
+
 }  // namespace
 
 std::int64_t BitFields::words_for(std::int64_t fields) const {
@@ -97,14 +108,27 @@ Tensor unpack_columns(const Tensor& words, BitFields fields, std::int64_t count,
   return codes;
 }
 
-Tensor unpack_awq_rows(const Tensor& words) {
-  constexpr std::array kShifts = {0, 16, 4, 20, 8, 24, 12, 28};
-  return unpack_rows<std::uint32_t>(words, kShifts, 0x88);
+Tensor unpack_columns(const Tensor& words, BitFields fields, const WeightPart& part) {
+  // After so many fields, one begins a word again.
+  const std::int64_t period = fields.padded ? kWordBits / fields.bits : kWordBits;
+  const Interval inputs = part.inputs.widened(period, part.inputs.end());
+  const Interval cells = {fields.words_for(inputs.first), fields.words_for(inputs.count)};
+  const Tensor codes =
+      unpack_columns(part_of(words, {part.outputs, cells}), fields, inputs.count, fields.element());
+  return part_of(codes, part.within({part.outputs, inputs}));
 }
 
-Tensor unpack_row_pairs(const Tensor& bytes) {
+Tensor unpack_awq_rows(const Tensor& words) {
+  return unpack_rows<std::uint32_t>(words, kAwqShifts, 0x88);
+}
+
+Tensor unpack_awq_rows(const Tensor& words, const WeightPart& part) {
+  return unpack_rows<std::uint32_t>(words, kAwqShifts, 0x88, part);
+}
+
+Tensor unpack_row_pairs(const Tensor& bytes, const WeightPart& part) {
   constexpr std::array kShifts = {0, 4};
-  return unpack_rows<std::uint8_t>(bytes, kShifts, 0);
+  return unpack_rows<std::uint8_t>(bytes, kShifts, 0, part);
 }
 
 }  // namespace narrowgauge

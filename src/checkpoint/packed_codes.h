@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "narrowgauge/tensor.h"
+#include "formats/weight_part.h"
 
 // From producers' packings of small integers to dense signed codes. Matrices may have any strides.
 namespace narrowgauge {
@@ -23,10 +23,15 @@ struct BitFields {
 [[nodiscard]] Tensor unpack_columns(const Tensor& words, BitFields fields, std::int64_t count,
                                     DType type);
 
+/// A part of those, as `fields.element()`. This and the others that take a part read only its
+/// words.
+[[nodiscard]] Tensor unpack_columns(const Tensor& words, BitFields fields, const WeightPart& part);
+
 /// i4 `[8R, C]` from i32 `[R, C]`, whose words hold eight rows' unsigned codes in AWQ's order.
 [[nodiscard]] Tensor unpack_awq_rows(const Tensor& words);
+[[nodiscard]] Tensor unpack_awq_rows(const Tensor& words, const WeightPart& part);
 
-/// i4 `[2R, C]` from u8 `[R, C]`, whose bytes hold two rows' signed codes, the even row's low.
-[[nodiscard]] Tensor unpack_row_pairs(const Tensor& bytes);
+/// Of i4 `[2R, C]`, from u8 `[R, C]`, whose bytes hold two rows' signed codes, the even row's low.
+[[nodiscard]] Tensor unpack_row_pairs(const Tensor& bytes, const WeightPart& part);
 
 }  // namespace narrowgauge

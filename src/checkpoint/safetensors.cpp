@@ -177,18 +177,31 @@ Tensor StoredTensor::load() const {
     throw CheckpointError(
         concat(path.native(), ": tensor \"", name, "\" has the unsupported type ", type_name));
   }
+  // The bytes of a relayed tensor lie in no file.
+  const auto evict = [file = file, bytes = bytes](const void* /*data*/) {
+    if (file) {
+      file->evict(bytes);
+    }
+  };
   if (type_name == kDoubles) {
     Tensor rounded = round_doubles(bytes, shape);
-    file->evict(bytes);
+    evict(bytes.data());
     return rounded;
   }
   // In a file only the whole tensor is padded to a byte, but in a `Tensor` each row is.
   require<CheckpointError>(dense_bytes(*dtype, shape) == std::ssize(bytes), path.native(),
                            ": tensor \"", name, "\" of type ", type_name,
                            " must have rows of whole bytes, but has shape ", shape);
-  const auto evict = [file = file, bytes = bytes](const void* /*data*/) { file->evict(bytes); };
   const Tensor view = Tensor::view(bytes.data(), *dtype, shape, {.owner = {bytes.data(), evict}});
   return is_element_aligned(view) ? view : convert(view, *dtype);
+}
+
+std::string_view stored_name_of(DType type) {
+  const auto* stored = std::ranges::find_if(kStoredTypes, [type](const StoredType& each) {
+    return each.dtype == type && each.name != kDoubles;
+  });
+  require(stored != kStoredTypes.end(), "write: safetensors has no type ", type);
+  return stored->name;
 }
 
 std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path) {

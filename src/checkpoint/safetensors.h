@@ -25,6 +25,8 @@ struct StoredTensor {
   Shape shape;
   std::shared_ptr<const MappedFile> file;
   std::string_view bytes;
+  /// Set if this is only one expert's part of the tensor of that name.
+  std::optional<std::int64_t> expert = {};
 
   /// The values, aligned to their type: a view of the file where possible. Its pages stop counting
   /// as this process's memory when the last copy of the view goes.
@@ -35,6 +37,9 @@ struct StoredTensor {
 
   [[nodiscard]] bool holds_floats() const;
 };
+
+/// As safetensors spells a type. It has no int4.
+[[nodiscard]] std::string_view stored_name_of(DType type);
 
 /// Maps a file and checks its header: the tensors must tile its data exactly.
 [[nodiscard]] std::vector<StoredTensor> read_safetensors(const std::filesystem::path& path);

@@ -25,9 +25,7 @@ QuantizedWeight rows_in(const QuantizedWeight& weight, std::int64_t first, std::
   if (!weight.scheme().weights) {
     return {{}, {.codes = weight.codes().slice(0, first, first + count)}};
   }
-  WeightDraft draft(weight);
-  draft.select_rows(index_range(first, count, weight.out_features()));
-  return draft.finish();
+  return with_rows(weight, index_range(first, count, weight.out_features()));
 }
 
 /// NVFP4's producers multiply the two scales first, which rounds otherwise than a product does.
@@ -46,7 +44,11 @@ void fold_outer_scale(WeightDraft& weight, std::optional<float> divisor) {
 }  // namespace
 
 QuantizedWeight StoredWeight::read() const {
-  WeightTensors values = {.codes = codes(),
+  return read_part(WeightPart::whole(spec));
+}
+
+QuantizedWeight StoredWeight::read_part(const WeightPart& part) const {
+  WeightTensors values = {.codes = unpack(codes(), part),
                           .scales = read_if_any(scales),
                           .zeros = read_if_any(zeros),
                           .outer_scales = read_if_any(outer_scales),
@@ -60,7 +62,7 @@ QuantizedWeight StoredWeight::read() const {
         convert(Tensor::view(input.multipliers.data(), DType::f32, {spec.k}), DType::f32);
   }
   try {
-    return {spec.scheme, values};
+    return part_of(spec, values, part);
   } catch (const InvalidArgument& error) {
     throw CheckpointError(concat(location, ": ", error.what()));
   }
@@ -71,10 +73,11 @@ std::int64_t StoredWeight::band_rows() const {
 }
 
 void StoredWeight::for_each_band(std::int64_t rows,
-                                 const std::function<void(const QuantizedWeight&)>& visit) const {
-  const QuantizedWeight whole = read();
-  for (std::int64_t first = 0; first < spec.n; first += rows) {
-    const std::int64_t count = std::min(rows, spec.n - first);
+                                 const std::function<void(const QuantizedWeight&)>& visit,
+                                 const std::optional<WeightPart>& part) const {
+  const QuantizedWeight whole = read_part(part.value_or(WeightPart::whole(spec)));
+  for (std::int64_t first = 0; first < whole.out_features(); first += rows) {
+    const std::int64_t count = std::min(rows, whole.out_features() - first);
     visit(rows_in(whole, first, count));
     release(whole.codes().slice(0, first, first + count));
   }
@@ -97,10 +100,12 @@ Tensor StoredWeight::plain_values(const QuantizedWeight& rows) const {
     fold_outer_scale(draft, outer_divisor);
   }
   const RowDecoder decoder(format, draft.tensors);
+  const std::optional<Tensor>& factors = draft.tensors.input_multipliers;
+  const std::vector<float> multipliers = factors ? load_row(*factors, 0) : std::vector<float>();
   Tensor result = Tensor::allocate(DType::f32, rows.codes().shape());
   parallel_for({.items = rows.out_features(), .item_cost = spec.k}, [&](std::int64_t row) {
     std::vector<float> values = decoder.values(row);
-    std::ranges::transform(input.multipliers, values, values.begin(), std::multiplies());
+    std::ranges::transform(multipliers, values, values.begin(), std::multiplies());
     store_row(result, row, values);
   });
   return result;

@@ -92,7 +92,8 @@ std::string why_no_weights(const fs::path& folder) {
 }
 
 std::string locate(const StoredTensor& tensor) {
-  return concat(tensor.path.native(), ": tensor \"", tensor.name, '"');
+  return concat(tensor.path.native(), ": tensor \"", tensor.name, '"',
+                tensor.expert ? concat(", in expert ", *tensor.expert, ',') : "");
 }
 
 TensorFiles::TensorFiles(const fs::path& folder) {
@@ -106,6 +107,15 @@ TensorFiles::TensorFiles(const fs::path& folder) {
   } else {
     add_file(catalogue_);
   }
+}
+
+TensorFiles TensorFiles::with_only(const std::vector<StoredTensor>& tensors) const {
+  TensorFiles files;
+  files.catalogue_ = catalogue_;
+  for (const StoredTensor& tensor : tensors) {
+    files.put(tensor.name, tensor);
+  }
+  return files;
 }
 
 void TensorFiles::add_file(const fs::path& path) {

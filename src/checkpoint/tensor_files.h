@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "checkpoint/safetensors.h"
 
@@ -25,6 +26,9 @@ class TensorFiles {
  public:
   explicit TensorFiles(const std::filesystem::path& folder);
 
+  /// Only these tensors of the same folder, whose bytes may lie elsewhere.
+  [[nodiscard]] TensorFiles with_only(const std::vector<StoredTensor>& tensors) const;
+
   [[nodiscard]] const std::map<std::string, StoredTensor>& all() const { return tensors_; }
   [[nodiscard]] bool contains(const std::string& name) const { return tensors_.contains(name); }
 
@@ -41,6 +45,8 @@ class TensorFiles {
   void forget_weight(const std::string& module);
 
  private:
+  TensorFiles() = default;
+
   void add_file(const std::filesystem::path& path);
   void add_shards();
 

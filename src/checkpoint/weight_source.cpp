@@ -19,9 +19,10 @@ Tensor WeightSource::read_vector(const TensorRequest& request) const {
 }
 
 StoredWeight WeightSource::weight(const WeightRequest& request) const {
-  const TensorRequest matrix = {.name = request.module + ".weight",
+  const TensorRequest matrix = {.name = request.tensor(".weight"),
                                 .shape = request.shape.value(),
-                                .transposed = request.transposed};
+                                .transposed = request.transposed,
+                                .place = request.place};
   return {
       .spec = {.scheme = {},
                .element = type_of(matrix),

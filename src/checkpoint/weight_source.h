@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,8 @@ struct TensorRequest {
   Shape shape;
   /// Whether it is stored with its two axes exchanged.
   bool transposed = false;
+  /// If it is one expert's part of the tensor of that name.
+  std::optional<StackPlace> place = {};
 };
 
 /// Where a model's weights come from. Nothing past this interface knows how they were stored.

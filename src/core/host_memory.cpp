@@ -11,10 +11,20 @@
 #include "core/check.h"
 
 namespace narrowgauge {
+namespace {
+
+constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
+
+}  // namespace
+
+void advise_huge_pages(void* memory, std::size_t bytes) {
+  if (std::align(kHugePage, kHugePage, memory, bytes) != nullptr) {
+    madvise(memory, bytes - bytes % kHugePage, MADV_HUGEPAGE);
+  }
+}
 
 std::shared_ptr<void> allocate_host(std::int64_t bytes) {
   constexpr std::int64_t kAlignment = 256;
-  constexpr std::int64_t kHugePage = std::int64_t{2} << 20;
 
   const bool large = bytes >= kHugePage;
   void* memory = nullptr;
@@ -22,8 +32,7 @@ std::shared_ptr<void> allocate_host(std::int64_t bytes) {
       posix_memalign(&memory, large ? kHugePage : kAlignment, std::max<std::int64_t>(bytes, 1));
   require<DeviceError>(failure == 0, "out of host memory: cannot allocate ", bytes, " bytes");
   if (large) {
-    // Streaming weights through 4 KiB pages is bound by TLB misses. The advice may be declined.
-    madvise(memory, bytes, MADV_HUGEPAGE);
+    advise_huge_pages(memory, bytes);
   }
   return {memory, std::free};
 }

@@ -126,4 +126,10 @@ void WeightDraft::select_columns(const Indices& columns) {
   }
 }
 
+QuantizedWeight with_rows(const QuantizedWeight& weight, const Indices& rows) {
+  WeightDraft draft(weight);
+  draft.select_rows(rows);
+  return draft.finish();
+}
+
 }  // namespace narrowgauge

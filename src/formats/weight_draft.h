@@ -35,4 +35,7 @@ struct WeightDraft {
   [[nodiscard]] QuantizedWeight finish() const { return {scheme, tensors}; }
 };
 
+/// `WeightDraft::select_rows`, as the only step.
+[[nodiscard]] QuantizedWeight with_rows(const QuantizedWeight& weight, const Indices& rows);
+
 }  // namespace narrowgauge

@@ -142,9 +142,7 @@ QuantizedWeight row_parallel_shard(const QuantizedWeight& weight, const Shard& s
 }
 
 QuantizedWeight reorder_head_major_qkv(const QuantizedWeight& weight, std::int64_t heads) {
-  WeightDraft draft(weight);
-  draft.select_rows(qkv_sources(weight.out_features(), heads));
-  return draft.finish();
+  return with_rows(weight, qkv_sources(weight.out_features(), heads));
 }
 
 Tensor reorder_head_major_qkv(const Tensor& tensor, std::int64_t heads) {

@@ -20,7 +20,7 @@ void AdaptedProjection::forward(Context& context, const CallShape& shape,
 }
 
 void AdaptedProjection::prepare(Preparation& preparation, const CallShape& shape) const {
-  preparation.add<Matmul>(base_.problem(shape));
+  base_.prepare_call(preparation, base_.problem(shape));
   if (update_) {
     update_->prepare(preparation, shape);
   }

@@ -12,15 +12,6 @@
 namespace narrowgauge {
 namespace {
 
-/// The host widens every weight to fp32 anyway, but tensor cores want both operands alike.
-DType kept_type(const std::vector<AdapterPart>& parts, Device device) {
-  const DType first = parts.front().a.dtype();
-  const bool all_alike = std::ranges::all_of(parts, [first](const AdapterPart& part) {
-    return part.a.dtype() == first && part.b.dtype() == first;
-  });
-  return all_alike && !device.is_host() ? first : DType::f32;
-}
-
 LowRankUpdate build_update(const Projection& base, const std::vector<AdapterPart>& parts) {
   const AdapterWeights weights = stack_parts(base, parts);
   return {base, weights, kept_type(parts, base.device())};

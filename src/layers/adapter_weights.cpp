@@ -145,33 +145,58 @@ void place(const AdapterPart& part, std::int64_t first_rank, const AdapterWeight
   }
 }
 
-}  // namespace
-
-AdapterWeights stack_parts(const Projection& base, std::span<const AdapterPart> parts) {
-  const WeightSpec& spec = base.spec();
-  const std::vector<AdapterPart> checked = checked_parts(parts, spec);
+/// The parts have been checked.
+AdapterWeights stacked(const WeightSpec& base, std::span<const AdapterPart> parts,
+                       const std::optional<Tensor>& gains) {
   std::int64_t ranks = 0;
-  bool has_magnitudes = false;
-  for (const AdapterPart& part : checked) {
+  for (const AdapterPart& part : parts) {
     ranks += rows_of(part.a);
-    has_magnitudes = has_magnitudes || part.magnitudes;
   }
-
-  AdapterWeights weights = {.down = zero_filled(DType::f32, {stacked_rank(ranks), spec.k}),
-                            .up = zero_filled(DType::f32, {spec.n, stacked_rank(ranks)})};
-  if (has_magnitudes) {
-    weights.gains = dora_gains(base, checked);
-    check_finite(*weights.gains, "Adapter: each magnitude over the length of its row");
-    if (const std::optional<Tensor> bias = base.host_bias()) {
-      weights.bias = bias_correction(*bias, *weights.gains);
-    }
-  }
+  AdapterWeights weights = {.down = zero_filled(DType::f32, {stacked_rank(ranks), base.k}),
+                            .up = zero_filled(DType::f32, {base.n, stacked_rank(ranks)}),
+                            .gains = gains};
   std::int64_t first_rank = 0;
-  for (const AdapterPart& part : checked) {
+  for (const AdapterPart& part : parts) {
     place(part, first_rank, weights);
     first_rank += rows_of(part.a);
   }
   return weights;
+}
+
+}  // namespace
+
+AdapterWeights stack_parts(const Projection& base, std::span<const AdapterPart> parts) {
+  if (std::ranges::none_of(parts,
+                           [](const AdapterPart& part) { return part.magnitudes.has_value(); })) {
+    return stack_lora(base.spec(), parts);
+  }
+  const std::vector<AdapterPart> checked = checked_parts(parts, base.spec());
+  const Tensor gains = dora_gains(base, checked);
+  check_finite(gains, "Adapter: each magnitude over the length of its row");
+  AdapterWeights weights = stacked(base.spec(), checked, gains);
+  if (const std::optional<Tensor> bias = base.host_bias()) {
+    weights.bias = bias_correction(*bias, gains);
+  }
+  return weights;
+}
+
+AdapterWeights stack_lora(const WeightSpec& base, std::span<const AdapterPart> parts) {
+  return stacked(base, checked_parts(parts, base), std::nullopt);
+}
+
+DType kept_type(std::span<const AdapterPart> parts, Device device) {
+  // The host widens every weight to fp32 anyway, but tensor cores want both operands alike.
+  const DType first = parts.front().a.dtype();
+  const bool all_alike = std::ranges::all_of(parts, [first](const AdapterPart& part) {
+    return part.a.dtype() == first && part.b.dtype() == first;
+  });
+  return all_alike && !device.is_host() ? first : DType::f32;
+}
+
+QuantizedWeight kept_matrix(const Tensor& values, DType dtype) {
+  const Tensor rounded = convert(values, dtype);
+  check_finite(rounded, concat("Adapter: as ", dtype, ", a and the scaled b"));
+  return {Scheme{}, {.codes = rounded}};
 }
 
 }  // namespace narrowgauge

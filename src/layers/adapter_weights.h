@@ -31,4 +31,13 @@ struct AdapterWeights {
 [[nodiscard]] AdapterWeights stack_parts(const Projection& base,
                                          std::span<const AdapterPart> parts);
 
+/// The same for parts without magnitudes, which need only the extents of their base.
+[[nodiscard]] AdapterWeights stack_lora(const WeightSpec& base, std::span<const AdapterPart> parts);
+
+/// The type in which a device keeps the parts' matrices.
+[[nodiscard]] DType kept_type(std::span<const AdapterPart> parts, Device device);
+
+/// One of the two matrices in that type. Throws if a value overflows.
+[[nodiscard]] QuantizedWeight kept_matrix(const Tensor& values, DType dtype);
+
 }  // namespace narrowgauge

@@ -14,7 +14,9 @@ namespace {
 class HeadArguments {
  public:
   HeadArguments(const Attention::Impl& layer, const AttentionBatch& batch, DType dtype)
-      : layer_(layer), heads_(layer.core().heads()), rows_{batch, dtype, layer.device()} {}
+      : layer_(layer),
+        heads_(layer.core().projected_heads()),
+        rows_{batch, dtype, layer.device()} {}
 
   [[nodiscard]] Matrix queries(const Tensor& tensor) const {
     return input(tensor, "attention: the queries", {heads_.query, heads_.size});
@@ -82,7 +84,7 @@ Device Attention::device() const {
 }
 
 const Heads& Attention::heads() const {
-  return impl_->core().heads();
+  return impl_->core().projected_heads();
 }
 
 CacheLayer Attention::cache_layer() const {
@@ -96,23 +98,23 @@ void Attention::forward(Context& context, const AttentionStep& step, const Atten
   AttentionCall::Form form = impl_->check(context, step, dtype, impl_->forward_parts());
 
   const HeadArguments arguments(*impl_, step.batch, dtype);
-  AttentionCall::Operands operands = {.queries = arguments.queries(inputs.queries)};
+  AttentionRows rows = {.queries = arguments.queries(inputs.queries)};
   if (impl_->is_cross()) {
     require(!inputs.keys && !inputs.values,
             "attention: cross attention reads the keys and values that `store` has cached, and "
             "takes none");
   } else {
-    operands.keys = arguments.keys(inputs.keys);
-    operands.values = arguments.values(inputs.values);
+    rows.keys = arguments.keys(inputs.keys);
+    rows.values = arguments.values(inputs.values);
   }
   const CheckedRows output_rows = arguments.output(output);
-  operands.output = output_rows.matrix;
-  form.aligned = operands.output.is_aligned();
+  rows.output = output_rows.matrix;
+  form.aligned = rows.output.is_aligned();
   if (log_sums) {
-    operands.log_sums = arguments.log_sums(*log_sums, output_rows);
+    rows.log_sums = arguments.log_sums(*log_sums, output_rows);
     form.log_sums = true;
   }
-  impl_->run(context, step, form, operands);
+  impl_->run(context, step, form, rows);
 }
 
 void Attention::forward(Context& context, const AttentionStep& step, const AttentionInputs& inputs,

@@ -6,6 +6,7 @@
 #include "layers/attention_batch_impl.h"
 #include "layers/batch_checks.h"
 #include "layers/context_impl.h"
+#include "layers/row_share.h"
 
 namespace narrowgauge {
 namespace {
@@ -28,7 +29,8 @@ std::optional<AttentionBatch> uncached_prompts(Context& context,
 
 }  // namespace
 
-AttentionBatch::Impl::Impl(Context& context, const Request& request) : device_(context.device()) {
+AttentionBatch::Impl::Impl(Context& context, const Request& request)
+    : device_(context.device()), context_ranks_(request.options.context_ranks) {
   const CacheLedger* ledger = nullptr;
   if (request.cache != nullptr) {
     request.cache->check_context("batch", context);
@@ -92,6 +94,11 @@ void AttentionBatch::Impl::mark_stored(std::int64_t layer) const {
   }
 }
 
+std::int64_t AttentionBatch::Impl::all_rows() const {
+  const std::optional<PaddedRows> padding = extras_.padding();
+  return padding ? traits().shape.sequences * padding->padded_tokens : traits().shape.tokens;
+}
+
 std::optional<DType> AttentionBatch::Impl::cache_dtype() const {
   return cache_ ? std::optional(cache_->dtype()) : std::nullopt;
 }
@@ -107,7 +114,8 @@ LayerBatch AttentionBatch::Impl::view(const Caller& caller, std::byte* scratch) 
             .format = layout.format(),
             .tables = tables_.tables,
             .mask = tables_.mask,
-            .cache = scratch != nullptr ? layout.pages_at(scratch) : CachePages{}};
+            .cache = scratch != nullptr ? layout.pages_at(scratch) : CachePages{},
+            .own_queries = extras_.own_queries()};
   }
   require(cache_->ledger().version() == cache_version_, caller.operation,
           ": the cache has changed since the batch was planned; plan another");
@@ -115,7 +123,9 @@ LayerBatch AttentionBatch::Impl::view(const Caller& caller, std::byte* scratch) 
           cache_->dtype(), ", but they are ", caller.dtype);
   cache_->check_layer(caller.operation, caller.layer);
   check_suits(caller.operation, cache_->layers()[caller.layer], caller.needs);
-  return tables_.for_layer(*cache_, caller.layer);
+  LayerBatch batch = tables_.for_layer(*cache_, caller.layer);
+  batch.own_queries = extras_.own_queries();
+  return batch;
 }
 
 LayerLayout AttentionBatch::Impl::scratch_layout(const Caller& caller) const {
@@ -170,8 +180,11 @@ std::int64_t AttentionBatch::tokens() const {
 }
 
 std::int64_t AttentionBatch::rows() const {
-  const std::optional<PaddedRows> padding = impl_->extras().padding();
-  return padding ? sequences() * padding->padded_tokens : tokens();
+  return RowShare(impl_->all_rows(), impl_->context_ranks()).count;
+}
+
+std::int64_t AttentionBatch::first_row() const {
+  return RowShare(impl_->all_rows(), impl_->context_ranks()).first;
 }
 
 }  // namespace narrowgauge

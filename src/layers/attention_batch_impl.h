@@ -42,6 +42,9 @@ class AttentionBatch::Impl {
   [[nodiscard]] Device device() const { return device_; }
   [[nodiscard]] const BatchTraits& traits() const { return tables_.traits; }
   [[nodiscard]] const ExtraTables& extras() const { return extras_; }
+  [[nodiscard]] const Collectives* context_ranks() const { return context_ranks_.get(); }
+  /// Of all context ranks, padding included.
+  [[nodiscard]] std::int64_t all_rows() const;
   [[nodiscard]] std::optional<DType> cache_dtype() const;
   /// If the batch has a cache, and that has the layer.
   [[nodiscard]] const CacheLayer& cache_layer(std::int64_t layer) const {
@@ -77,6 +80,7 @@ class AttentionBatch::Impl {
   [[nodiscard]] LayerLayout scratch_layout(const Caller& caller) const;
 
   Device device_;
+  std::shared_ptr<Collectives> context_ranks_;
   std::shared_ptr<const KvCache::Impl> cache_;
   std::shared_ptr<KvCache::Impl> appended_;
   std::vector<Entry> entries_;

@@ -8,7 +8,10 @@ using LogSums = Attend::LogSums;
 using Parts = CacheAppend::Parts;
 
 AttentionCall::AttentionCall(const AttentionCore& core, const Form& form)
-    : core_(core), form_(form), pages_(plan_.add(1, form.page_bytes)) {
+    : core_(core),
+      form_(form),
+      pages_(plan_.add(1, form.page_bytes)),
+      exchanged_(plan_.add(1, core.split().bytes(exchange()))) {
   // One more row holds the zeros that padding gets.
   const auto stage = [this](std::int64_t heads, std::int64_t size) {
     return Staged{.columns = heads * size,
@@ -40,6 +43,7 @@ AttentionCall::AttentionCall(const AttentionCore& core, const Form& form)
 
 void AttentionCall::prepare(Preparation& preparation) const {
   preparation.reserve(Scratch::layer, plan_.bytes());
+  core_.split().prepare(preparation, exchange());
   const bool padded = form_.padded_rows.has_value();
   for (const Staged& input : {queries_, keys_, values_}) {
     if (padded && input.columns > 0) {
@@ -50,10 +54,10 @@ void AttentionCall::prepare(Preparation& preparation) const {
   if (!attends()) {
     return;
   }
-  preparation.add<Attend>(attend_problem(first_log_sums()));
+  core_.prepare_attend(preparation, attend_problem(first_log_sums()));
   if (form_.shifted) {
     preparation.add<CacheAppend>(append_problem(Parts::queries));
-    preparation.add<Attend>(attend_problem(LogSums::merged));
+    core_.prepare_attend(preparation, attend_problem(LogSums::merged));
   }
   const std::int64_t rows = form_.padded_rows.value_or(tokens());
   if (stages_output()) {
@@ -69,21 +73,37 @@ std::byte* AttentionCall::page_memory(Context& context) const {
 }
 
 void AttentionCall::run(Context& context, const LayerBatch& batch, const Operands& operands) const {
+  std::byte* memory = place(context, {.part = exchanged_}).data;
+  Operands whole = operands;
+  whole.rows = core_.split().begin(context, exchange(), operands.rows, memory);
+  run_whole(context, batch, whole);
+  core_.split().finish(context, exchange(), operands.rows, memory);
+}
+
+void AttentionCall::run_whole(Context& context, const LayerBatch& batch,
+                              const Operands& operands) const {
   append(context, batch, operands);
   if (!attends()) {
     return;
   }
   attend(context, batch, operands);
   if (stages_output()) {
-    deliver(context, output_, operands.output, operands);
+    deliver(context, output_, operands.rows.output, operands);
   }
   if (form_.padded_rows && form_.log_sums) {
-    deliver(context, log_sums_, operands.log_sums, operands);
+    deliver(context, log_sums_, operands.rows.log_sums, operands);
   }
 }
 
 Matrix AttentionCall::place(Context& context, const Staged& rows) const {
   return rows.part.in(context.impl().scratch(Scratch::layer, plan_.bytes()));
+}
+
+ExchangeCall AttentionCall::exchange() const {
+  return {.rows = form_.padded_rows.value_or(tokens()),
+          .dtype = form_.dtype,
+          .parts = form_.parts,
+          .log_sums = form_.log_sums};
 }
 
 CacheAppend::Problem AttentionCall::append_problem(Parts parts) const {
@@ -112,7 +132,7 @@ Matrix AttentionCall::packed(Context& context, const Staged& rows, const Matrix&
 
 void AttentionCall::append(Context& context, const LayerBatch& batch,
                            const Operands& operands) const {
-  const Matrix queries = packed(context, queries_, operands.queries, operands);
+  const Matrix queries = packed(context, queries_, operands.rows.queries, operands);
   // These come first, since the others may be prepared in place.
   if (form_.shifted) {
     LayerBatch ranked = batch;
@@ -122,16 +142,17 @@ void AttentionCall::append(Context& context, const LayerBatch& batch,
   }
   core_.append(context, append_problem(form_.parts), batch,
                {.queries = queries,
-                .keys = packed(context, keys_, operands.keys, operands),
-                .values = packed(context, values_, operands.values, operands),
+                .keys = packed(context, keys_, operands.rows.keys, operands),
+                .values = packed(context, values_, operands.rows.values, operands),
                 .prepared_queries = place(context, queries_)});
 }
 
 void AttentionCall::attend(Context& context, LayerBatch batch, const Operands& operands) const {
-  const Matrix log_sums = log_sums_.columns > 0 ? place(context, log_sums_) : operands.log_sums;
+  const Matrix log_sums =
+      log_sums_.columns > 0 ? place(context, log_sums_) : operands.rows.log_sums;
   AttentionCore::AttendRows rows = {
       .prepared_queries = place(context, queries_),
-      .output = stages_output() ? place(context, output_) : operands.output,
+      .output = stages_output() ? place(context, output_) : operands.rows.output,
       .log_sums = log_sums.row<float>(0)};
   if (!form_.shifted) {
     core_.attend(context, attend_problem(first_log_sums()), batch, rows);

@@ -11,8 +11,9 @@
 
 namespace narrowgauge {
 
-/// The launches of one call of an `Attention`, and their layout in `Scratch::layer`: it packs
-/// padded rows, appends, attends once or twice, and pads the result.
+/// The launches of one call of an `Attention`, and their layout in `Scratch::layer`: between
+/// the exchanges with other ranks, it packs padded rows, appends, attends once or twice, and pads
+/// the result.
 class AttentionCall {
  public:
   /// All that decides those.
@@ -31,13 +32,9 @@ class AttentionCall {
     bool aligned = true;
   };
 
-  /// The caller's rows. Those of no use to the form are not touched.
   struct Operands {
-    Matrix queries = {};
-    Matrix keys = {};
-    Matrix values = {};
-    Matrix output = {};
-    Matrix log_sums = {};
+    /// The caller's, but for the prepared queries.
+    AttentionRows rows = {};
     PaddedRows padding = {};
     WindowShift shift = {};
   };
@@ -66,12 +63,14 @@ class AttentionCall {
   [[nodiscard]] bool stages_output() const { return form_.padded_rows || !form_.aligned; }
   [[nodiscard]] Matrix place(Context& context, const Staged& rows) const;
 
+  [[nodiscard]] ExchangeCall exchange() const;
   [[nodiscard]] CacheAppend::Problem append_problem(CacheAppend::Parts parts) const;
   [[nodiscard]] Attend::Problem attend_problem(Attend::LogSums log_sums) const;
   [[nodiscard]] Attend::LogSums first_log_sums() const;
 
   [[nodiscard]] Matrix packed(Context& context, const Staged& rows, const Matrix& given,
                               const Operands& operands) const;
+  void run_whole(Context& context, const LayerBatch& batch, const Operands& operands) const;
   void append(Context& context, const LayerBatch& batch, const Operands& operands) const;
   void attend(Context& context, LayerBatch batch, const Operands& operands) const;
   void deliver(Context& context, const Staged& rows, const Matrix& destination,
@@ -81,6 +80,7 @@ class AttentionCall {
   Form form_;
   ScratchPlan plan_;
   ScratchPlan::Part pages_;
+  ScratchPlan::Part exchanged_;
   // Those that the call does without have no columns.
   Staged queries_;
   Staged sink_queries_;

@@ -6,37 +6,22 @@
 #include <vector>
 
 #include "core/check.h"
+#include "formats/selection.h"
 #include "layers/arguments.h"
 #include "layers/mask.h"
+#include "layers/own_queries.h"
 #include "layers/parameters.h"
 #include "layers/position_bias.h"
 #include "layers/rope.h"
-#include "layers/size_checks.h"
 
 namespace narrowgauge {
 namespace {
-
-void check_heads(const Heads& heads, bool latent) {
-  check_head_count("attention", "query", heads.query);
-  require(heads.key_value >= 1 && heads.query % heads.key_value == 0,
-          "attention: the key/value heads must divide the ", heads.query, " query heads, got ",
-          heads.key_value);
-  check_head_sizes("attention", heads, latent);
-}
 
 void check_cross(const AttentionOptions& options) {
   require(!options.rope && !options.score.logn_length &&
               std::holds_alternative<std::monostate>(options.score.bias),
           "attention: the tokens of cross attention have no place among its keys, so it takes no "
           "rotation, logn or bias");
-}
-
-/// So that equal heads compare equal, and share their kernels.
-Heads canonical(Heads heads) {
-  if (heads.narrow_values == heads.size) {
-    heads.narrow_values.reset();
-  }
-  return heads;
 }
 
 template <class T>
@@ -51,11 +36,12 @@ HeadNormTables tables_of(const NormTensors& tensors) {
 }  // namespace
 
 AttentionCore::AttentionCore(const AttentionOptions& options, Device device)
-    : heads_(canonical(options.heads)),
+    : split_(options, device),
+      heads_(split_.attended().of(split_.whole_heads())),
       mask_(mask_of(options.mask)),
+      idle_heads_(IdleHeads::of(mask_, split_.attended())),
       clip_(options.clip),
       math_(options.math) {
-  check_heads(heads_, options.latent);
   check_positive(clip_.value_or(1), "attention: the clip");
   if (mask_.extent == MaskExtent::cross) {
     check_cross(options);
@@ -63,7 +49,7 @@ AttentionCore::AttentionCore(const AttentionOptions& options, Device device)
   if (options.rope) {
     set_rope(*options.rope, device);
   }
-  if (options.norm) {
+  if (options.norm && !split_.normalises()) {
     set_norm(*options.norm, device);
   }
   set_score(options.score, device);
@@ -83,12 +69,21 @@ void AttentionCore::set_rope(const Rope& rope, Device device) {
 
 void AttentionCore::set_norm(const QueryKeyNorm& norm, Device device) {
   check_epsilon(norm.norm.epsilon, "attention: the norm");
-  const auto shape_for = [&](std::int64_t heads) {
-    return norm.norm.span == HeadNorm::Span::head ? Shape{heads_.size} : Shape{heads, heads_.size};
+  const auto upload_own = [&](const NormTensors& tensors, std::string_view what,
+                              std::int64_t all_heads, const Interval& own) {
+    if (norm.norm.span == HeadNorm::Span::head) {
+      return upload(tensors, what, {heads_.size}, device);
+    }
+    const Shape shape = {all_heads, heads_.size};
+    return transformed(host_floats(tensors, what, shape), [&](const Tensor& whole) {
+      return upload(reshaped(whole, shape).slice(0, own.first, own.end()), device);
+    });
   };
+  const Heads& whole = split_.whole_heads();
+  const HeadShare& own = split_.attended();
   norm_ = norm.norm;
-  query_norm_ = upload(norm.query, "attention: the query norm", shape_for(heads_.query), device);
-  key_norm_ = upload(norm.key, "attention: the key norm", shape_for(heads_.key_value), device);
+  query_norm_ = upload_own(norm.query, "attention: the query norm", whole.query, own.query);
+  key_norm_ = upload_own(norm.key, "attention: the key norm", whole.key_value, own.key_value);
 }
 
 void AttentionCore::set_score(const ScoreOptions& options, Device device) {
@@ -102,22 +97,26 @@ void AttentionCore::set_score(const ScoreOptions& options, Device device) {
   const std::int64_t logn_length = score_.logn_length.value_or(2);
   require(logn_length >= 2, "attention: the length for logn must be at least 2, got ", logn_length);
   if (options.sinks) {
-    sinks_ = upload(host_floats(*options.sinks, "attention: the sinks", {heads_.query}), device);
+    const Tensor sinks =
+        host_floats(*options.sinks, "attention: the sinks", {split_.whole_heads().query});
+    sinks_ = upload(take_columns(sinks, head_numbers()), device);
   }
 }
 
 void AttentionCore::set_bias(const ScoreOptions& options, Device device) {
-  const std::int64_t heads = heads_.query;
+  const std::int64_t heads = split_.whole_heads().query;
   if (const auto* alibi = std::get_if<AlibiBias>(&options.bias)) {
     score_.bias = Score::Bias::alibi;
-    bias_ = upload(host_floats(alibi->slopes, "attention: ALiBi's slopes", {heads}), device);
+    const Tensor slopes = host_floats(alibi->slopes, "attention: ALiBi's slopes", {heads});
+    bias_ = upload(take_columns(slopes, head_numbers()), device);
   } else if (const auto* relative = std::get_if<RelativeBias>(&options.bias)) {
     const RelativeBuckets& buckets = relative->buckets;
     const Tensor weights = host_floats(relative->weights, "attention: the relative bias's weights",
                                        {buckets.count, heads});
     score_.bias = Score::Bias::by_distance;
     bias_reach_ = buckets.max_distance;
-    bias_ = upload(bias_by_distance(buckets, floats_in(weights)), DType::f32, device);
+    const Tensor own = take_columns(reshaped(weights, {buckets.count, heads}), head_numbers());
+    bias_ = upload(bias_by_distance(buckets, floats_in(own)), DType::f32, device);
   } else if (const auto* pairs = std::get_if<PairBias>(&options.bias)) {
     require(pairs->table.elements() <= INT32_MAX,
             "attention: the bias table must hold fewer than 2^31 numbers, got ",
@@ -125,8 +124,17 @@ void AttentionCore::set_bias(const ScoreOptions& options, Device device) {
     score_.bias = Score::Bias::by_pair;
     bias_reach_ = columns_of(pairs->table);
     const Shape shape = {heads, bias_reach_, bias_reach_};
-    bias_ = upload(host_floats(pairs->table, "attention: the bias table", shape), device);
+    Tensor table = host_floats(pairs->table, "attention: the bias table", shape);
+    if (heads_.query < heads) {
+      table = take_rows(reshaped(table, {heads, bias_reach_ * bias_reach_}), head_numbers());
+    }
+    bias_ = upload(table, device);
   }
+}
+
+Indices AttentionCore::head_numbers() const {
+  const Interval& own = split_.attended().query;
+  return idle_heads_ ? idle_heads_->numbers() : index_range(own.first, own.count, own.end());
 }
 
 void AttentionCore::check(const BatchTraits& batch) const {
@@ -187,18 +195,68 @@ void AttentionCore::append(Context& context, const CacheAppend::Problem& problem
                     .cache = batch.cache});
 }
 
+void AttentionCore::prepare_keys(Context& context, const LayerBatch& batch, const Matrix& keys,
+                                 DType dtype) const {
+  // Only queries are written anywhere but to a cache, so the keys pass for those.
+  AttentionCore twin = *this;
+  twin.heads_.query = heads_.key_value;
+  twin.query_norm_ = key_norm_;
+  twin.append(context, twin.append_problem(batch, dtype, CacheAppend::Parts::queries), batch,
+              {.queries = keys, .prepared_queries = keys});
+}
+
 void AttentionCore::attend(Context& context, const Attend::Problem& problem,
                            const LayerBatch& batch, const AttendRows& rows) const {
-  run<Attend>(context, problem,
-              {.queries = rows.prepared_queries,
-               .batch = batch.tables,
-               .cache = batch.cache,
-               .output = rows.output,
-               .score = {.bias = data_of<float>(bias_),
-                         .reach = bias_reach_,
-                         .sinks = data_of<float>(sinks_)},
-               .mask = batch.mask,
-               .log_sums = rows.log_sums});
+  const Attend::Operands operands = {.queries = rows.prepared_queries,
+                                     .batch = batch.tables,
+                                     .cache = batch.cache,
+                                     .output = rows.output,
+                                     .score = {.bias = data_of<float>(bias_),
+                                               .reach = bias_reach_,
+                                               .sinks = data_of<float>(sinks_)},
+                                     .mask = batch.mask,
+                                     .log_sums = rows.log_sums};
+  if (split_.gathers_keys()) {
+    attend_own_queries(context, problem, operands, batch.own_queries);
+  } else if (idle_heads_) {
+    idle_heads_->attend(context, problem, operands);
+  } else {
+    run<Attend>(context, problem, operands);
+  }
+}
+
+void AttentionCore::prepare_attend(Preparation& preparation, const Attend::Problem& problem) const {
+  if (split_.gathers_keys()) {
+    prepare_own_queries(preparation, problem, bias_reach_);
+  } else if (idle_heads_) {
+    idle_heads_->prepare(preparation, problem);
+  } else {
+    preparation.add<Attend>(problem);
+  }
+}
+
+void AttentionCore::mix(Context& context, const LayerBatch& batch, DType dtype,
+                        const AttentionRows& own) const {
+  const ExchangeCall call = {.rows = batch.traits.shape.tokens, .dtype = dtype};
+  std::byte* memory = context.impl().scratch(Scratch::split, split_.bytes(call));
+  const AttentionRows rows = split_.begin(context, call, own, memory);
+  append(context, append_problem(batch, dtype), batch,
+         {.queries = rows.queries,
+          .keys = rows.keys,
+          .values = rows.values,
+          .prepared_queries = rows.prepared_queries});
+  attend(context, attend_problem(batch, dtype), batch,
+         {.prepared_queries = rows.prepared_queries, .output = rows.output});
+  split_.finish(context, call, own, memory);
+}
+
+void AttentionCore::prepare_mix(Preparation& preparation, const LayerBatch& batch,
+                                DType dtype) const {
+  const ExchangeCall call = {.rows = batch.traits.shape.tokens, .dtype = dtype};
+  preparation.reserve(Scratch::split, split_.bytes(call));
+  split_.prepare(preparation, call);
+  preparation.add<CacheAppend>(append_problem(batch, dtype));
+  prepare_attend(preparation, attend_problem(batch, dtype));
 }
 
 }  // namespace narrowgauge

@@ -60,6 +60,7 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
   require(batch.device() == device_, "attention: the layer was built for ", device_,
           ", but the batch is on ", batch.device());
   check_form(batch.traits().form, parts);
+  core_.split().check_batch("attention: the layer", step.batch);
   core_.check(batch.traits());
 
   const Form form = {
@@ -67,7 +68,7 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
       .dtype = dtype,
       .parts = parts,
       .page_bytes = batch.scratch_bytes(caller(step, dtype)),
-      .padded_rows = batch.extras().padding() ? std::optional(step.batch.rows()) : std::nullopt,
+      .padded_rows = batch.extras().padding() ? std::optional(batch.all_rows()) : std::nullopt,
       .shifted = parts == Parts::all && shifts(batch.traits().shape)};
   require(!form.shifted || batch.traits().shape.max_keys <= WindowShift::kMaxTokens,
           "attention: a window that shifts positions serves sequences of up to ",
@@ -80,10 +81,11 @@ Form Attention::Impl::check(const Context& context, const AttentionStep& step, D
 }
 
 void Attention::Impl::run(Context& context, const AttentionStep& step, const Form& form,
-                          AttentionCall::Operands operands) const {
+                          const AttentionRows& rows) const {
   const AttentionBatch::Impl& batch = step.batch.impl();
   batch.check_stored(caller(step, form.dtype));
-  operands.padding = batch.extras().padding().value_or(operands.padding);
+  AttentionCall::Operands operands = {.rows = rows,
+                                      .padding = batch.extras().padding().value_or(PaddedRows{})};
   if (form.shifted) {
     operands.shift = batch.extras().window_shift(shifted_window_.value()).value();
   }

@@ -26,9 +26,8 @@ class Attention::Impl {
   AttentionCall::Form check(const Context& context, const AttentionStep& step, DType dtype,
                             CacheAppend::Parts parts) const;
 
-  /// Adds the step's tables to the operands.
   void run(Context& context, const AttentionStep& step, const AttentionCall::Form& form,
-           AttentionCall::Operands operands) const;
+           const AttentionRows& rows) const;
 
   /// Throws unless the limits are sound, and adds every call within them.
   void prepare(Preparation& preparation, const Context& context,

@@ -49,7 +49,9 @@ void check_batch_rows(const AttentionBatch& batch, const Shape& shape, std::stri
     throw InvalidArgument(concat(what, " must be ", describe(row), " with the batch's ",
                                  batch.rows(), " rows, got ", shape));
   }
-  if (const std::optional<PaddedRows> padding = batch.impl().extras().padding()) {
+  // A context rank's run need not begin with a sequence.
+  const std::optional<PaddedRows> padding = batch.impl().extras().padding();
+  if (padding && batch.impl().context_ranks() == nullptr) {
     require(leading.size() < 2 || begins_with(leading, batch.sequences()), what,
             " must begin with the axes [sequences, padded_tokens] = [", batch.sequences(), ", ",
             padding->padded_tokens, "], got ", shape);

@@ -18,6 +18,19 @@ void check_copy_operand(const Tensor& tensor, std::string_view role, Device devi
           " with strides ", tensor.strides());
 }
 
+std::shared_ptr<void> allocate_from(const Allocator& allocator, Runtime& runtime,
+                                    std::int64_t bytes) {
+  bytes = std::max<std::int64_t>(bytes, 1);
+  if (!allocator) {
+    return runtime.allocate(bytes);
+  }
+  std::shared_ptr<void> memory = allocator(bytes);
+  require<DeviceError>(memory != nullptr, "the allocator returned null for ", bytes, " bytes");
+  require(reinterpret_cast<std::uintptr_t>(memory.get()) % 256 == 0,
+          "the allocator must return memory aligned to 256 bytes, got ", memory.get());
+  return memory;
+}
+
 }  // namespace
 
 const Backend& backend_of(Device::Kind kind) {
@@ -31,9 +44,9 @@ Runtime& runtime_of(Device device) {
   return backend_of(device.kind).runtime(device.index);
 }
 
-Tensor allocate_on(Device device, DType dtype, Shape shape) {
-  const std::int64_t bytes = std::max<std::int64_t>(dense_bytes(dtype, shape), 1);
-  const std::shared_ptr<void> memory = runtime_of(device).allocate(bytes);
+Tensor allocate_on(Device device, DType dtype, Shape shape, const Allocator& allocator) {
+  const std::shared_ptr<void> memory =
+      allocate_from(allocator, runtime_of(device), dense_bytes(dtype, shape));
   return Tensor::view(memory.get(), dtype, std::move(shape), {.device = device, .owner = memory});
 }
 
@@ -70,16 +83,7 @@ Context::Impl::Impl(Device device, ContextOptions options)
 }
 
 std::shared_ptr<void> Context::Impl::allocate(std::int64_t bytes) {
-  bytes = std::max<std::int64_t>(bytes, 1);
-  if (!allocator_) {
-    return runtime_.allocate(bytes);
-  }
-  std::shared_ptr<void> memory = allocator_(bytes);
-  require<DeviceError>(memory != nullptr, "Context: the allocator returned null for ", bytes,
-                       " bytes");
-  require(reinterpret_cast<std::uintptr_t>(memory.get()) % 256 == 0,
-          "Context: the allocator must return memory aligned to 256 bytes, got ", memory.get());
-  return memory;
+  return allocate_from(allocator_, runtime_, bytes);
 }
 
 std::byte* Context::Impl::scratch(Scratch area, std::int64_t bytes) {
@@ -114,6 +118,14 @@ Execution Context::Impl::execution(std::int64_t scratch_bytes) {
           .stream = stream_,
           .scratch = scratch(Scratch::kernel, scratch_bytes),
           .counters = static_cast<std::uint32_t*>(counters_.get())};
+}
+
+void Context::Impl::rebind(Stream stream, Allocator allocator) {
+  areas_ = {};
+  outgrown_.clear();
+  leased_.clear();
+  stream_ = stream;
+  allocator_ = std::move(allocator);
 }
 
 Context::Context(Device device, ContextOptions options)

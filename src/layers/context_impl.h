@@ -14,8 +14,9 @@ namespace narrowgauge {
 [[nodiscard]] const Backend& backend_of(Device::Kind kind);
 [[nodiscard]] Runtime& runtime_of(Device device);
 
-/// Uninitialised and dense, in a device's own memory.
-[[nodiscard]] Tensor allocate_on(Device device, DType dtype, Shape shape);
+/// Uninitialised and dense, from the caller's allocator or else in the device's own memory.
+[[nodiscard]] Tensor allocate_on(Device device, DType dtype, Shape shape,
+                                 const Allocator& allocator = {});
 
 /// A copy of a dense tensor on the same device, or across the host boundary, complete on return.
 [[nodiscard]] Tensor transfer(const Tensor& dense, Device device);
@@ -24,8 +25,18 @@ namespace narrowgauge {
 [[nodiscard]] Tensor upload(const Tensor& tensor, Device device);
 
 /// Each level of the call stack has a scratch area of its own, so that they can be live together.
-enum class Scratch : std::uint8_t { kernel, prologue, adapter, adapted, parts, layer, model };
-constexpr std::size_t kScratchAreas = 7;
+enum class Scratch : std::uint8_t {
+  kernel,
+  prologue,
+  split,
+  adapter,
+  adapted,
+  parts,
+  layer,
+  experts,
+  model
+};
+constexpr std::size_t kScratchAreas = 9;
 
 class Context::Impl {
  public:
@@ -47,6 +58,10 @@ class Context::Impl {
   [[nodiscard]] std::shared_ptr<void> lease(std::int64_t bytes);
 
   [[nodiscard]] Execution execution(std::int64_t scratch_bytes);
+
+  /// Moves later work to `stream`, and gives up all scratch, which from now on comes from
+  /// `allocator`. Only the counters stay, so this takes nothing from the device.
+  void rebind(Stream stream, Allocator allocator);
 
  private:
   struct Area {

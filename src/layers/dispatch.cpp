@@ -112,6 +112,11 @@ KernelChoice choose(const typename Op::Problem& problem, const Hardware& hardwar
   return choice;
 }
 
+bool stages_input(const Matmul::Problem& problem, const Hardware& hardware,
+                  std::string_view forced) {
+  return select<Matmul>(problem, hardware, forced).staged;
+}
+
 Preparation::Preparation(Hardware hardware) : hardware_(std::move(hardware)) {}
 
 template <class Op>
@@ -160,5 +165,14 @@ NARROWGAUGE_DISPATCH(BlockQuantize);
 NARROWGAUGE_DISPATCH(BlockDequantize);
 NARROWGAUGE_DISPATCH(GroupNorm);
 NARROWGAUGE_DISPATCH(CacheMove);
+NARROWGAUGE_DISPATCH(Route);
+NARROWGAUGE_DISPATCH(NarrowRoutes);
+NARROWGAUGE_DISPATCH(Combine);
+NARROWGAUGE_DISPATCH(MeasureColumns);
+NARROWGAUGE_DISPATCH(AddProducts);
+NARROWGAUGE_DISPATCH(GatherSymmetric);
+NARROWGAUGE_DISPATCH(FactorRows);
+NARROWGAUGE_DISPATCH(ScoreRounding);
+NARROWGAUGE_DISPATCH(RoundInputs);
 
 }  // namespace narrowgauge

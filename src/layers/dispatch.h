@@ -22,6 +22,10 @@ template <class Op>
 [[nodiscard]] KernelChoice choose(const typename Op::Problem& problem, const Hardware& hardware,
                                   std::string_view forced = {});
 
+/// `KernelChoice::stages_input`, cheaply enough for every call.
+[[nodiscard]] bool stages_input(const Matmul::Problem& problem, const Hardware& hardware,
+                                std::string_view forced = {});
+
 /// Collects what a set of future calls will need, so that it can all be compiled in parallel.
 class Preparation {
  public:
@@ -35,6 +39,7 @@ class Preparation {
 
   void reserve(Scratch area, std::int64_t bytes);
 
+  [[nodiscard]] const Hardware& hardware() const { return hardware_; }
   [[nodiscard]] const std::set<Program>& programs() const { return programs_; }
 
   /// Compiles and allocates. `context` must be on the hardware that was described.

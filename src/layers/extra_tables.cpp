@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/check.h"
+
 namespace narrowgauge {
 
 ExtraTables::ExtraTables(PackedBatch& packed, const Source& source)
@@ -21,10 +23,16 @@ ExtraTables::ExtraTables(PackedBatch& packed, const Source& source)
   if (source.uncached) {
     add_counts(packed, source.sequences);
   }
+  if (source.options.context_ranks) {
+    require(!vision_, "batch: vision tokens cannot be split among ",
+            source.options.context_ranks->ranks(), " context ranks");
+    own_queries_ = QueryRuns(packed, source.sequences, source.options);
+  }
 }
 
 void ExtraTables::place(const std::int32_t* words) {
   words_ = words;
+  own_queries_.place(words);
   if (vision_) {
     vision_->place(words + vision_offset_);
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "layers/packed_batch.h"
+#include "layers/query_runs.h"
 #include "layers/vision_rows.h"
 #include "layers/window_shift.h"
 
@@ -43,6 +44,7 @@ class ExtraTables {
   [[nodiscard]] std::optional<WindowShift> window_shift(const Window& window) const;
   /// `[sequences]`, of an uncached batch.
   [[nodiscard]] const std::int32_t* token_counts() const { return words_ + counts_offset_; }
+  [[nodiscard]] std::span<const QueryRun> own_queries() const { return own_queries_.runs(); }
 
  private:
   struct Shift {
@@ -61,6 +63,7 @@ class ExtraTables {
   std::int64_t vision_offset_ = 0;
   std::vector<Shift> shifts_;
   std::int64_t counts_offset_ = 0;
+  QueryRuns own_queries_;
 };
 
 }  // namespace narrowgauge

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "layers/activations.h"
@@ -16,28 +15,42 @@ struct HeadRows {
   [[nodiscard]] Matrix of_head(std::int64_t head, DType dtype) const {
     return {rows.data + bytes_of(dtype, head * head_columns), rows.row_bytes};
   }
+
+  /// With a row for each head.
+  [[nodiscard]] Matrix of_token(std::int64_t token, DType dtype) const {
+    return {rows.row(token), bytes_of(dtype, head_columns)};
+  }
 };
 
-/// A projection for each head, all of one shape and type.
+/// A projection for each head, all of one shape and float type. A call is a product for each head
+/// or, if there are few tokens, one for each token, whose heads are a stack of experts with a row
+/// each.
 class HeadProjections {
  public:
-  explicit HeadProjections(std::vector<Projection> heads) : heads_(std::move(heads)) {}
+  HeadProjections(const PackedWeights::Stack& heads, Device device);
 
+  /// Equal projections in memory of their own.
+  [[nodiscard]] HeadProjections clone() const;
+
+  /// `call` is a dense one.
   void forward(Context& context, const CallShape& call, const HeadRows& input,
-               const HeadRows& output) const {
-    for (std::int64_t head = 0; head < std::ssize(heads_); ++head) {
-      heads_[head].forward(
-          context, call,
-          {.input = input.of_head(head, call.input), .output = output.of_head(head, call.output)});
-    }
-  }
+               const HeadRows& output) const;
 
-  void prepare(Preparation& preparation, const CallShape& largest) const {
-    heads_.front().prepare(preparation, largest);
-  }
+  /// Adds exactly this call. A head's channels may begin anywhere.
+  void prepare(Preparation& preparation, const CallShape& call) const;
 
  private:
+  explicit HeadProjections(const PackedWeights& weights);
+
+  [[nodiscard]] bool goes_by_token(std::int64_t tokens) const;
+  [[nodiscard]] CallShape token_call(CallShape call) const;
+
+  PackedWeights weights_;
+  /// Both are views of those.
+  Projection stack_;
   std::vector<Projection> heads_;
+  /// From 0 to the number of heads, on the device: the ranges of a token's rows.
+  Tensor offsets_;
 };
 
 }  // namespace narrowgauge

@@ -17,19 +17,19 @@ using LogSums = Attend::LogSums;
 struct Participant {
   const JointSide& side;
   JointSide::Call call;
-  LayerBatch batch = {};
+  JointSide::Begun begun = {};
 };
 
 /// The queries of one batch, with the keys of another as their cache.
 LayerBatch crossing(LayerBatch queries, const Participant& keys) {
-  queries.traits.shape.max_keys += keys.batch.traits.shape.max_keys;
-  queries.traits.padded = keys.batch.traits.padded;
+  queries.traits.shape.max_keys += keys.begun.batch.traits.shape.max_keys;
+  queries.traits.padded = keys.begun.batch.traits.padded;
   queries.tables.cached = keys.call.batch.impl().extras().token_counts();
-  queries.tables.page_table = keys.batch.tables.page_table;
-  queries.tables.table_stride = keys.batch.tables.table_stride;
-  queries.mask.padding = keys.batch.mask.padding;
-  queries.format = keys.batch.format;
-  queries.cache = keys.batch.cache;
+  queries.tables.page_table = keys.begun.batch.tables.page_table;
+  queries.tables.table_stride = keys.begun.batch.tables.table_stride;
+  queries.mask.padding = keys.begun.batch.mask.padding;
+  queries.format = keys.begun.batch.format;
+  queries.cache = keys.begun.batch.cache;
   return queries;
 }
 
@@ -39,18 +39,14 @@ Attend::Problem crossed(Attend::Problem problem) {
 }
 
 void attend(Context& context, const Participant& queries,
-            const std::vector<const Participant*>& seen, std::byte* scratch) {
+            const std::vector<const Participant*>& seen) {
   const AttentionCore& core = queries.side.core();
-  const JointSide::Layout& layout = queries.call.layout;
-  const AttentionCore::AttendRows rows = {.prepared_queries = layout.projected.in(scratch),
-                                          .output = layout.attended.in(scratch),
-                                          .log_sums = layout.log_sums.in(scratch).row<float>(0)};
   LogSums log_sums = seen.size() > 1 ? LogSums::written : LogSums::unused;
   for (const Participant* keys : seen) {
     const bool is_own = keys == &queries;
-    const LayerBatch batch = is_own ? queries.batch : crossing(queries.batch, *keys);
+    const LayerBatch batch = is_own ? queries.begun.batch : crossing(queries.begun.batch, *keys);
     const Attend::Problem problem = core.attend_problem(batch, queries.call.dtype(), log_sums);
-    core.attend(context, is_own ? problem : crossed(problem), batch, rows);
+    core.attend(context, is_own ? problem : crossed(problem), batch, queries.begun.rows);
     log_sums = LogSums::merged;
   }
 }
@@ -102,11 +98,11 @@ class JointAttention::Impl {
     std::byte* scratch = context.impl().scratch(Scratch::model, plan.bytes());
 
     for (Participant& stream : streams) {
-      stream.batch = stream.side.begin(context, stream.call, scratch);
+      stream.begun = stream.side.begin(context, stream.call, scratch);
     }
     for (const Participant& stream : streams) {
       if (stream.side.has_queries()) {
-        attend(context, stream, seen_by(stream, streams), scratch);
+        attend(context, stream, seen_by(stream, streams));
         stream.side.finish(context, stream.call, scratch);
       }
     }
@@ -174,14 +170,14 @@ class JointAttention::Impl {
       LayerBatch batch = {.traits = traits, .format = format};
       for_each_shape(limits, [&](const BatchShape& shape) {
         batch.traits.shape = shape;
-        preparation.add<Attend>(side.core().attend_problem(batch, limits.dtype));
+        side.core().prepare_attend(preparation, side.core().attend_problem(batch, limits.dtype));
         if (!joint) {
           return;
         }
         for (const LogSums sums : {LogSums::unused, LogSums::written, LogSums::merged}) {
           const Attend::Problem problem = side.core().attend_problem(batch, limits.dtype, sums);
-          preparation.add<Attend>(problem);
-          preparation.add<Attend>(crossed(problem));
+          side.core().prepare_attend(preparation, problem);
+          side.core().prepare_attend(preparation, crossed(problem));
         }
       });
     }

@@ -2,6 +2,7 @@
 
 #include "layers/attention_batch_impl.h"
 #include "layers/attention_limits.h"
+#include "layers/exchanges.h"
 #include "layers/linear_impl.h"
 #include "layers/parameters.h"
 
@@ -32,7 +33,8 @@ AttentionOptions attention_options(const JointStream& stream, const JointOptions
   return {.heads = options.heads,
           .norm = stream.norm,
           .score = {.scale = options.scale},
-          .mask = {.extent = options.causal ? MaskExtent::causal : MaskExtent::all}};
+          .mask = {.extent = options.causal ? MaskExtent::causal : MaskExtent::all},
+          .parallel = options.parallel};
 }
 
 }  // namespace
@@ -42,7 +44,7 @@ JointSide::JointSide(std::string_view name, const JointStream& stream, const Joi
       device_(device_of(stream, name_)),
       parts_(parts_of(stream.role)),
       core_(attention_options(stream, options), device_),
-      widths_(core_.heads(), parts_, /*latent=*/false),
+      widths_(core_.projected_heads(), parts_, /*latent=*/false),
       needs_{.key_value_heads = core_.heads().key_value,
              .key_size = core_.heads().size,
              .value_size = core_.heads().narrow_values},
@@ -51,6 +53,12 @@ JointSide::JointSide(std::string_view name, const JointStream& stream, const Joi
       residual_(options.residual) {
   check_widths(options);
   if (stream.input_norm) {
+    const Collectives* context = options.parallel.context.get();
+    if (stream.input_norm->groups && context != nullptr) {
+      throw InvalidArgument(concat(name_, "'s norm in ", *stream.input_norm->groups,
+                                   " groups spans all tokens, and cannot be split among ",
+                                   context->ranks(), " context ranks"));
+    }
     input_norm_.emplace(*stream.input_norm, inputs_.in_features(), device_);
   }
   check_positive(options.divisor, "joint attention: the divisor");
@@ -60,12 +68,14 @@ JointSide::JointSide(std::string_view name, const JointStream& stream, const Joi
 }
 
 void JointSide::check_widths(const JointOptions& options) const {
-  widths_.check_inputs(name_, inputs_.out_features());
+  const std::string owner = core_.split().name(name_);
+  widths_.check_inputs(owner, inputs_.out_features());
   if (output_) {
     require(has_queries(), name_, " has no queries, and so no output projection");
     require(output_->device() == device_, name_, "'s projections must be on one device, got ",
             device_, " and ", output_->device());
-    widths_.check_output(name_, output_->in_features());
+    core_.split().check_output(owner, *output_);
+    widths_.check_output(owner, output_->in_features());
   }
   require(!options.residual || (output_ && out_features() == inputs_.in_features()), name_,
           " needs an output projection to its ", inputs_.in_features(),
@@ -77,6 +87,7 @@ JointSide::Call JointSide::checked(const JointRows& rows, DType dtype, ScratchPl
   const BatchTraits& traits = batch.traits();
   require(batch.device() == device_, name_, " was built for ", device_, ", but its batch is on ",
           batch.device());
+  core_.split().check_batch(name_, rows.batch);
   require(traits.form == BatchForm::uncached && !batch.extras().padding(), name_,
           "'s batch must be uncached, with packed rows");
   require(traits.custom == Mask::Custom::none && !traits.prefixed, name_,
@@ -94,11 +105,11 @@ JointSide::Call JointSide::checked(const JointRows& rows, DType dtype, ScratchPl
     call.y = checks.output(*rows.y, concat(name_, "'s y"), out_features());
   }
   call.layout =
-      lay_out(plan, call.x.count, batch.scratch_bytes({kOperation, needs_, dtype}), dtype);
+      lay_out(plan, batch.all_rows(), batch.scratch_bytes({kOperation, needs_, dtype}), dtype);
   return call;
 }
 
-LayerBatch JointSide::begin(Context& context, const Call& call, std::byte* scratch) const {
+JointSide::Begun JointSide::begin(Context& context, const Call& call, std::byte* scratch) const {
   const DType dtype = call.dtype();
   const std::int64_t rows = call.x.count;
   const Layout& layout = call.layout;
@@ -121,20 +132,25 @@ LayerBatch JointSide::begin(Context& context, const Call& call, std::byte* scrat
                             .adapters = {},
                             .vision = {}});
 
-  const auto from_column = [&](std::int64_t column) {
-    return Matrix{projected.data + bytes_of(dtype, column), projected.row_bytes};
-  };
+  const AttentionRows all =
+      core_.split().begin(context, exchange(call.batch.tokens(), dtype), own_rows(call, scratch),
+                          layout.exchanged.in(scratch).data);
   core_.append(context, core_.append_problem(batch, dtype, parts_), batch,
-               {.queries = projected,
-                .keys = from_column(widths_.queries),
-                .values = from_column(widths_.queries + widths_.keys),
-                .prepared_queries = projected});
-  return batch;
+               {.queries = all.queries,
+                .keys = all.keys,
+                .values = all.values,
+                .prepared_queries = all.prepared_queries});
+  return {.batch = batch,
+          .rows = {.prepared_queries = all.prepared_queries,
+                   .output = all.output,
+                   .log_sums = layout.log_sums.in(scratch).row<float>(0)}};
 }
 
 void JointSide::finish(Context& context, const Call& call, std::byte* scratch) const {
   const std::optional<Prologue::Problem> pass = last_pass(call.x.count, call.dtype());
   const Matrix y = call.y.value().matrix;
+  core_.split().finish(context, exchange(call.batch.tokens(), call.dtype()),
+                       own_rows(call, scratch), call.layout.exchanged.in(scratch).data);
   Matrix result = call.layout.attended.in(scratch);
   if (output_) {
     const Matrix projected = pass ? call.layout.undivided.in(scratch) : y;
@@ -157,12 +173,14 @@ void JointSide::prepare(Preparation& preparation, const AttentionLimits& limits,
   if (input_norm_) {
     input_norm_->prepare(preparation, limits);
   }
-  inputs_.prepare(preparation, limits.rows, dtype);
+  const std::int64_t most_rows = core_.split().most_rows(limits.rows);
+  inputs_.prepare(preparation, most_rows, dtype);
   if (output_) {
-    output_->impl().projection.prepare(preparation, dense_call(limits.rows, dtype));
+    output_->impl().projection.prepare(preparation, dense_call(most_rows, dtype));
   }
   const std::vector<CacheFormat> page_formats = formats(limits);
   for (std::int64_t rows = 1; rows <= limits.rows; ++rows) {
+    core_.split().prepare(preparation, exchange(rows, dtype));
     for (const CacheFormat& format : page_formats) {
       const LayerBatch batch = {.traits = {.shape = {.tokens = rows}}, .format = format};
       preparation.add<CacheAppend>(core_.append_problem(batch, dtype, parts_));
@@ -181,13 +199,28 @@ std::int64_t JointSide::out_features() const {
   return output_ ? output_->out_features() : widths_.attended;
 }
 
-JointSide::Layout JointSide::lay_out(ScratchPlan& plan, std::int64_t rows, std::int64_t page_bytes,
-                                     DType dtype) const {
+ExchangeCall JointSide::exchange(std::int64_t all_rows, DType dtype) const {
+  return {.rows = all_rows, .dtype = dtype, .parts = parts_};
+}
+
+AttentionRows JointSide::own_rows(const Call& call, std::byte* scratch) const {
+  const Matrix projected = call.layout.projected.in(scratch);
+  return {.queries = projected,
+          .keys = from_column(projected, widths_.queries, call.dtype()),
+          .values = from_column(projected, widths_.queries + widths_.keys, call.dtype()),
+          .prepared_queries = projected,
+          .output = call.layout.attended.in(scratch)};
+}
+
+JointSide::Layout JointSide::lay_out(ScratchPlan& plan, std::int64_t all_rows,
+                                     std::int64_t page_bytes, DType dtype) const {
+  const std::int64_t rows = core_.split().most_rows(all_rows);
   return {.normalised = plan.add(input_norm_ ? rows : 0, inputs_.in_features(), dtype),
           .projected = plan.add(rows, inputs_.out_features(), dtype),
+          .exchanged = plan.add(1, core_.split().bytes(exchange(all_rows, dtype))),
           .pages = plan.add(has_keys() ? 1 : 0, page_bytes),
           .attended = plan.add(rows, widths_.attended, dtype),
-          .log_sums = plan.add(rows, bytes_of(DType::f32, core_.heads().query)),
+          .log_sums = plan.add(all_rows, bytes_of(DType::f32, core_.heads().query)),
           .undivided = plan.add(multipliers_ ? rows : 0, out_features(), dtype)};
 }
 

@@ -24,6 +24,7 @@ class JointSide {
   struct Layout {
     ScratchPlan::Part normalised;
     ScratchPlan::Part projected;
+    ScratchPlan::Part exchanged;
     ScratchPlan::Part pages;
     ScratchPlan::Part attended;
     ScratchPlan::Part log_sums;
@@ -40,6 +41,12 @@ class JointSide {
     [[nodiscard]] DType dtype() const { return x.tensor.dtype(); }
   };
 
+  /// The whole batch with its keys and values, and the rows with which this rank attends.
+  struct Begun {
+    LayerBatch batch = {};
+    AttentionCore::AttendRows rows = {};
+  };
+
   /// `name` is that of the stream, for errors.
   JointSide(std::string_view name, const JointStream& stream, const JointOptions& options);
 
@@ -51,8 +58,7 @@ class JointSide {
   /// Adds the call's scratch to the plan.
   [[nodiscard]] Call checked(const JointRows& rows, DType dtype, ScratchPlan& plan) const;
 
-  /// Returns the batch with its keys and values, and leaves the queries first in `projected`.
-  [[nodiscard]] LayerBatch begin(Context& context, const Call& call, std::byte* scratch) const;
+  [[nodiscard]] Begun begin(Context& context, const Call& call, std::byte* scratch) const;
 
   /// From the attended rows to `y`.
   void finish(Context& context, const Call& call, std::byte* scratch) const;
@@ -67,7 +73,9 @@ class JointSide {
   [[nodiscard]] std::int64_t out_features() const;
   void check_widths(const JointOptions& options) const;
 
-  [[nodiscard]] Layout lay_out(ScratchPlan& plan, std::int64_t rows, std::int64_t page_bytes,
+  [[nodiscard]] ExchangeCall exchange(std::int64_t all_rows, DType dtype) const;
+  [[nodiscard]] AttentionRows own_rows(const Call& call, std::byte* scratch) const;
+  [[nodiscard]] Layout lay_out(ScratchPlan& plan, std::int64_t all_rows, std::int64_t page_bytes,
                                DType dtype) const;
   /// The pass that writes `y`, unless the output projection does.
   [[nodiscard]] std::optional<Prologue::Problem> last_pass(std::int64_t rows, DType dtype) const;

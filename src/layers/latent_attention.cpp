@@ -5,9 +5,8 @@
 #include "layers/attention_impl.h"
 #include "layers/batch_rows.h"
 #include "layers/latent_forms.h"
+#include "layers/latent_norm.h"
 #include "layers/linear_impl.h"
-#include "layers/row_copy.h"
-#include "layers/row_norm.h"
 
 namespace narrowgauge {
 namespace {
@@ -55,9 +54,15 @@ DType usual_type(const QuantizedWeight& weight, Device device) {
   return device.is_host() ? DType::f32 : DType::bf16;
 }
 
+std::int64_t own_heads(const LatentOptions& options) {
+  const Collectives* group = options.parallel.tensor.get();
+  return group != nullptr ? tensor_share({.query = options.heads}, group).query.count
+                          : options.heads;
+}
+
 LatentDefinition checked_definition(const LatentWeights& weights, const LatentOptions& options) {
   check_linears(weights);
-  const LatentSizes sizes = sizes_of(weights, options.heads);
+  const LatentSizes sizes = sizes_of(weights, own_heads(options));
   const QuantizedWeight& up = weights.key_value_up;
   LatentDefinition definition = {
       .sizes = sizes,
@@ -80,14 +85,16 @@ LatentDefinition checked_definition(const LatentWeights& weights, const LatentOp
   return definition;
 }
 
-/// A `Compression` on a device. Whatever follows the latent vector passes the norm by.
+/// A `Compression` on a device.
 class Compressor {
  public:
   Compressor(const Compression& compression, std::int64_t rank, float epsilon)
       : down_(compression.down),
-        rank_(rank),
-        norm_({.norm = {.epsilon = epsilon}, .columns = rank, .tensors = {compression.norm}},
-              "latent attention: a compression's norm", down_.device()) {}
+        norm_({.weight = compression.norm,
+               .epsilon = epsilon,
+               .rank = rank,
+               .following = down_.out_features() - rank},
+              down_.device()) {}
 
   [[nodiscard]] std::int64_t in_features() const { return down_.in_features(); }
   [[nodiscard]] std::int64_t out_features() const { return down_.out_features(); }
@@ -98,31 +105,19 @@ class Compressor {
     down_.impl().projection.forward(context, dense_call(x.rows, x.dtype),
                                     {.input = x.values, .output = raw});
     norm_.forward(context, {raw, x.rows, x.dtype}, output);
-    if (out_features() > rank_) {
-      const std::int64_t skipped = bytes_of(x.dtype, rank_);
-      rest(x.rows, x.dtype)
-          .run(context, {raw.data + skipped, raw.row_bytes}, nullptr,
-               {output.data + skipped, output.row_bytes});
-    }
   }
 
   void prepare(Preparation& preparation, std::int64_t rows, DType dtype) const {
     preparation.reserve(Scratch::layer, rows * aligned_row_bytes(dtype, out_features()));
     down_.impl().projection.prepare(preparation, dense_call(rows, dtype));
-    norm_.prepare(preparation, rows, dtype);
-    for (std::int64_t count = 1; count <= rows && out_features() > rank_; ++count) {
-      preparation.add<Prologue>(rest(count, dtype).problem(/*gathered=*/false));
+    for (std::int64_t count = 1; count <= rows; ++count) {
+      norm_.prepare(preparation, count, dtype);
     }
   }
 
  private:
-  [[nodiscard]] RowCopy rest(std::int64_t rows, DType dtype) const {
-    return {.rows = rows, .columns = out_features() - rank_, .dtype = dtype};
-  }
-
   Linear down_;
-  std::int64_t rank_;
-  RowNorm norm_;
+  LatentNorm norm_;
 };
 
 }  // namespace
@@ -135,6 +130,7 @@ class LatentAttention::Impl {
         query_(weights.query),
         absorbed_(definition),
         output_(weights.output) {
+    split().check_output("latent attention: the layer", output_);
     if (weights.query_compression) {
       query_compressor_.emplace(*weights.query_compression, query_.in_features(),
                                 definition.options.epsilon);
@@ -181,14 +177,15 @@ class LatentAttention::Impl {
         (limits.cache == nullptr || expands_for(limits.cache->layers()[limits.layer]))) {
       expanded_->prepare(preparation, context, limits);
     }
+    const std::int64_t rows = split().most_rows(limits.rows);
     if (query_compressor_) {
-      query_compressor_->prepare(preparation, limits.rows, limits.dtype);
+      query_compressor_->prepare(preparation, rows, limits.dtype);
     }
-    key_compressor_.prepare(preparation, limits.rows, limits.dtype);
+    key_compressor_.prepare(preparation, rows, limits.dtype);
     for (const Linear* linear : {&query_, &output_}) {
-      linear->impl().projection.prepare(preparation, dense_call(limits.rows, limits.dtype));
+      linear->impl().projection.prepare(preparation, dense_call(rows, limits.dtype));
     }
-    preparation.reserve(Scratch::model, layout(limits.rows, limits.dtype).bytes);
+    preparation.reserve(Scratch::model, layout(rows, limits.dtype).bytes);
     preparation.finish(context);
   }
 
@@ -200,6 +197,8 @@ class LatentAttention::Impl {
     ScratchPlan::Part attended;
     std::int64_t bytes = 0;
   };
+
+  [[nodiscard]] const AttentionSplit& split() const { return attention().impl().core().split(); }
 
   [[nodiscard]] Layout layout(std::int64_t rows, DType dtype) const {
     ScratchPlan plan;

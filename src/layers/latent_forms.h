@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "layers/head_projections.h"
+#include "layers/row_copy.h"
 #include "layers/scratch_plan.h"
 #include "narrowgauge/latent_attention.h"
 
@@ -10,6 +11,7 @@
 namespace narrowgauge {
 
 struct LatentSizes {
+  /// Those whose weights this rank has.
   std::int64_t heads = 0;
   std::int64_t rank = 0;
   /// The channels of a key.
@@ -37,8 +39,54 @@ struct LatentRows {
   Tensor output;
 };
 
-/// Each head's matrices are applied to its query and to its result, so that all heads attend to the
-/// latent keys themselves. It reads the least, which is what counts with few new tokens.
+/// Each head's matrices, applied to its query and to its result, so that all heads attend to the
+/// latent keys themselves. That reads the least, which is what counts with few new tokens.
+class Absorption {
+ public:
+  /// Of the attention between the two products, in `Scratch::parts`.
+  struct Rows {
+    /// Dense.
+    Matrix queries;
+    /// Aligned.
+    Matrix results;
+  };
+
+  /// Of that attention.
+  [[nodiscard]] static AttentionOptions options(const LatentDefinition& definition);
+
+  explicit Absorption(const LatentDefinition& definition);
+
+  [[nodiscard]] const LatentSizes& sizes() const { return sizes_; }
+
+  /// Equal matrices in memory of their own.
+  [[nodiscard]] Absorption clone() const;
+
+  /// `call` is a dense one, and so are the rows of `queries`.
+  [[nodiscard]] Rows into_latent(Context& context, const CallShape& call,
+                                 const Matrix& queries) const;
+  void out_of_latent(Context& context, const CallShape& call, const Rows& rows,
+                     const Matrix& output) const;
+
+  /// Adds both, for exactly this call.
+  void prepare(Preparation& preparation, const CallShape& call) const;
+
+ private:
+  struct Layout {
+    Layout(const LatentSizes& sizes, const CallShape& call);
+
+    ScratchPlan plan;
+    ScratchPlan::Part queries;
+    ScratchPlan::Part results;
+  };
+
+  [[nodiscard]] RowCopy shared_channels(const CallShape& call) const;
+
+  LatentSizes sizes_;
+  HeadProjections into_latent_;
+  HeadProjections out_of_latent_;
+};
+
+/// An `Absorption` around an `Attention`.
 class AbsorbedForm {
  public:
   explicit AbsorbedForm(const LatentDefinition& definition);
@@ -50,18 +98,8 @@ class AbsorbedForm {
                const AttentionLimits& limits) const;
 
  private:
-  struct Layout {
-    Layout(const LatentSizes& sizes, std::int64_t rows, DType dtype);
-
-    ScratchPlan plan;
-    ScratchPlan::Part queries;
-    ScratchPlan::Part results;
-  };
-
-  LatentSizes sizes_;
   Attention attention_;
-  HeadProjections into_latent_;
-  HeadProjections out_of_latent_;
+  Absorption absorption_;
 };
 
 /// Each head gets keys and values of its own, which are not kept. They are narrower than the latent

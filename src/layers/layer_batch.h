@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "ops/mask.h"
 #include "ops/paged_cache.h"
@@ -23,6 +24,19 @@ struct BatchTraits {
   int position_axes = 1;
 };
 
+/// Adjacent tokens of a context rank, as a batch of the same sequences whose other tokens all count
+/// as cached. The tables are in device memory, and as in `BatchTables`.
+struct QueryRun {
+  /// Among the whole batch's tokens.
+  std::int64_t first = 0;
+  std::int64_t tokens = 0;
+  std::int64_t max_new_tokens = 0;
+  /// By so much each token's index in its sequence is then too large.
+  std::int64_t shift = 0;
+  const std::int32_t* first_token = nullptr;
+  const std::int32_t* cached = nullptr;
+};
+
 /// A batch as one layer sees it: tables in device memory, and the layer's part of the cache.
 struct LayerBatch {
   BatchTraits traits = {};
@@ -30,6 +44,8 @@ struct LayerBatch {
   BatchTables tables = {};
   MaskTables mask = {};
   CachePages cache = {};
+  /// If the batch has context ranks.
+  std::span<const QueryRun> own_queries = {};
 };
 
 }  // namespace narrowgauge

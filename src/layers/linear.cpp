@@ -51,6 +51,8 @@ Quantization essentials(Quantization quantization) {
 void check_form(const QuantizedTensor& x, const Projection& projection) {
   const std::optional<InputForm> form = projection.input_form();
   const Quantization& given = x.format.quantization;
+  require(projection.input_ranks() == nullptr,
+          "Linear: with input ranks x must be float32, float16 or bfloat16, but it is quantized");
   if (!form) {
     throw InvalidArgument(concat("Linear: x must be float32, float16 or bfloat16, since ",
                                  projection.spec().scheme.activations
@@ -72,12 +74,22 @@ void check_form(const QuantizedTensor& x, const Projection& projection) {
           shape);
 }
 
+ProjectionOptions projection_options(const LinearOptions& options) {
+  ProjectionOptions projection = {.bias = options.bias,
+                                  .kernel = options.kernel,
+                                  .math = options.math,
+                                  .allocator = options.allocator};
+  if (options.input_ranks) {
+    projection.split = InputSplit{.ranks = options.input_ranks};
+  }
+  return projection;
+}
+
 }  // namespace
 
 Linear::Linear(const QuantizedWeight& weight, Device device, const LinearOptions& options)
-    : impl_(std::make_shared<const Impl>(Impl{
-          Projection(weight, device,
-                     {.bias = options.bias, .kernel = options.kernel, .math = options.math})})) {}
+    : impl_(std::make_shared<const Impl>(
+          Impl{Projection(weight, device, projection_options(options))})) {}
 
 Device Linear::device() const {
   return impl_->projection.device();

@@ -1,19 +1,13 @@
 #include "layers/low_rank_update.h"
 
+#include <utility>
+
 #include "core/check.h"
-#include "formats/numbers.h"
 #include "layers/activations.h"
 #include "layers/arguments.h"
-#include "layers/quantized_tensor.h"
 
 namespace narrowgauge {
 namespace {
-
-QuantizedWeight float_weight(const Tensor& values, DType dtype) {
-  const Tensor rounded = convert(values, dtype);
-  check_finite(rounded, concat("Adapter: as ", dtype, ", a and the scaled b"));
-  return {Scheme{}, {.codes = rounded}};
-}
 
 CallShape down_call(CallShape shape) {
   shape.output = shape.input;
@@ -21,18 +15,25 @@ CallShape down_call(CallShape shape) {
 }
 
 CallShape up_call(const CallShape& shape) {
-  return {.rows = {.count = shape.rows.count}, .input = shape.input, .output = shape.output};
+  return {.rows = {.count = shape.rows.count, .experts = shape.rows.experts},
+          .input = shape.input,
+          .output = shape.output};
 }
 
 }  // namespace
 
 LowRankUpdate::LowRankUpdate(const Projection& base, const AdapterWeights& weights, DType dtype)
-    : down_(base.sibling(float_weight(weights.down, dtype))),
-      up_(float_weight(weights.up, dtype), base.device(), {.bias = weights.bias}) {
+    : down_(base.sibling(kept_matrix(weights.down, dtype))),
+      up_(kept_matrix(weights.up, dtype), base.device(), {.bias = weights.bias}) {
   if (weights.gains) {
+    require(base.input_ranks() == nullptr,
+            "adapter: DoRA needs whole rows of the weight, but its inputs are split among ranks");
     gains_ = upload(*weights.gains, base.device());
   }
 }
+
+LowRankUpdate::LowRankUpdate(Projection down, Projection up)
+    : down_(std::move(down)), up_(std::move(up)) {}
 
 LowRankUpdate::Layout LowRankUpdate::layout(const CallShape& shape) const {
   const std::int64_t reduced_row_bytes = aligned_row_bytes(shape.input, up_.spec().k);
@@ -59,7 +60,8 @@ void LowRankUpdate::apply(Context& context, const CallShape& shape,
                 {.input = operands.input,
                  .column_bytes = operands.column_bytes,
                  .gather = operands.gather,
-                 .output = reduced});
+                 .output = reduced,
+                 .ranges = operands.ranges});
 
   Matrix base_result = operands.output;
   if (gains_) {
@@ -69,12 +71,15 @@ void LowRankUpdate::apply(Context& context, const CallShape& shape,
                    .output = base_result});
   }
   up_.forward(context, up_call(shape),
-              {.input = reduced, .residual = base_result, .output = operands.output});
+              {.input = reduced,
+               .residual = base_result,
+               .output = operands.output,
+               .ranges = operands.ranges});
 }
 
 void LowRankUpdate::prepare(Preparation& preparation, const CallShape& shape) const {
   preparation.reserve(Scratch::adapter, layout(shape).bytes);
-  preparation.add<Matmul>(down_.problem(down_call(shape)));
+  down_.prepare_call(preparation, down_.problem(down_call(shape)));
   if (gains_) {
     preparation.add<Prologue>(scaling(shape));
   }

@@ -14,6 +14,9 @@ class LowRankUpdate {
   /// The matrices are kept as `dtype`.
   LowRankUpdate(const Projection& base, const AdapterWeights& weights, DType dtype);
 
+  /// Adds up(down(input)). Both may be stacks of experts.
+  LowRankUpdate(Projection down, Projection up);
+
   /// If so, the output must not yet include a residual.
   [[nodiscard]] bool scales_output() const { return gains_.has_value(); }
 

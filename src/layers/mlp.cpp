@@ -14,13 +14,22 @@ Mlp::Mlp(FusedProjection up, ResidualProjection down) : up_(std::move(up)), down
           down_.output_columns());
 }
 
-void Mlp::forward(Context& context, const Activations& hidden) const {
+Matrix Mlp::expand(Context& context, const Activations& hidden) const {
   const CallShape call = dense_call(hidden.rows, hidden.dtype);
   const std::int64_t row_bytes = aligned_row_bytes(hidden.dtype, down_.input_columns());
   const Matrix inner = {context.impl().scratch(Scratch::layer, hidden.rows * row_bytes), row_bytes};
 
   up_.forward(context, call, {.input = hidden.values, .output = inner});
-  down_.forward(context, inner, hidden);
+  return inner;
+}
+
+void Mlp::forward(Context& context, const Activations& hidden) const {
+  down_.forward(context, expand(context, hidden), hidden);
+}
+
+void Mlp::observe(Context& context, const Activations& hidden, const Observer& observer) const {
+  observer(Tap::input, hidden);
+  observer(Tap::inner, {expand(context, hidden), hidden.rows, hidden.dtype});
 }
 
 void Mlp::prepare(Preparation& preparation, std::int64_t rows, DType dtype) const {

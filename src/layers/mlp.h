@@ -4,6 +4,7 @@
 
 #include "layers/activations.h"
 #include "layers/fused_projection.h"
+#include "layers/observer.h"
 #include "layers/residual_projection.h"
 
 namespace narrowgauge {
@@ -19,10 +20,16 @@ class Mlp {
 
   void forward(Context& context, const Activations& hidden) const;
 
+  /// Stops before the last product, and so leaves `hidden` as it is.
+  void observe(Context& context, const Activations& hidden, const Observer& observer) const;
+
   /// Adds a call of exactly so many rows.
   void prepare(Preparation& preparation, std::int64_t rows, DType dtype) const;
 
  private:
+  /// The input of `down_`, in scratch.
+  [[nodiscard]] Matrix expand(Context& context, const Activations& hidden) const;
+
   FusedProjection up_;
   ResidualProjection down_;
 };

@@ -28,6 +28,18 @@ Tensor host_floats(const Tensor& tensor, std::string_view what, const Shape& sha
   return host_floats(tensor, what);
 }
 
+std::optional<Tensor> upload_vector(const std::optional<Tensor>& vector, std::string_view what,
+                                    std::int64_t length, Device device) {
+  if (!vector) {
+    return std::nullopt;
+  }
+  require(vector->device().is_host(), what, " must be on the host, got ", vector->device());
+  require(is_float(vector->dtype()) && vector->shape() == Shape{length}, what,
+          " must be float32, float16 or bfloat16 of shape ", Shape{length}, ", got ",
+          vector->dtype(), " ", vector->shape());
+  return upload(convert(*vector, DType::f32), device);
+}
+
 std::span<float> floats_in(const Tensor& tensor) {
   return {static_cast<float*>(tensor.data()), static_cast<std::size_t>(tensor.elements())};
 }
@@ -38,17 +50,21 @@ Tensor filled(std::int64_t count, float value) {
   return tensor;
 }
 
-NormTensors upload(const NormTensors& tensors, std::string_view what, const Shape& shape,
-                   Device device) {
-  NormTensors uploaded;
+NormTensors host_floats(const NormTensors& tensors, std::string_view what, const Shape& shape) {
+  NormTensors floats;
   if (tensors.weight) {
-    uploaded.weight =
-        upload(host_floats(*tensors.weight, concat(what, "'s weight"), shape), device);
+    floats.weight = host_floats(*tensors.weight, concat(what, "'s weight"), shape);
   }
   if (tensors.bias) {
-    uploaded.bias = upload(host_floats(*tensors.bias, concat(what, "'s bias"), shape), device);
+    floats.bias = host_floats(*tensors.bias, concat(what, "'s bias"), shape);
   }
-  return uploaded;
+  return floats;
+}
+
+NormTensors upload(const NormTensors& tensors, std::string_view what, const Shape& shape,
+                   Device device) {
+  return transformed(host_floats(tensors, what, shape),
+                     [device](const Tensor& floats) { return upload(floats, device); });
 }
 
 void check_epsilon(float epsilon, std::string_view what) {

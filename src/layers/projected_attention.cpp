@@ -18,18 +18,24 @@ HeadWidths widths_of(const Attention& attention) {
   return {attention.heads(), CacheAppend::Parts::all, attention.impl().cache_layer().latent};
 }
 
-void check_widths(const AttentionProjections& projections, const HeadWidths& widths) {
-  constexpr std::string_view kOwner = "attention: the layer";
-  widths.check_inputs(kOwner, out_features_of(projections.inputs));
-  widths.check_output(kOwner, projections.output.in_features());
+const AttentionSplit& split_of(const Attention& attention) {
+  return attention.impl().core().split();
+}
+
+void check_projections(const AttentionProjections& projections, const Attention& attention) {
+  const std::string owner = split_of(attention).name("attention: the layer");
+  const HeadWidths widths = widths_of(attention);
+  split_of(attention).check_output(owner, projections.output);
+  widths.check_inputs(owner, out_features_of(projections.inputs));
+  widths.check_output(owner, projections.output.in_features());
 }
 
 Attention checked_attention(const AttentionOptions& options, const AttentionWeights& weights) {
   Attention attention(options, weights.projections.output.device());
-  check_widths(weights.projections, widths_of(attention));
+  check_projections(weights.projections, attention);
   if (weights.vision) {
     require(!attention.impl().is_cross(), "attention: cross attention has no vision projections");
-    check_widths(*weights.vision, widths_of(attention));
+    check_projections(*weights.vision, attention);
   }
   return attention;
 }
@@ -109,8 +115,10 @@ ProjectedAttention::ProjectedAttention(const AttentionOptions& options,
   }
   if (const std::optional<InnerNorm>& norm = weights.inner_norm) {
     const Norm kind = {.kind = norm->kind, .epsilon = norm->epsilon};
-    inner_norm_ = RowNorm({kind, widths.attended, norm->tensors}, "attention: the inner norm",
-                          attention_.device());
+    const std::int64_t all_columns = options.heads.query * options.heads.value_size();
+    inner_norm_ =
+        SplitNorm({kind, all_columns, norm->tensors}, {options.parallel.tensor, widths.attended},
+                  "attention: the inner norm", attention_.device());
   }
 }
 
@@ -177,19 +185,20 @@ void ProjectedAttention::prepare(Context& context, const AttentionLimits& limits
   const DType dtype = limits.dtype;
   Preparation preparation(context.impl().hardware());
   attention_.impl().prepare(preparation, context, limits);
-  input_.prepare(preparation, limits.rows, dtype);
-  output_.prepare(preparation, limits.rows, dtype);
-  preparation.reserve(Scratch::model, layout(limits.rows, dtype).bytes);
+  const std::int64_t most_rows = split_of(attention_).most_rows(limits.rows);
+  input_.prepare(preparation, most_rows, dtype);
+  output_.prepare(preparation, most_rows, dtype);
+  preparation.reserve(Scratch::model, layout(most_rows, dtype).bytes);
   if (encoder_) {
-    encoder_->prepare(preparation, limits.rows, dtype);
-    preparation.reserve(Scratch::model, bytes_of(dtype, limits.rows * encoder_->out_features()));
+    encoder_->prepare(preparation, most_rows, dtype);
+    preparation.reserve(Scratch::model, bytes_of(dtype, most_rows * encoder_->out_features()));
   }
-  for (std::int64_t rows = 1; rows <= limits.rows; ++rows) {
+  for (std::int64_t rows = 1; rows <= most_rows; ++rows) {
     const RowCopy skip = {.rows = rows, .columns = output_.out_features(), .dtype = dtype};
     preparation.add<Prologue>(skip.problem(/*gathered=*/false));
-  }
-  if (inner_norm_) {
-    inner_norm_->prepare(preparation, limits.rows, dtype);
+    if (inner_norm_) {
+      inner_norm_->prepare(preparation, rows, dtype);
+    }
   }
   preparation.finish(context);
 }

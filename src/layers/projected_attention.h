@@ -5,8 +5,8 @@
 #include <span>
 
 #include "layers/projection_stage.h"
-#include "layers/row_norm.h"
 #include "layers/scratch_plan.h"
+#include "layers/split_norm.h"
 #include "narrowgauge/attention_layers.h"
 
 namespace narrowgauge {
@@ -49,7 +49,7 @@ class ProjectedAttention {
   ProjectionStage input_;
   std::optional<ProjectionStage> encoder_;
   ProjectionStage output_;
-  std::optional<RowNorm> inner_norm_;
+  std::optional<SplitNorm> inner_norm_;
 };
 
 }  // namespace narrowgauge

@@ -1,104 +1,17 @@
 #include "layers/projection.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "core/check.h"
 #include "formats/numbers.h"
 #include "formats/row_decoder.h"
+#include "formats/selection.h"
 #include "layers/arguments.h"
+#include "layers/parameters.h"
 #include "layers/staging.h"
 
 namespace narrowgauge {
 namespace {
-
-/// Under `Math::fast`, MX activations become e4m3 per token, which FP8 tensor cores take.
-Scheme scheme_under(Math math, Scheme scheme) {
-  const auto is_mx = [](const std::optional<Quantization>& side) {
-    return side && side->scale_type == DType::e8m0;
-  };
-  if (math == Math::fast && is_mx(scheme.weights) && is_mx(scheme.activations)) {
-    scheme.activations = Quantization{.element = DType::e4m3};
-  }
-  return scheme;
-}
-
-QuantizedWeight with_scheme(const QuantizedWeight& weight, const Scheme& scheme) {
-  return weight.scheme() == scheme ? weight : QuantizedWeight(scheme, weight.tensors());
-}
-
-using Release = decltype(ProjectionOptions::release);
-
-void pack_in_bands(const Tensor& floats, const WeightLayout& layout, std::span<std::byte> packed,
-                   const Release& release) {
-  constexpr std::int64_t kBandElements = std::int64_t{1} << 24;
-  const std::int64_t rows = rows_of(floats);
-  const std::int64_t step =
-      round_up(ceil_div(kBandElements, columns_of(floats)), layout.panel_rows());
-  for (std::int64_t first = 0; first < rows; first += step) {
-    const QuantizedWeight band({}, {.codes = floats.slice(0, first, std::min(first + step, rows))});
-    const std::int64_t bytes = layout.packed_bytes(spec_of(band));
-    layout.pack(band, packed.first(bytes));
-    packed = packed.subspan(bytes);
-    release(band.codes());
-  }
-}
-
-Tensor pack(const QuantizedWeight& weight, Device device, const Release& release) {
-  const WeightLayout& layout = backend_of(device.kind).layout;
-  const Shape bytes = {layout.packed_bytes(spec_of(weight))};
-  if (device.is_host()) {
-    Tensor packed = allocate_on(device, DType::u8, bytes);
-    if (release && !weight.scheme().weights && layout.panel_rows() > 0) {
-      pack_in_bands(weight.codes(), layout, bytes_in(packed), release);
-    } else {
-      layout.pack(weight, bytes_in(packed));
-    }
-    return packed;
-  }
-  const Tensor staged = Tensor::allocate(DType::u8, bytes);
-  layout.pack(weight, bytes_in(staged));
-  return upload(staged, device);
-}
-
-std::optional<Tensor> upload_any(const std::optional<Tensor>& tensor, Device device) {
-  return tensor ? std::optional(upload(*tensor, device)) : std::nullopt;
-}
-
-/// An fp32 copy on the device of a float vector on the host.
-std::optional<Tensor> upload_vector(const std::optional<Tensor>& vector, std::string_view what,
-                                    std::int64_t length, Device device) {
-  if (!vector) {
-    return std::nullopt;
-  }
-  require(vector->device().is_host(), what, " must be on the host, got ", vector->device());
-  require(is_float(vector->dtype()) && vector->shape() == Shape{length}, what,
-          " must be float32, float16 or bfloat16 of shape ", Shape{length}, ", got ",
-          vector->dtype(), " ", vector->shape());
-  return upload(convert(*vector, DType::f32), device);
-}
-
-/// In fp32, and in the order of the packed weight's columns.
-std::optional<Tensor> ordered_multipliers(const WeightRemainder& remainder) {
-  if (!remainder.input_multipliers) {
-    return std::nullopt;
-  }
-  Tensor original = convert(*remainder.input_multipliers, DType::f32);
-  if (!remainder.column_order) {
-    return original;
-  }
-  Tensor ordered = Tensor::allocate(DType::f32, remainder.column_order->shape());
-  const auto* order = static_cast<const std::int32_t*>(remainder.column_order->data());
-  const auto* source = static_cast<const float*>(original.data());
-  for (std::int64_t column = 0; column < ordered.elements(); ++column) {
-    static_cast<float*>(ordered.data())[column] = order[column] < 0 ? 0 : source[order[column]];
-  }
-  return ordered;
-}
-
-/// Broadcast or reversed rows are beyond a GPU's bulk copies, like unaligned ones.
-bool has_aligned_rows(const Matrix& matrix, DType dtype, std::int64_t columns) {
-  return matrix.is_aligned() && matrix.row_bytes >= bytes_of(dtype, columns);
-}
 
 /// Whether a format has one-byte block scales, which go into its expanded codes.
 bool expands_with_scales(const Quantization& format) {
@@ -132,74 +45,77 @@ CodeRows code_rows_of(const Matmul::Problem& call) {
 
 }  // namespace
 
-WeightSpec packed_spec(const WeightSpec& spec, Math math) {
-  WeightSpec changed = spec;
-  changed.scheme = scheme_under(math, spec.scheme);
-  return canonical(changed);
-}
-
 Projection::Projection(const QuantizedWeight& weight, Device device,
                        const ProjectionOptions& options)
-    : Projection(canonical(with_scheme(weight, scheme_under(options.math, weight.scheme()))),
-                 device, options) {
-  spec_.scheme = weight.scheme();
-}
+    : Projection(PackedWeights::single({.given = {.weight = weight, .bias = options.bias},
+                                        .math = options.math,
+                                        .allocator = options.allocator,
+                                        .release = options.release},
+                                       device),
+                 options) {}
 
-Projection::Projection(const CanonicalWeight& canonical, Device device,
-                       const ProjectionOptions& options)
-    : spec_(canonical.remainder.spec),
-      packed_spec_(canonical.spec()),
-      remainder_(canonical.remainder),
+Projection::Projection(PackedWeights weights, const ProjectionOptions& options)
+    : weights_(std::move(weights)),
       epilogue_(options.epilogue),
       kernel_(options.kernel),
       math_(options.math),
       limits_(options.limits),
-      packed_(pack(canonical.weight, device, options.release)),
-      bias_(upload_vector(options.bias, "Linear: the bias", spec_.n, device)),
-      column_order_(upload_any(remainder_.column_order, device)),
-      multipliers_(upload_any(ordered_multipliers(remainder_), device)),
-      weight_sums_(upload_any(remainder_.weight_sums, device)),
-      channel_offsets_(upload_any(remainder_.channel_offsets, device)) {
-  require(!epilogue_.gated || spec_.n % 2 == 0, "Linear: gating needs an even N, got ", spec_.n);
+      split_(options.split) {
+  require(!epilogue_.gated || spec().n % 2 == 0, "Linear: gating needs an even N, got ", spec().n);
   if (options.norm) {
     norm_ = options.norm->norm;
-    norm_weight_ = upload_vector(options.norm->weight, "norm: the weight", spec_.k, device);
-    norm_bias_ = upload_vector(options.norm->bias, "norm: the bias", spec_.k, device);
+    norm_weight_ = upload_vector(options.norm->weight, "norm: the weight", spec().k, device());
+    norm_bias_ = upload_vector(options.norm->bias, "norm: the bias", spec().k, device());
   }
-  if (packed_spec_.scheme.activations) {
+  if (weights_.spec.scheme.activations) {
     constexpr float kOne = 1;
     const Tensor one = Tensor::view(&kOne, DType::f32, {1});
-    unit_scale_ = upload(one, device);
-    unit_code_ = upload(convert(one, DType::i8), device);
+    unit_scale_ = upload(one, device());
+    unit_code_ = upload(convert(one, DType::i8), device());
+  }
+  settle_split();
+}
+
+void Projection::settle_split() {
+  if (!split_ || !scales_span_rows(weights_.spec.scheme, problem({}).static_scale)) {
+    return;
+  }
+  require(!weights_.column_order || !weights_.multipliers, "tensor parallel: cannot split the ",
+          spec().k, " inputs of a weight in scheme ", spec().scheme.name(),
+          " that both reorders and multiplies them");
+  // They multiply the sum of a whole row.
+  if (weights_.channel_offsets && !split_->is_first()) {
+    weights_.channel_offsets =
+        upload(zero_filled(DType::f32, weights_.channel_offsets->shape()), device());
   }
 }
 
 QuantizedWeight Projection::unpack() const {
-  const Tensor packed = device().is_host() ? packed_ : transfer(packed_, Device::cpu());
+  const Tensor packed =
+      device().is_host() ? weights_.packed : transfer(weights_.packed, Device::cpu());
   const WeightLayout& layout = backend_of(device().kind).layout;
-  return with_scheme(restore(layout.unpack(packed_spec_, bytes_in(packed)), remainder_),
-                     spec_.scheme);
+  return restore(layout.unpack(weights_.spec, bytes_in(packed)), weights_.remainder);
 }
 
 std::optional<Tensor> Projection::host_bias() const {
-  return bias_ ? std::optional(transfer(*bias_, Device::cpu())) : std::nullopt;
+  return weights_.bias ? std::optional(transfer(*weights_.bias, Device::cpu())) : std::nullopt;
 }
 
 std::vector<float> Projection::row_values(std::int64_t row) const {
   const WeightLayout& layout = backend_of(device().kind).layout;
-  const QuantizedWeight weight = layout.unpack_row(packed_spec_, bytes_in(packed_), row);
+  const QuantizedWeight weight = layout.unpack_row(weights_.spec, bytes_in(weights_.packed), row);
   const std::optional<Quantization>& format = weight.scheme().weights;
   return format ? RowDecoder(*format, weight.tensors()).values(0) : load_row(weight.codes(), 0);
 }
 
 Projection Projection::clone() const {
   Projection copy = *this;
-  copy.packed_ = transfer(packed_, device());
+  copy.weights_.packed = transfer(weights_.packed, device());
   return copy;
 }
 
 Projection Projection::sibling(const QuantizedWeight& weight) const {
-  Projection other(weight, device());
+  Projection other(weight, device(), {.split = split_});
   other.norm_ = norm_;
   other.norm_weight_ = norm_weight_;
   other.norm_bias_ = norm_bias_;
@@ -208,23 +124,34 @@ Projection Projection::sibling(const QuantizedWeight& weight) const {
 
 Matmul::Problem Projection::problem(const CallShape& shape) const {
   return {.rows = shape.rows,
-          .weight = packed_spec_,
+          .weight = weights_.spec,
           .input = shape.input,
-          .norm = norm_,
-          .epilogue = epilogue_,
+          .norm = shape.skips_norm ? std::nullopt : norm_,
+          .epilogue = shape.skips_activation ? Epilogue{} : epilogue_,
           .output = shape.output,
           .math = math_,
           .column_map = {.strided = shape.strided,
-                         .reordered_from = column_order_ ? std::optional(spec_.k) : std::nullopt,
-                         .multiplied = multipliers_.has_value()},
-          .static_scale = packed_spec_.scheme.activations && remainder_.input_scale,
-          .limits = limits_};
+                         .reordered_from =
+                             weights_.column_order ? std::optional(spec().k) : std::nullopt,
+                         .multiplied = weights_.multipliers.has_value()},
+          .static_scale = weights_.spec.scheme.activations && weights_.remainder.input_scale,
+          .limits = limits_,
+          .prologue_by_expert = weights_.prologue_by_expert};
+}
+
+Matmul::Problem Projection::own_product(const CallShape& shape) const {
+  return split_ ? split_->own_product(problem(shape)) : problem(shape);
 }
 
 KernelChoice Projection::explain(const CallShape& shape, const Hardware& hardware) const {
-  Matmul::Problem call = problem(shape);
-  call.input_aligned = Matrix{.row_bytes = bytes_of(shape.input, spec_.k)}.is_aligned();
+  Matmul::Problem call = own_product(shape);
+  call.input_aligned =
+      call.input_quantized() || Matrix{.row_bytes = bytes_of(shape.input, spec().k)}.is_aligned();
   return choose<Matmul>(call, hardware, kernel_);
+}
+
+bool Projection::stages_input(const CallShape& shape, const Hardware& hardware) const {
+  return narrowgauge::stages_input(problem(shape), hardware, kernel_);
 }
 
 Matmul::Problem Projection::quantized_problem(std::int64_t rows, DType output) const {
@@ -233,15 +160,15 @@ Matmul::Problem Projection::quantized_problem(std::int64_t rows, DType output) c
 
 std::optional<InputForm> Projection::input_form() const {
   const Prologue::Problem prologue = problem({}).prologue();
-  if (!prologue.quantization || prologue.norm || prologue.column_map != ColumnMap{}) {
+  if (split_ || !prologue.quantization || prologue.norm || prologue.column_map != ColumnMap{}) {
     return std::nullopt;
   }
   InputForm form = {.format = {.quantization = *prologue.quantization},
                     .options = {},
                     .needs_sums = prologue.sums.has_value()};
-  if (remainder_.input_scale) {
-    form.options.scale =
-        StaticScale{.value = *remainder_.input_scale, .zero_point = remainder_.input_zero_point};
+  if (weights_.remainder.input_scale) {
+    form.options.scale = StaticScale{.value = *weights_.remainder.input_scale,
+                                     .zero_point = weights_.remainder.input_zero_point};
   }
   return form;
 }
@@ -250,18 +177,23 @@ void Projection::forward(Context& context, const CallShape& shape,
                          const CallOperands& operands) const {
   check_context(context);
   Matmul::Problem call = problem(shape);
-  call.input_aligned = !shape.strided && has_aligned_rows(operands.input, shape.input, spec_.k);
+  call.input_aligned = !shape.strided && has_aligned_rows(operands.input, shape.input, spec().k);
   const Input input = {.values = operands.input,
                        .gather = operands.gather,
-                       .norm_weight = data_of<float>(norm_weight_),
-                       .norm_bias = data_of<float>(norm_bias_),
+                       .norm_weight = call.norm ? data_of<float>(norm_weight_) : nullptr,
+                       .norm_bias = call.norm ? data_of<float>(norm_bias_) : nullptr,
                        .column_bytes = operands.column_bytes,
-                       .order = data_of<std::int32_t>(column_order_),
-                       .multipliers = data_of<float>(multipliers_),
-                       .given = {.value = remainder_.input_scale.value_or(1),
-                                 .zero_point = remainder_.input_zero_point}};
+                       .order = data_of<std::int32_t>(weights_.column_order),
+                       .multipliers = data_of<float>(weights_.multipliers),
+                       .given = {.pointer = data_of<float>(weights_.input_scales),
+                                 .value = weights_.remainder.input_scale.value_or(1),
+                                 .zero_point = weights_.remainder.input_zero_point},
+                       .row_experts = call.prologue_by_expert ? operands.row_experts : nullptr};
   multiply(context, call,
-           {.input = input, .residual = operands.residual, .output = operands.output});
+           {.input = input,
+            .residual = operands.residual,
+            .output = operands.output,
+            .ranges = operands.ranges});
 }
 
 void Projection::forward(Context& context, const QuantizedTensor& input, DType output_type,
@@ -273,7 +205,7 @@ void Projection::forward(Context& context, const QuantizedTensor& input, DType o
     const bool with_scales = expands_with_scales(input.format.quantization);
     values = expand(context, expansion_of(call, input.format.scale_layout), values,
                     with_scales ? input.scales.data() : nullptr);
-  } else if (!has_aligned_rows(values, call.input, spec_.k)) {
+  } else if (!has_aligned_rows(values, call.input, spec().k)) {
     values = align(context, code_rows_of(call), values);
   }
   const TokenScales scales = token_scales(context, call, input);
@@ -293,7 +225,7 @@ TokenScales Projection::token_scales(Context& context, const Matmul::Problem& ca
           .zeros = data_of<std::int32_t>(input.zeros),
           .token_stride = format.block.rows == Block::kWhole ? 0 : scales_per_token(call),
           .group_stride = call.token_group_columns() != 0 ? 1 : 0,
-          .sums = channel_offsets_ ? widen(input.sums.value()) : nullptr};
+          .sums = weights_.channel_offsets ? widen(input.sums.value()) : nullptr};
 }
 
 void Projection::check_context(const Context& context) const {
@@ -303,24 +235,39 @@ void Projection::check_context(const Context& context) const {
 
 void Projection::check_output(DType output) const {
   if (output == DType::i32) {
-    if (packed_spec_.code_operand() != DType::i8) {
+    require(!split_, "Linear: with input ranks y must be float32, float16 or bfloat16, got int32");
+    if (weights_.spec.code_operand() != DType::i8) {
       throw InvalidArgument(
           concat("Linear: int32 output needs int8 activations and weights that give integer sums, "
                  "got scheme ",
-                 spec_.scheme.name()));
+                 spec().scheme.name()));
     }
-    require(!bias_, "Linear: int32 output is the unscaled sums, so the layer must have no bias");
+    require(!weights_.bias,
+            "Linear: int32 output is the unscaled sums, so the layer must have no bias");
   }
 }
 
 void Projection::multiply(Context& context, const Matmul::Problem& call,
                           Matmul::Operands operands) const {
   check_output(call.output);
-  operands.weight = static_cast<const std::byte*>(packed_.data());
-  operands.weight_sums = data_of<std::int32_t>(weight_sums_);
-  operands.channel_offsets = data_of<float>(channel_offsets_);
-  operands.bias = data_of<float>(bias_);
-  run<Matmul>(context, call, operands, kernel_);
+  operands.weight = static_cast<const std::byte*>(weights_.packed.data());
+  operands.expert_bytes = call.rows.experts != 0 ? columns_of(weights_.packed) : 0;
+  operands.weight_sums = data_of<std::int32_t>(weights_.weight_sums);
+  operands.channel_offsets = data_of<float>(weights_.channel_offsets);
+  operands.bias = data_of<float>(weights_.bias);
+  if (split_) {
+    split_->run(context, call, operands, kernel_);
+  } else {
+    run<Matmul>(context, call, operands, kernel_);
+  }
+}
+
+void Projection::prepare_call(Preparation& preparation, const Matmul::Problem& call) const {
+  if (split_) {
+    split_->prepare(preparation, call, kernel_);
+  } else {
+    preparation.add<Matmul>(call, kernel_);
+  }
 }
 
 void Projection::prepare(Preparation& preparation, const CallShape& largest) const {
@@ -336,11 +283,11 @@ void Projection::prepare(Preparation& preparation, const CallShape& largest) con
   for (; call.rows.count > 0; --call.rows.count) {
     for (const bool aligned : {true, false}) {
       call.input_aligned = aligned;
-      preparation.add<Matmul>(call, kernel_);
+      prepare_call(preparation, call);
     }
     Matmul::Problem transposed = call;
     transposed.column_map.strided = true;
-    preparation.add<Matmul>(transposed, kernel_);
+    prepare_call(preparation, transposed);
     if (takes_quantized) {
       prepare_quantized(preparation, call.rows.count, call.output);
     }

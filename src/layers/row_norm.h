@@ -26,9 +26,9 @@ class RowNorm {
   /// Adds every call of up to so many rows.
   void prepare(Preparation& preparation, std::int64_t rows, DType dtype) const;
 
- private:
   [[nodiscard]] Prologue::Problem problem(std::int64_t rows, DType dtype) const;
 
+ private:
   Norm norm_;
   std::int64_t columns_;
   NormTensors tensors_;

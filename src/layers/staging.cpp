@@ -16,7 +16,8 @@ class Staging {
         zeros_offset_(after(scales_offset_, problem.rows.count * scales_per_row_)),
         sums_offset_(after(zeros_offset_, problem.rows.count)),
         largest_offset_(after(sums_offset_, problem.rows.count)),
-        one_scale_(problem.scaling != Scaling::computed && !problem.expands) {}
+        one_scale_(problem.scaling != Scaling::computed && !problem.expands &&
+                   problem.rows.experts == 0) {}
 
   [[nodiscard]] std::int64_t bytes() const { return after(largest_offset_, 1); }
 
@@ -97,7 +98,8 @@ Matmul::Operands stage(Context& context, const Matmul::Problem& problem,
       staging.operands(operands.input, context.impl().scratch(Scratch::prologue, staging.bytes()));
   measure_and_run(context, prologue, staged);
 
-  operands.input = {.values = staged.output};
+  operands.input = {.values = staged.output,
+                    .gather = problem.product_gathers() ? operands.input.gather : nullptr};
   if (problem.has_token_scales()) {
     operands.input_scales = {
         .scales = static_cast<const float*>(staged.scales),

@@ -7,6 +7,12 @@
 // Bringing a product's input into the form that its kernel takes. Rows go to `Scratch::prologue`.
 namespace narrowgauge {
 
+/// Broadcast or reversed rows are beyond a GPU's bulk copies, like unaligned ones.
+[[nodiscard]] inline bool has_aligned_rows(const Matrix& matrix, DType dtype,
+                                           std::int64_t columns) {
+  return matrix.is_aligned() && matrix.row_bytes >= bytes_of(dtype, columns);
+}
+
 /// Runs a prologue, after its measurement if it needs one. That uses `operands.largest`.
 void measure_and_run(Context& context, const Prologue::Problem& problem,
                      Prologue::Operands operands);

@@ -109,11 +109,8 @@ class AdapterPlanner {
 
   void run() {
     for (BlockPlan& block : plan_.blocks) {
-      for (ProjectionPlan* projection : {&block.qkv, &block.output, &block.up, &block.down}) {
-        for (ProductPlan& product : projection->products) {
-          adapt(product, product.modules);
-        }
-      }
+      adapt(block.attention);
+      std::visit([this](auto& mlp) { this->adapt(mlp); }, block.mlp);
     }
     adapt_head();
     check_leftovers();
@@ -124,6 +121,43 @@ class AdapterPlanner {
   }
 
  private:
+  void adapt(AttentionPlan& attention) {
+    adapt(attention.input);
+    adapt(attention.output);
+    if (attention.latent) {
+      adapt(attention.latent->query);
+      merge_into(attention.latent->expansion);
+    }
+  }
+
+  void adapt(MlpPlan& mlp) {
+    adapt(mlp.up);
+    adapt(mlp.down);
+  }
+
+  void adapt(MixturePlan& mixture) {
+    merge_into(mixture.router);
+    if (mixture.shared_gate) {
+      merge_into(*mixture.shared_gate);
+    }
+  }
+
+  void adapt(ProjectionPlan& projection) {
+    for (ProductPlan& product : projection.products) {
+      adapt(product, product.modules);
+    }
+  }
+
+  /// For a module that always runs as floats, so that no code has to change.
+  void merge_into(ProjectionPlan& projection) {
+    adapt(projection);
+    ProductPlan& product = projection.products.front();
+    if (product.update) {
+      product.update->merges = true;
+      product.spec.element = product.update->dtype;
+    }
+  }
+
   void adapt(ProductPlan& product, const std::vector<std::string>& modules) {
     const LoraConfig& config = adapter_.config();
     // Tensor cores want both operands alike.
@@ -173,9 +207,14 @@ class AdapterPlanner {
       const auto is_in_name = [&tensor = tensor](std::string_view part) {
         return tensor.name.find(part) != std::string::npos;
       };
-      require<CheckpointError>(std::ranges::any_of(plan_.config.names.unused, is_in_name),
-                               locate(tensor), " has no place in this ", plan_.config.family,
-                               " model");
+      if (std::ranges::any_of(plan_.config.names.unused, is_in_name)) {
+        continue;
+      }
+      require<CheckpointError>(!plan_.config.mixture || !is_in_name("expert"), locate(tensor),
+                               " adapts an expert, which a model's adapter cannot; merge the "
+                               "adapter with peft");
+      throw CheckpointError(
+          concat(locate(tensor), " has no place in this ", plan_.config.family, " model"));
     }
     require<CheckpointError>(
         has_effect_, adapter_.file().native(),

@@ -9,10 +9,6 @@ namespace narrowgauge {
 [[nodiscard]] EmbeddingTables build_embedding(const DecoderPlan& plan, Device device,
                                               const Projection* head = nullptr);
 
-/// Reads, quantizes and packs one block. Only the packed weights outlive the call.
-[[nodiscard]] DecoderBlock build_block(const BlockPlan& plan, const WeightSource& source,
-                                       Device device);
-
 [[nodiscard]] Model build_model(const DecoderPlan& plan, const WeightSource& source,
                                 const LoadOptions& options);
 

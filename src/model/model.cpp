@@ -166,10 +166,11 @@ void Model::step(Context& context, const Batch& batch, KvCache& cache, const Ten
   check_companions("step", *impl_, context, cache);
   check_logits(description(), logits, check_batch(*impl_, batch, cache));
   Matrix unwritten = as_matrix(logits, "step: logits");
-  Pass::for_each(description(), context, batch, cache.impl(), [&](const Pass& pass) {
+  const auto run = [&](const Pass& pass) {
     run_blocks(*impl_, pass, [] {});
     unwritten.data = unwritten.row(pass.run_head(impl_->head, batch.logits, unwritten));
-  });
+  };
+  Pass::for_each(description(), context, batch, cache.impl(), run, impl_->ranks);
 }
 
 void Model::prepare(Context& context, const KvCache& cache, const StepLimits& limits) const {
@@ -226,7 +227,8 @@ Tensor Model::hidden_states(Context& context, std::span<const std::int32_t> toke
     });
     done += pass.tokens();
   };
-  Pass::for_each(model, context, {.sequences = {{.tokens = tokens}}}, cache.impl(), record);
+  Pass::for_each(model, context, {.sequences = {{.tokens = tokens}}}, cache.impl(), record,
+                 impl_->ranks);
   return result;
 }
 

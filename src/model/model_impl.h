@@ -4,19 +4,26 @@
 #include <optional>
 #include <span>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 #include "layers/decoder_attention.h"
 #include "layers/kv_cache_impl.h"
+#include "layers/latent_decoder_attention.h"
 #include "layers/mlp.h"
+#include "layers/routed_mlp.h"
 #include "layers/token_table.h"
+#include "model/pass_ranks.h"
 #include "narrowgauge/model.h"
 
 namespace narrowgauge {
 
+using BlockAttention = std::variant<DecoderAttention, LatentDecoderAttention>;
+using BlockMlp = std::variant<Mlp, RoutedMlp>;
+
 struct DecoderBlock {
-  DecoderAttention attention;
-  Mlp mlp;
+  BlockAttention attention;
+  BlockMlp mlp;
 };
 
 /// On the model's device, and of one type.
@@ -41,6 +48,8 @@ struct Model::Impl {
   std::vector<std::int64_t> rope_switches;
   /// Beyond this length dynamic RoPE rotates each step by a table of its own.
   std::int64_t steady_rope_length = 0;
+  PassRanks ranks = {};
+  Parallel parallel = {};
 
   /// A switch that lies between these two, if there is one.
   [[nodiscard]] std::optional<std::int64_t> rope_switch_between(std::int64_t first,

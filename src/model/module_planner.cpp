@@ -30,6 +30,12 @@ DType float_type_of(const WeightSpec& table) {
   return is_float(type) ? type : DType::bf16;
 }
 
+/// A stack counts as a whole.
+std::int64_t parameter_count(const Shape& shape, const std::optional<StackPlace>& place) {
+  const std::int64_t experts = place ? place->experts : 1;
+  return std::reduce(shape.begin(), shape.end(), experts, std::multiplies());
+}
+
 /// Whether one product can serve both without a change to any value.
 bool can_merge(const ProductPlan& first, const ProductPlan& second) {
   return with_row_scales(first.spec.scheme) == with_row_scales(second.spec.scheme) &&
@@ -73,11 +79,19 @@ const InputSide& ProductPlan::input() const {
   return keeps_codes ? parts.front().input : kUntouched;
 }
 
+ModuleShare ProductPlan::share(std::size_t part) const {
+  return shares.empty() ? ModuleShare::whole(parts[part].spec) : shares[part];
+}
+
 bool same_format(const ProductPlan& first, const ProductPlan& second) {
   return first.spec == second.spec && input_steps(first.input()) == input_steps(second.input());
 }
 
 bool same_format(const ProjectionPlan& first, const ProjectionPlan& second) {
+  // Under act-order a share is padded, by as much as its own order asks.
+  if (first.split && !first.products.front().input().groups.empty()) {
+    return false;
+  }
   return std::ranges::equal(first.products, second.products, [](const auto& a, const auto& b) {
     return same_format(a, b) && update_steps(a) == update_steps(b);
   });
@@ -92,19 +106,23 @@ ModulePlanner::ModulePlanner(const WeightSource& source, const LoadOptions& opti
       checkpoint_dtype_(float_type_of(source.weight(token_table()).spec)),
       dtype_(options.dtype.value_or(device.is_host() ? DType::f32 : checkpoint_dtype_)) {}
 
-DType ModulePlanner::claim(const TensorRequest& request) {
-  const DType type = source_.type_of(request);
+TensorRequest ModulePlanner::claim(TensorRequest request) {
+  std::ignore = source_.type_of(request);
   used_.insert(request.name);
-  parameters_[request.name] =
-      std::reduce(request.shape.begin(), request.shape.end(), std::int64_t{1}, std::multiplies());
-  return type;
+  parameters_[request.name] = parameter_count(request.shape, request.place);
+  return request;
+}
+
+bool ModulePlanner::is_stored(const std::string& module) const {
+  return source_.contains(module + ".weight") || source_.contains(module) ||
+         source_.is_quantized(module);
 }
 
 StoredWeight ModulePlanner::claim_weight(const WeightRequest& request) {
   StoredWeight weight = source_.weight(request);
   used_.insert(weight.tensors.begin(), weight.tensors.end());
   warnings_.insert(weight.warnings.begin(), weight.warnings.end());
-  parameters_[request.module] = weight.spec.n * weight.spec.k;
+  parameters_[request.module] = parameter_count({weight.spec.n, weight.spec.k}, request.place);
   finds_quantized_ = finds_quantized_ || weight.spec.scheme.weights;
   return weight;
 }
@@ -120,9 +138,6 @@ DType ModulePlanner::kept_type(const WeightSpec& stored) const {
 /// Tied tables are usually stored once, under either name.
 WeightRequest ModulePlanner::vocabulary_table(const std::string& own,
                                               const std::string& twin) const {
-  const auto is_stored = [this](const std::string& module) {
-    return source_.contains(module + ".weight") || source_.is_quantized(module);
-  };
   const bool borrows = vocabulary_.tied && !is_stored(own) && is_stored(twin);
   return {.module = borrows ? twin : own, .shape = vocabulary_.shape};
 }
@@ -141,6 +156,7 @@ ProductPlan ModulePlanner::product(WeightRequest request, const std::optional<Sc
                          .spec = stored.spec,
                          .parts = {stored},
                          .modules = {request.module},
+                         .place = request.place,
                          .keeps_codes = is_quantized && !wanted};
   if (product.keeps_codes) {
     return product;
@@ -159,21 +175,30 @@ ProductPlan ModulePlanner::product(WeightRequest request, const std::optional<Sc
   return product;
 }
 
+ProductPlan ModulePlanner::product(const Modules& modules, std::size_t index,
+                                   const std::optional<Scheme>& wanted) {
+  const std::int64_t outputs = modules.names.size() == 1
+                                   ? std::reduce(modules.outputs.begin(), modules.outputs.end())
+                                   : modules.outputs[index];
+  const WeightRequest request = {.module = concat(modules.parent, modules.names[index]),
+                                 .shape = Shape{outputs, modules.inputs},
+                                 .transposed = modules.transposed,
+                                 .place = modules.place};
+  ProductPlan plan = product(request, wanted);
+  if (modules.biased) {
+    plan.biases = {
+        claim({.name = request.tensor(".bias"), .shape = {outputs}, .place = modules.place})};
+  }
+  return plan;
+}
+
 ProjectionPlan ModulePlanner::projection(std::string_view name, const Modules& modules) {
   ProjectionPlan plan = {.name = name, .math = options_.math};
-  const std::int64_t total = std::reduce(modules.outputs.begin(), modules.outputs.end());
   for (std::size_t index = 0; index < modules.names.size(); ++index) {
-    const std::string module = concat(modules.parent, modules.names[index]);
-    const std::int64_t outputs = modules.names.size() == 1 ? total : modules.outputs[index];
-    ProductPlan part = product({.module = module,
-                                .shape = Shape{outputs, modules.inputs},
-                                .transposed = modules.transposed},
-                               options_.scheme);
-    if (modules.biased) {
-      part.biases = {{module + ".bias", {outputs}}};
-      claim(part.biases.front());
-    }
-    if (!source_.is_quantized(module) && source_.is_declared_quantized(module)) {
+    ProductPlan part = product(modules, index, options_.scheme);
+    const std::string& module = part.modules.front();
+    const bool is_new = !modules.place || modules.place->expert == 0;
+    if (is_new && !source_.is_quantized(module) && source_.is_declared_quantized(module)) {
       unexpected_floats_.push_back(part.parts.front().location);
     }
 
@@ -186,6 +211,10 @@ ProjectionPlan ModulePlanner::projection(std::string_view name, const Modules& m
   return plan;
 }
 
+ProjectionPlan ModulePlanner::unquantized(std::string_view name, const Modules& module) {
+  return {.name = name, .products = {product(module, 0, Scheme{})}};
+}
+
 ProjectionPlan ModulePlanner::head() {
   const WeightRequest table = vocabulary_table(vocabulary_.head, vocabulary_.embedding);
   return {
@@ -194,6 +223,7 @@ ProjectionPlan ModulePlanner::head() {
 
 EmbeddingPlan ModulePlanner::embedding(const std::optional<TensorRequest>& positions) {
   EmbeddingPlan plan = {.tokens = claim_weight(token_table())};
+  plan.own_tokens = {.count = plan.tokens.spec.n};
   plan.dtype = kept_type(plan.tokens.spec);
   if (has_cheap_rows(device_) && plan.tokens.input == InputSide{}) {
     const WeightRequest head = vocabulary_table(vocabulary_.head, vocabulary_.embedding);
@@ -224,8 +254,7 @@ std::int64_t ModulePlanner::parameters() const {
   return total;
 }
 
-std::vector<std::string> ModulePlanner::unused_tensors(
-    std::span<const std::string_view> ignored) const {
+std::vector<std::string> ModulePlanner::unused_tensors(std::span<const std::string> ignored) const {
   std::vector<std::string> unused;
   for (const std::string& name : source_.names()) {
     const auto is_in_name = [&name](std::string_view part) {
@@ -239,7 +268,7 @@ std::vector<std::string> ModulePlanner::unused_tensors(
   return unused;
 }
 
-std::vector<std::string> ModulePlanner::warnings(std::span<const std::string_view> ignored) const {
+std::vector<std::string> ModulePlanner::warnings(std::span<const std::string> ignored) const {
   std::vector<std::string> warnings(warnings_.begin(), warnings_.end());
   if (!unexpected_floats_.empty()) {
     const std::string problem =

@@ -11,6 +11,7 @@
 
 #include "checkpoint/peft_folder.h"
 #include "checkpoint/weight_source.h"
+#include "model/module_share.h"
 #include "model/norm_plan.h"
 #include "narrowgauge/model.h"
 
@@ -22,11 +23,13 @@ struct Modules {
   std::string parent;
   std::vector<std::string_view> names;
   /// The outputs of each. One module may also hold them all.
-  std::vector<std::int64_t> outputs;
+  std::vector<std::int64_t> outputs = {};
   std::int64_t inputs = 0;
   bool biased = false;
   /// Whether float weights are stored as `[K, N]`.
   bool transposed = false;
+  /// If they are stacks of experts.
+  std::optional<StackPlace> place = {};
 };
 
 /// The two modules that have a row for each token.
@@ -44,11 +47,15 @@ struct UpdatePlan {
   struct Part {
     StoredLora lora;
     std::int64_t first_output = 0;
+    /// Unless the module is whole.
+    std::optional<ModuleShare> share = {};
   };
 
   /// That its matrices are kept in.
   DType dtype = DType::f32;
   std::vector<Part> parts = {};
+  /// Whether it is added to the weight, rather than run beside it.
+  bool merges = false;
 
   /// Of all parts together.
   [[nodiscard]] std::int64_t rank() const;
@@ -63,13 +70,19 @@ struct ProductPlan {
   std::vector<StoredWeight> parts;
   /// The full name of each part.
   std::vector<std::string> modules = {};
+  /// If those are stacks.
+  std::optional<StackPlace> place = {};
   /// One for each part, or none.
   std::vector<TensorRequest> biases = {};
   /// Whether the parts are quantized and used as stored, rather than rounded to `spec`.
   bool keeps_codes = false;
   std::optional<UpdatePlan> update = {};
+  /// What this rank has of each part, or none if it has all. `spec` is of that.
+  std::vector<ModuleShare> shares = {};
 
+  /// Of the whole modules.
   [[nodiscard]] const InputSide& input() const;
+  [[nodiscard]] ModuleShare share(std::size_t part) const;
 };
 
 struct ProjectionPlan {
@@ -79,6 +92,7 @@ struct ProjectionPlan {
   std::optional<NormPlan> norm = {};
   Epilogue epilogue = {};
   Math math = Math::exact;
+  std::optional<InputSplit> split = {};
 
   /// No product can apply a gate that is apart from up, or an activation that an adapter precedes.
   [[nodiscard]] Epilogue product_epilogue() const {
@@ -96,6 +110,8 @@ struct ProjectionPlan {
 
 struct EmbeddingPlan {
   StoredWeight tokens;
+  /// The rows of those that this rank has.
+  Interval own_tokens = {};
   std::optional<StoredWeight> positions = {};
   DType dtype = DType::f32;
   /// Whether the tokens' rows are read from the head, and whether they stay quantized.
@@ -115,11 +131,16 @@ class ModulePlanner {
   [[nodiscard]] DType dtype() const { return dtype_; }
 
   /// Checks a float tensor and notes that it is used.
-  DType claim(const TensorRequest& request);
+  TensorRequest claim(TensorRequest request);
+
+  /// Whether the source has a weight for this module or stack, in any form.
+  [[nodiscard]] bool is_stored(const std::string& module) const;
 
   // The caller adds the norm and the epilogue.
   [[nodiscard]] ProjectionPlan projection(std::string_view name, const Modules& modules);
   [[nodiscard]] ProjectionPlan head();
+  /// One module that runs as floats, however it is stored and whatever the scheme.
+  [[nodiscard]] ProjectionPlan unquantized(std::string_view name, const Modules& module);
 
   [[nodiscard]] EmbeddingPlan embedding(const std::optional<TensorRequest>& positions);
 
@@ -129,14 +150,15 @@ class ModulePlanner {
   // These three cover all that has been planned so far.
   [[nodiscard]] std::int64_t parameters() const;
   /// Leaves out a tensor whose name contains one of `ignored`.
-  [[nodiscard]] std::vector<std::string> unused_tensors(
-      std::span<const std::string_view> ignored) const;
+  [[nodiscard]] std::vector<std::string> unused_tensors(std::span<const std::string> ignored) const;
   /// Throws if the config declares a quantization that no module has.
-  [[nodiscard]] std::vector<std::string> warnings(std::span<const std::string_view> ignored) const;
+  [[nodiscard]] std::vector<std::string> warnings(std::span<const std::string> ignored) const;
 
  private:
   [[nodiscard]] StoredWeight claim_weight(const WeightRequest& request);
   [[nodiscard]] ProductPlan product(WeightRequest request, const std::optional<Scheme>& wanted);
+  [[nodiscard]] ProductPlan product(const Modules& modules, std::size_t index,
+                                    const std::optional<Scheme>& wanted);
   [[nodiscard]] DType kept_type(const WeightSpec& stored) const;
   [[nodiscard]] WeightRequest vocabulary_table(const std::string& own,
                                                const std::string& twin) const;

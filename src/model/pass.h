@@ -16,7 +16,8 @@ class Pass {
   /// Calls `visit` on each chunk of a sound batch in turn, once the cache has grown for that chunk.
   /// If either throws, the growth is undone.
   static void for_each(const ModelDescription& model, Context& context, const Batch& batch,
-                       KvCache::Impl& cache, const std::function<void(const Pass&)>& visit);
+                       KvCache::Impl& cache, const std::function<void(const Pass&)>& visit,
+                       const PassRanks& ranks = {});
 
   /// Adds all that a pass of this shape does before the head.
   static void prepare_blocks(const Model::Impl& model, Preparation& preparation,
@@ -26,8 +27,15 @@ class Pass {
   [[nodiscard]] std::int64_t tokens() const { return hidden_.rows; }
 
   void embed(const EmbeddingTables& embedding) const;
-  void run(const DecoderAttention& attention, std::int64_t cache_layer) const;
-  void run(const Mlp& mlp) const;
+  void run(const BlockAttention& attention, std::int64_t cache_layer) const;
+  void run(const BlockMlp& mlp) const;
+
+  /// Leaves the hidden states as they are.
+  void observe(const BlockAttention& attention, std::int64_t cache_layer,
+               const Observer& observer) const;
+
+  /// Also returns the experts that each token got, as i32 `[tokens, top_k]` on the host.
+  [[nodiscard]] Tensor run_and_read_routes(const RoutedMlp& mixture) const;
 
   /// Writes fp32 logits, and returns how many rows of them.
   [[nodiscard]] std::int64_t run_head(const AdaptedProjection& head, LogitRows wanted,
@@ -37,18 +45,25 @@ class Pass {
   void read_hidden(const Tensor& destination) const;
   void write_hidden(const Tensor& source) const;
 
- private:
-  Pass(const ModelDescription& model, Context& context, const Chunk& chunk, KvCache::Impl& cache);
-
-  /// With the padding of each row.
+  /// The hidden states where they are, with the padding of each row.
   [[nodiscard]] Tensor padded_hidden() const;
+
+ private:
+  Pass(const ModelDescription& model, Context& context, const Chunk& chunk, KvCache::Impl& cache,
+       const PassRanks& ranks);
+
+  /// What this rank takes through the blocks.
+  [[nodiscard]] Activations own_hidden() const;
+  /// Brings the other ranks' rows up to date.
+  void join_hidden() const;
 
   const ModelDescription& model_;
   Context& context_;
   const KvCache::Impl& cache_;
+  const PassRanks& ranks_;
   Activations hidden_;
-  /// Its extra words are the tokens, and then the rows at which a sequence's part of the batch
-  /// ends.
+  /// Its extra words are the tokens, then the rows at which a sequence's part of the batch ends,
+  /// and then the picks of a split vocabulary.
   DeviceBatch batch_;
   std::int64_t last_row_count_ = 0;
 };

@@ -47,6 +47,9 @@ DecoderPlan plan_decoder(const DecoderConfig& config, const WeightSource& source
     return plan_for_device(config, source, options, *options.device);
   }
 
+  require(!is_split(options.parallel),
+          "load: a model that is split among ranks needs this rank's device, got none");
+
   std::string objections;
   try {
     // Ends at the first GPU that is absent.

@@ -1,11 +1,12 @@
 #include "model/plan.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "core/check.h"
 #include "core/parallel.h"
 #include "model/adapter_plan.h"
+#include "model/block_planner.h"
+#include "model/plan_split.h"
 
 namespace narrowgauge {
 namespace {
@@ -46,18 +47,25 @@ class Planner {
         .max_context = options_.max_context.value_or(config_.max_positions),
     };
     plan.embedding = modules_.embedding(position_table());
+    BlockPlanner blocks(config_, options_, root_.body, modules_);
     for (std::int64_t index = 0; index < config_.layers; ++index) {
-      plan.blocks.push_back(block(index));
+      const BlockPlan& block = plan.blocks.emplace_back(blocks.block(index));
+      if (block.checkpoint_cache_codes) {
+        plan.checkpoint_cache_codes = block.checkpoint_cache_codes;
+      }
     }
     plan.head = modules_.head();
-    plan.head.norm = norm(root_.body, names_.final_norm, config_.hidden_size);
+    plan.head.norm = blocks.norm(root_.body, names_.final_norm, config_.hidden_size);
     plan.head.epilogue = {.softcap = config_.logit_softcap};
 
-    plan.checkpoint_cache_codes = checkpoint_cache_codes_;
     plan.parameters = modules_.parameters();
     plan.warnings = modules_.warnings(names_.unused);
     plan.unused_tensors = modules_.unused_tensors(names_.unused);
     return plan;
+  }
+
+  BlockPlan block(std::int64_t index) {
+    return BlockPlanner(config_, options_, root_.body, modules_).block(index);
   }
 
  private:
@@ -76,91 +84,12 @@ class Planner {
                          .shape = {config_.max_positions, config_.hidden_size}};
   }
 
-  /// None if the name is empty.
-  std::optional<NormPlan> norm(std::string_view parent, std::string_view name, std::int64_t size) {
-    if (name.empty()) {
-      return std::nullopt;
-    }
-    NormPlan plan = {.norm = config_.norm,
-                     .weight = {concat(parent, name, ".weight"), {size}},
-                     .weight_offset = config_.norm_weight_offset};
-    modules_.claim(plan.weight);
-    if (config_.norm.kind == Norm::Kind::layer) {
-      plan.bias = {concat(parent, name, ".bias"), {size}};
-      modules_.claim(*plan.bias);
-    }
-    return plan;
-  }
-
-  CacheLayer cache_layer(const std::string& projection, const DecoderAttentionSpec& attention) {
-    CacheLayer layer = {.key_value_heads = attention.heads.key_value,
-                        .key_size = attention.heads.size,
-                        .codes = options_.cache_codes,
-                        .window = attention.window};
-    StoredCacheScales stored = modules_.cache_scales(projection, layer.key_value_heads);
-    if (stored.codes) {
-      checkpoint_cache_codes_ = stored.codes;
-    }
-    if (stored.codes && stored.codes == layer.codes) {
-      layer.key_scales = std::move(stored.scales.keys);
-      layer.value_scales = std::move(stored.scales.values);
-    }
-    return layer;
-  }
-
-  BlockPlan block(std::int64_t index) {
-    const std::string path = concat(root_.body, names_.blocks, '.', index, '.');
-    const std::int64_t hidden = config_.hidden_size;
-    const std::int64_t queries = config_.heads.query * config_.heads.size;
-    const std::int64_t keys = config_.heads.key_value * config_.heads.size;
-    const bool gated = config_.gated;
-
-    BlockPlan plan = {
-        .attention = config_.attention[index],
-        .qkv = modules_.projection("qkv", {.parent = path,
-                                           .names = names_.qkv,
-                                           .outputs = {queries, keys, keys},
-                                           .inputs = hidden,
-                                           .biased = config_.biases.qkv,
-                                           .transposed = names_.transposed}),
-        .output = modules_.projection("output", {.parent = path,
-                                                 .names = {names_.attention_output},
-                                                 .outputs = {hidden},
-                                                 .inputs = queries,
-                                                 .biased = config_.biases.output,
-                                                 .transposed = names_.transposed}),
-        .up = modules_.projection(gated ? "gate_up" : "up",
-                                  {.parent = path,
-                                   .names = names_.up,
-                                   .outputs = std::vector(gated ? 2 : 1, config_.mlp_size),
-                                   .inputs = hidden,
-                                   .biased = config_.biases.mlp,
-                                   .transposed = names_.transposed}),
-        .down = modules_.projection("down", {.parent = path,
-                                             .names = {names_.down},
-                                             .outputs = {hidden},
-                                             .inputs = config_.mlp_size,
-                                             .biased = config_.biases.mlp,
-                                             .transposed = names_.transposed}),
-        .query_norm = norm(path, names_.query_norm, config_.heads.size),
-        .key_norm = norm(path, names_.key_norm, config_.heads.size),
-        .output_norm = norm(path, names_.attention_output_norm, hidden),
-        .down_norm = norm(path, names_.mlp_output_norm, hidden),
-        .cache = cache_layer(concat(path, names_.qkv.back()), config_.attention[index]),
-    };
-    plan.qkv.norm = norm(path, names_.attention_norm, hidden);
-    plan.up.norm = norm(path, names_.mlp_norm, hidden);
-    plan.up.epilogue = {.activation = config_.activation, .gated = gated};
-    return plan;
-  }
-
   const DecoderConfig& config_;
   const ModuleNames& names_;
   const LoadOptions& options_;
   Device device_;
   ModuleNames::Root root_;
   ModulePlanner modules_;
-  std::optional<DType> checkpoint_cache_codes_;
 };
 
 }  // namespace
@@ -179,7 +108,13 @@ DecoderPlan plan_for_device(const DecoderConfig& config, const WeightSource& sou
   if (options.adapter) {
     plan_adapter(plan, source, *options.adapter);
   }
+  keep_share(plan, options.parallel);
   return plan;
+}
+
+BlockPlan plan_block(const DecoderPlan& plan, std::int64_t index, const WeightSource& source) {
+  const LoadOptions as_stored = {.dtype = plan.dtype};
+  return Planner(plan.config, source, as_stored, plan.device).block(index);
 }
 
 }  // namespace narrowgauge

@@ -6,34 +6,14 @@
 #include <vector>
 
 #include "checkpoint/weight_source.h"
-#include "layers/decoder_attention.h"
-#include "model/decoder_config.h"
-#include "model/module_planner.h"
+#include "model/block_plan.h"
+#include "model/pass_ranks.h"
 #include "narrowgauge/model.h"
 
 // A plan says which tensors become which layers, in what format and on what device. Making one
 // checks every name and shape and reads only small tensors, so a bad checkpoint fails before any
 // work.
 namespace narrowgauge {
-
-struct BlockPlan {
-  DecoderAttentionSpec attention;
-  ProjectionPlan qkv;
-  ProjectionPlan output;
-  ProjectionPlan up;
-  ProjectionPlan down;
-  /// Of each head. Both or neither.
-  std::optional<NormPlan> query_norm = {};
-  std::optional<NormPlan> key_norm = {};
-  /// Of what is added to the hidden states.
-  std::optional<NormPlan> output_norm = {};
-  std::optional<NormPlan> down_norm = {};
-  CacheLayer cache = {};
-
-  [[nodiscard]] std::vector<const ProjectionPlan*> projections() const {
-    return {&qkv, &output, &up, &down};
-  }
-};
 
 struct DecoderPlan {
   DecoderConfig config;
@@ -46,6 +26,7 @@ struct DecoderPlan {
   EmbeddingPlan embedding = {};
   std::vector<BlockPlan> blocks = {};
   ProjectionPlan head = {};
+  PassRanks ranks = {};
 
   std::int64_t parameters = 0;
   std::string device_reason = {};
@@ -59,6 +40,10 @@ struct DecoderPlan {
 /// For `device`, whatever the options say; it need not be present.
 [[nodiscard]] DecoderPlan plan_for_device(const DecoderConfig& config, const WeightSource& source,
                                           const LoadOptions& options, Device device);
+
+/// One block of such a plan, from a source that may since have changed.
+[[nodiscard]] BlockPlan plan_block(const DecoderPlan& plan, std::int64_t index,
+                                   const WeightSource& source);
 
 /// For the device that the options name, or else the first GPU that will do, or else the CPU.
 [[nodiscard]] DecoderPlan plan_decoder(const DecoderConfig& config, const WeightSource& source,

@@ -41,6 +41,17 @@ constexpr auto kShapes = std::to_array<NamedShape>({
       "model_type": "llama", "num_hidden_layers": 80, "hidden_size": 8192,
       "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8,
       "vocab_size": 128256, "max_position_embeddings": 131072})"},
+    {"qwen3-30b-a3b", R"({
+      "model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "head_dim": 128,
+      "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128,
+      "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true,
+      "vocab_size": 151936, "max_position_embeddings": 40960})"},
+    {"deepseek-v2-lite", R"({
+      "model_type": "deepseek_v2", "num_hidden_layers": 27, "hidden_size": 2048,
+      "intermediate_size": 10944, "num_attention_heads": 16, "q_lora_rank": null,
+      "first_k_dense_replace": 1, "n_routed_experts": 64, "n_shared_experts": 2,
+      "num_experts_per_tok": 6, "moe_intermediate_size": 1408, "vocab_size": 102400,
+      "max_position_embeddings": 163840})"},
 });
 
 constexpr DType kStoredType = DType::bf16;

@@ -12,7 +12,8 @@ namespace narrowgauge {
 /// "llama-3.1-8b", "llama-3.2-1b", "smollm2-135m" and others.
 [[nodiscard]] std::vector<std::string_view> random_model_names();
 
-/// Every block has the same values, in memory of its own. It has no stop tokens.
+/// Blocks of one kind have the same values, as do their experts, each in memory of its own. It has
+/// no stop tokens.
 [[nodiscard]] Model make_random_model(std::string_view name, const LoadOptions& options = {},
                                       std::uint64_t seed = 0);
 

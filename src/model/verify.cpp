@@ -13,7 +13,9 @@
 #include "core/check.h"
 #include "core/parallel.h"
 #include "formats/numbers.h"
+#include "formats/selection.h"
 #include "model/adapter_plan.h"
+#include "model/block_builder.h"
 #include "model/build.h"
 #include "model/module_builder.h"
 #include "model/pass.h"
@@ -21,6 +23,7 @@
 // No fixed tolerance suits every layer: a sharp softmax magnifies a rounding, and a last bit can
 // tip a quantized activation to the next code. So the reference also runs on an input with noise of
 // the size of a sound kernel's roundings, and a layer may differ by a few times what that changes.
+// A token that gets other experts changes by far more, so such tokens are set apart.
 namespace narrowgauge {
 namespace {
 
@@ -32,6 +35,9 @@ constexpr std::int64_t kHeadTokens = 32;
 
 /// As coarse as the sums of FP8 tensor cores, and enough to tip some codes of every token.
 constexpr double kQuantizedNoise = 0x1p-10;
+
+/// That of an fp32 sum of 2^14 terms.
+constexpr double kUnquantizedNoise = 0x1p-17;
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
@@ -49,12 +55,10 @@ double noise_level(const Scheme& scheme, Math math) {
     // The shortcuts round weights to e4m3, or unquantized activations to int8.
     return 0x1p-5;
   }
-  // That of an fp32 sum of 2^14 terms.
-  constexpr double kUnquantized = 0x1p-17;
-  return scheme.activations ? kQuantizedNoise : kUnquantized;
+  return scheme.activations ? kQuantizedNoise : kUnquantizedNoise;
 }
 
-double noise_level(DType dtype, std::initializer_list<const ProjectionPlan*> projections) {
+double noise_level(DType dtype, const std::vector<const ProjectionPlan*>& projections) {
   double level = unit_roundoff(dtype);
   for (const ProjectionPlan* projection : projections) {
     for (const ProductPlan& product : projection->products) {
@@ -87,6 +91,12 @@ struct Outcome {
   DType dtype = DType::f32;
   /// The input, if the layer adds to it.
   std::optional<Tensor> residual = {};
+  /// Each token's experts, in ascending order, if the layer has any.
+  std::vector<Indices> routes = {};
+
+  [[nodiscard]] bool routes_like(const Outcome& other, std::int64_t token) const {
+    return routes.empty() || routes[token] == other.routes[token];
+  }
 
   [[nodiscard]] double added(std::int64_t index) const {
     return double{values_of(output)[index]} - (residual ? values_of(*residual)[index] : 0);
@@ -117,6 +127,21 @@ std::vector<double> errors_by_token(const Outcome& actual, const Outcome& expect
   return errors;
 }
 
+/// Of the tokens that the noise leaves with their experts.
+std::vector<double> tolerances_by_token(const Outcome& disturbed, const Outcome& expected,
+                                        double noise) {
+  const std::vector<double> errors = errors_by_token(disturbed, expected);
+  std::vector<double> tolerances;
+  for (std::int64_t token = 0; token < std::ssize(errors); ++token) {
+    if (disturbed.routes_like(expected, token)) {
+      // The noise may have made it overflow.
+      const double error = std::isfinite(errors[token]) ? errors[token] : 0;
+      tolerances.push_back(kMargin * std::max(noise, error));
+    }
+  }
+  return tolerances.empty() ? std::vector{kMargin * noise} : tolerances;
+}
+
 double median_of(std::vector<double> values) {
   const auto middle = values.begin() + std::ssize(values) / 2;
   std::ranges::nth_element(values, middle);
@@ -124,7 +149,7 @@ double median_of(std::vector<double> values) {
 }
 
 struct CachedAttention {
-  const DecoderAttention& layer;
+  const BlockAttention& layer;
   const CacheLayer& cache;
 };
 
@@ -148,8 +173,20 @@ class LayerRunner {
         input, [&](const Pass& pass) { pass.run(attention.layer, 0); }, attention.cache);
   }
 
-  [[nodiscard]] Outcome run(const Mlp& mlp, const Tensor& input) {
-    return add_to(input, [&](const Pass& pass) { pass.run(mlp); });
+  [[nodiscard]] Outcome run(const BlockMlp& mlp, const Tensor& input) {
+    const auto* mixture = std::get_if<RoutedMlp>(&mlp);
+    if (mixture == nullptr) {
+      return add_to(input, [&](const Pass& pass) { pass.run(mlp); });
+    }
+    std::vector<Indices> routes;
+    Outcome outcome = add_to(input, [&](const Pass& pass) {
+      const Tensor ids = pass.run_and_read_routes(*mixture);
+      for (std::int64_t token = 0; token < pass.tokens(); ++token) {
+        std::ranges::sort(routes.emplace_back(indices_in(ids.slice(0, token, token + 1))));
+      }
+    });
+    outcome.routes = std::move(routes);
+    return outcome;
   }
 
   [[nodiscard]] Outcome run(const AdaptedProjection& head, const Tensor& input) {
@@ -219,7 +256,7 @@ class Verifier {
   /// It is defined to the bit.
   [[nodiscard]] Tensor check(const EmbeddingTables& tested, const EmbeddingTables& reference) {
     const Outcome expected = reference_.embed(reference);
-    record("embedding", tested_.embed(tested), expected, {0});
+    record("embedding", errors_by_token(tested_.embed(tested), expected), expected, {0});
     return expected.output;
   }
 
@@ -236,19 +273,38 @@ class Verifier {
     }
     const Outcome expected = reference_.run(layer.reference, input);
     const Outcome disturbed = reference_.run(layer.reference, with_noise(input, noise, dtype_));
-    std::vector<double> tolerances = errors_by_token(disturbed, expected);
-    for (double& error : tolerances) {
-      // The noise may have made it overflow.
-      error = kMargin * std::max(noise, std::isfinite(error) ? error : 0);
+    const Outcome actual = tested_.run(layer.tested, input);
+    std::vector<double> errors = errors_by_token(actual, expected);
+    if (actual.routes != expected.routes) {
+      for (const std::int64_t token : near_ties(layer.reference, input, expected)) {
+        const bool is_excused =
+            !actual.routes_like(expected, token) && std::isfinite(errors[token]);
+        errors[token] = is_excused ? 0 : errors[token];
+      }
     }
-    record(name, tested_.run(layer.tested, input), expected, tolerances);
+    record(name, errors, expected, tolerances_by_token(disturbed, expected, noise));
     return expected.output;
   }
 
  private:
-  void record(std::string name, const Outcome& actual, const Outcome& expected,
+  /// The tokens whose experts change if the input moves, one way or the other, by a few roundings.
+  template <class Layer>
+  [[nodiscard]] Indices near_ties(const Layer& reference, const Tensor& input,
+                                  const Outcome& expected) {
+    const double noise = kMargin * std::max(unit_roundoff(dtype_), kUnquantizedNoise);
+    const Outcome one_way = reference_.run(reference, with_noise(input, noise, dtype_));
+    const Outcome other_way = reference_.run(reference, with_noise(input, -noise, dtype_));
+    Indices tokens;
+    for (std::int64_t token = 0; token < rows_of(input); ++token) {
+      if (!one_way.routes_like(expected, token) || !other_way.routes_like(expected, token)) {
+        tokens.push_back(token);
+      }
+    }
+    return tokens;
+  }
+
+  void record(std::string name, const std::vector<double>& errors, const Outcome& expected,
               const std::vector<double>& tolerances) {
-    const std::vector<double> errors = errors_by_token(actual, expected);
     const auto worst = std::ranges::max_element(errors);
     checks_.push_back({.name = std::move(name),
                        .median = {.error = median_of(errors), .tolerance = median_of(tolerances)},
@@ -284,14 +340,14 @@ std::vector<LayerCheck> verify_layers(const Model& model, const DecoderPlan& pla
     const DecoderBlock reference = build_block(block, source, device);
     const CachedAttention tested_attention = {tested.blocks[index].attention, block.cache};
     const CachedAttention reference_attention = {reference.attention, block.cache};
-    const double noise = std::max(noise_level(plan.dtype, {&block.qkv, &block.output}),
+    const double noise = std::max(noise_level(plan.dtype, block.attention.projections()),
                                   block.cache.codes ? kQuantizedNoise : 0);
     hidden =
         verifier.check<CachedAttention>(concat("block ", index, " attention"),
                                         {tested_attention, reference_attention}, hidden, noise);
-    hidden = verifier.check<Mlp>(concat("block ", index, " mlp"),
-                                 {tested.blocks[index].mlp, reference.mlp}, hidden,
-                                 noise_level(plan.dtype, {&block.up, &block.down}));
+    hidden = verifier.check<BlockMlp>(concat("block ", index, " mlp"),
+                                      {tested.blocks[index].mlp, reference.mlp}, hidden,
+                                      noise_level(plan.dtype, block.mlp_projections()));
     if (options.progress) {
       options.progress(index + 1, blocks);
     }
@@ -311,6 +367,8 @@ std::vector<LayerCheck> verify_model(const Model& model, const std::filesystem::
   require(tokens >= 1 && tokens <= description.max_context,
           "verify: tokens must be from 1 to the model's context of ", description.max_context,
           ", but is ", tokens);
+  require(!is_split(model.impl().parallel),
+          "verify: needs the whole model, but it is split among ranks");
   const DecoderConfig config = read_decoder_config(read_config(folder));
   const Checkpoint source = open_checkpoint(folder, config, options);
   // Planned for the model's own device, so that both have the same types of weights.

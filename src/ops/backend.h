@@ -9,10 +9,13 @@
 #include "ops/embedding.h"
 #include "ops/group_norm.h"
 #include "ops/kernel.h"
+#include "ops/linear_algebra.h"
 #include "ops/matmul.h"
 #include "ops/prologue.h"
+#include "ops/routing.h"
 #include "ops/runtime.h"
 #include "ops/sampling.h"
+#include "ops/weight_rounding.h"
 
 namespace narrowgauge {
 
@@ -23,7 +26,10 @@ struct Backend {
   const WeightLayout& layout;
   std::tuple<KernelList<Prologue>, KernelList<Matmul>, KernelList<CacheAppend>, KernelList<Attend>,
              KernelList<Embedding>, KernelList<Sampling>, KernelList<BlockQuantize>,
-             KernelList<BlockDequantize>, KernelList<GroupNorm>, KernelList<CacheMove>>
+             KernelList<BlockDequantize>, KernelList<GroupNorm>, KernelList<CacheMove>,
+             KernelList<Route>, KernelList<NarrowRoutes>, KernelList<Combine>,
+             KernelList<MeasureColumns>, KernelList<AddProducts>, KernelList<GatherSymmetric>,
+             KernelList<FactorRows>, KernelList<ScoreRounding>, KernelList<RoundInputs>>
       kernel_lists;
 
   template <class Op>

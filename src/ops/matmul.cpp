@@ -4,9 +4,29 @@
 #include "formats/weight_draft.h"
 
 namespace narrowgauge {
+namespace {
+
+Rows prologue_rows(const Matmul::Problem& problem) {
+  if (problem.prologue_by_expert) {
+    return problem.rows;
+  }
+  if (problem.product_gathers()) {
+    return {.count = problem.rows.sources};
+  }
+  return {.count = problem.rows.count, .gathered = problem.rows.gathered};
+}
+
+Rows product_rows(const Matmul::Problem& problem) {
+  if (problem.product_gathers()) {
+    return problem.rows;
+  }
+  return {.count = problem.rows.count, .experts = problem.rows.experts};
+}
+
+}  // namespace
 
 Prologue::Problem Matmul::Problem::prologue() const {
-  Prologue::Problem prologue = {.rows = rows,
+  Prologue::Problem prologue = {.rows = prologue_rows(*this),
                                 .columns = weight.k,
                                 .input = input,
                                 .norm = norm,
@@ -36,7 +56,7 @@ Prologue::Problem Matmul::Problem::prologue() const {
 }
 
 Matmul::Problem Matmul::Problem::after_prologue() const {
-  return {.rows = {.count = rows.count},
+  return {.rows = product_rows(*this),
           .weight = weight,
           .input = operand(),
           .input_expanded = has_token_scales() && is_float(operand()),
@@ -48,9 +68,7 @@ Matmul::Problem Matmul::Problem::after_prologue() const {
 
 QuantizedWeight WeightLayout::unpack_row(const WeightSpec& spec, std::span<const std::byte> packed,
                                          std::int64_t row) const {
-  WeightDraft draft(unpack(spec, packed));
-  draft.select_rows({row});
-  return draft.finish();
+  return with_rows(unpack(spec, packed), {row});
 }
 
 }  // namespace narrowgauge

@@ -9,6 +9,7 @@
 #include "formats/scale_limits.h"
 #include "formats/weight_spec.h"
 #include "ops/prologue.h"
+#include "ops/routing.h"
 
 namespace narrowgauge {
 
@@ -18,6 +19,8 @@ struct Epilogue {
   Activation activation = Activation::identity;
   /// Output j is activation(channel 2j) * channel 2j + 1.
   bool gated = false;
+  /// The form of a gated `silu`, if it is not the plain one.
+  std::optional<ClampedGate> clamped_gate = {};
   /// x becomes softcap x tanh(x / softcap).
   std::optional<float> softcap = {};
 
@@ -55,6 +58,12 @@ struct TokenScales {
 ///
 /// Sums are fp32, or int32 for integer activations. A weight with group scales, or of another float
 /// type than the input, may be rounded once to the input's type.
+///
+/// With `rows.experts`, each expert's range of rows meets a weight of its own, all of one spec.
+/// Output rows outside the ranges are left alone, and what their input rows hold has no effect.
+/// Such a product gathers rows itself, so that a token passes the prologue once: `input_scales`
+/// are indexed like the input's rows. Its output is a float type, and its activations have no
+/// computed scale for the whole tensor, which would let one token change the others.
 struct Matmul {
   static constexpr std::string_view kName = "matmul";
 
@@ -77,12 +86,20 @@ struct Matmul {
     /// Whether `Input::given` holds the activations' outermost scale, in the divisor form.
     bool static_scale = false;
     ScaleLimits limits = {};
+    /// Whether the column map and the static scale differ among experts: see `Input::row_experts`.
+    /// The prologue then does the gathering.
+    bool prologue_by_expert = false;
 
     [[nodiscard]] bool input_quantized() const { return !is_float(input) || input_expanded; }
     [[nodiscard]] bool quantizes() const { return weight.scheme.activations && !input_quantized(); }
     [[nodiscard]] bool has_prologue() const {
-      return rows.gathered || norm || column_map != ColumnMap{} || quantizes();
+      return prologue_gathers() || norm || column_map != ColumnMap{} || quantizes();
     }
+
+    [[nodiscard]] bool product_gathers() const {
+      return rows.gathered && rows.experts != 0 && !prologue_by_expert;
+    }
+    [[nodiscard]] bool prologue_gathers() const { return rows.gathered && !product_gathers(); }
 
     /// The type in which activations enter the product.
     [[nodiscard]] DType operand() const {
@@ -126,6 +143,10 @@ struct Matmul {
     /// Shaped like the output, and may be the output itself; null data means none.
     Matrix residual = {};
     Matrix output;
+    /// With experts. Their weights are `expert_bytes` apart, a multiple of 256, and what is `[n]`
+    /// above is `[experts, n]`.
+    ExpertRanges ranges = {};
+    std::int64_t expert_bytes = 0;
   };
 };
 

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/matrix.h"
+#include "narrowgauge/moe_options.h"
 #include "narrowgauge/operations.h"
 #include "ops/scaling.h"
 
@@ -15,6 +16,10 @@ struct Rows {
   std::int64_t count = 0;
   /// Row i is input row `gather[i]`, rather than input row i.
   bool gathered = false;
+  /// If not 0, the rows are sorted among so many experts, as ops/routing.h describes.
+  std::int64_t experts = 0;
+  /// The number of input rows, if experts' rows are gathered from them.
+  std::int64_t sources = 0;
 
   bool operator==(const Rows&) const = default;
 };
@@ -60,7 +65,15 @@ struct Input {
   const std::int32_t* order = nullptr;
   const float* multipliers = nullptr;
   Given given = {};
+  /// `[rows.count]`, if each expert has a prologue of its own. `order` and `multipliers` then have
+  /// a row for each expert, `stacked_columns` apart, and `given.pointer` has a number for each.
+  const std::int32_t* row_experts = nullptr;
 };
+
+/// From one expert's column order or multipliers to the next's, so that all are aligned.
+[[nodiscard]] constexpr std::int64_t stacked_columns(std::int64_t columns) {
+  return round_up(columns, 4);
+}
 
 /// What happens to rows of activations, in one pass. Each step is optional; with none, it is a
 /// copy. Each works in fp32 and rounds its result to the input's type, T:
@@ -80,6 +93,10 @@ struct Input {
 ///            1x16   e2m1, e4m3 scales, and an outer scale. `outer_block->rows` is `kWhole` exactly
 ///                   if the scaling is one for the tensor.
 /// A last block may be short. A last odd e2m1 code clears the rest of its byte.
+///
+/// With `rows.experts`, each expert has a prologue of its own: see `Input::row_experts`. Scales
+/// that would be one for the tensor are then written for every row. The scaling is `computed`, or a
+/// `divisor` without zero points.
 struct Prologue {
   static constexpr std::string_view kName = "prologue";
 
@@ -94,6 +111,8 @@ struct Prologue {
     /// Anything but the default comes without a gate or a residual.
     ColumnMap column_map = {};
     std::optional<Activation> gate = {};
+    /// The form of a `silu` gate, if it is not the plain one.
+    std::optional<ClampedGate> clamped_gate = {};
     bool residual = false;
     std::optional<Clamp> clamp = {};
     Scaling scaling = Scaling::computed;
@@ -141,6 +160,7 @@ struct Prologue {
               .norm = norm,
               .column_map = column_map,
               .gate = gate,
+              .clamped_gate = clamped_gate,
               .residual = residual,
               .clamp = clamp,
               .measures = true};

@@ -47,7 +47,11 @@ void run(std::string_view input) {
   accept_or_refuse(folder, [] {
     const Checkpoint checkpoint(folder.path());
     for (const std::string& module : checkpoint.quantized_modules()) {
-      const StoredWeight weight = checkpoint.weight({.module = module});
+      WeightRequest request = {.module = module};
+      if (const std::optional<std::int64_t> experts = checkpoint.experts_in(module)) {
+        request.place = StackPlace{.expert = *experts - 1, .experts = *experts};
+      }
+      const StoredWeight weight = checkpoint.weight(request);
       std::ignore = weight.plain_values(weight.read());
     }
     std::ignore = checkpoint.cache_scales("attention", /*heads=*/2);

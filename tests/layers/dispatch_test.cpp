@@ -86,6 +86,9 @@ TEST(Dispatch, EachKernelOfAnH100HasCasesAndEachCaseAKernelOnAnyCard) {
   check(attention_cases());
   check(embedding_cases());
   check(sampling_cases());
+  check(route_cases());
+  check(narrow_routes_cases());
+  check(combine_cases());
 }
 
 TEST(Contexts, GrowScratchRarelyAndKeepAreasApart) {

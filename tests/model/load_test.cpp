@@ -214,5 +214,11 @@ TEST(RandomModel, HasTheRealShapeAndSaneLogits) {
   EXPECT_REFUSED(make_random_model("llama-9"), "llama-3.1-8b");
 }
 
+TEST(RandomModel, ThoseWithExpertsHaveThePublishedSizes) {
+  const LoadOptions options = {.device = Device::cpu()};
+  EXPECT_EQ(describe_random_model("qwen3-30b-a3b", options).parameters, 30'532'122'624);
+  EXPECT_EQ(describe_random_model("deepseek-v2-lite", options).parameters, 15'706'484'224);
+}
+
 }  // namespace
 }  // namespace narrowgauge::test

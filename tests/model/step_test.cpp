@@ -398,31 +398,42 @@ TEST_P(Step, RefusesCompanionsThatDoNotFit) {
   EXPECT_EQ(model.logits(context, {}).shape(), (Shape{0, kVocabulary}));
 }
 
-TEST_P(Step, TakesNoMemoryAfterPrepare) {
+void expect_no_memory_after_prepare(const Model& model) {
   const Tokens tokens = random_tokens(150);
   const auto some = [&tokens](std::size_t count) { return std::span(tokens).first(count); };
+  CountingContext counting(model.device());
+  Context& context = counting.context;
+  const Tensor logits = context.allocate(DType::f32, {150, kVocabulary});
+  KvCache cache = model.make_cache({.tokens = 400, .sequences = 3});
+  model.prepare(context, cache, {.tokens = 150, .logits = LogitRows::all});
+  const int prepared = counting.allocations;
 
+  const auto run = [&](const Batch& batch, std::int64_t rows) {
+    model.step(context, batch, cache, logits.slice(0, 0, rows));
+  };
+  run({.sequences = {{0, some(1)}}}, 1);
+  run({.sequences = {{0, some(150)}}, .logits = LogitRows::all}, 150);
+  run({.sequences = {{0, some(100)}, {1, some(1)}, {2, some(49)}}}, 3);
+  run({.sequences = {{0, some(1)}, {1, some(1)}, {2, some(1)}}}, 3);
+  run({.sequences = {{1, some(7)}, {2, some(17)}}}, 2);
+  context.synchronize();
+  EXPECT_GT(prepared, 1);
+  EXPECT_EQ(counting.allocations, prepared);
+}
+
+TEST_P(Step, TakesNoMemoryAfterPrepare) {
   for (const std::string_view scheme : Scheme::names()) {
-    const Model model =
-        TinyCheckpoint::llama().load({.device = GetParam(), .scheme = Scheme::named(scheme)});
-    CountingContext counting(GetParam());
-    Context& context = counting.context;
-    const Tensor logits = context.allocate(DType::f32, {150, kVocabulary});
-    KvCache cache = model.make_cache({.tokens = 400, .sequences = 3});
-    model.prepare(context, cache, {.tokens = 150, .logits = LogitRows::all});
-    const int prepared = counting.allocations;
+    SCOPED_TRACE(scheme);
+    expect_no_memory_after_prepare(
+        TinyCheckpoint::llama().load({.device = GetParam(), .scheme = Scheme::named(scheme)}));
+  }
+}
 
-    const auto run = [&](const Batch& batch, std::int64_t rows) {
-      model.step(context, batch, cache, logits.slice(0, 0, rows));
-    };
-    run({.sequences = {{0, some(1)}}}, 1);
-    run({.sequences = {{0, some(150)}}, .logits = LogitRows::all}, 150);
-    run({.sequences = {{0, some(100)}, {1, some(1)}, {2, some(49)}}}, 3);
-    run({.sequences = {{0, some(1)}, {1, some(1)}, {2, some(1)}}}, 3);
-    run({.sequences = {{1, some(7)}, {2, some(17)}}}, 2);
-    context.synchronize();
-    EXPECT_GT(prepared, 1);
-    EXPECT_EQ(counting.allocations, prepared) << scheme;
+TEST_P(Step, LatentAttentionAndExpertsTakeNoMemoryAfterPrepare) {
+  for (const std::string_view scheme : {"none", "w8a8-fp8"}) {
+    SCOPED_TRACE(scheme);
+    expect_no_memory_after_prepare(
+        TinyCheckpoint::deepseek().load({.device = GetParam(), .scheme = Scheme::named(scheme)}));
   }
 }
 

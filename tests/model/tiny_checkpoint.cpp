@@ -22,17 +22,27 @@ class TensorMaker {
     add(module + ".weight", random_.tensor(dtype_, {rows, kHidden}, 0.5F));
   }
 
-  void linear(const std::string& module, std::int64_t outputs, std::int64_t inputs) {
+  void matrix(const std::string& module, std::int64_t outputs, std::int64_t inputs) {
     const Shape shape = transposed_ ? Shape{inputs, outputs} : Shape{outputs, inputs};
     add(module + ".weight",
         random_.tensor(dtype_, shape, 1 / std::sqrt(static_cast<float>(inputs))));
+  }
+
+  void linear(const std::string& module, std::int64_t outputs, std::int64_t inputs) {
+    matrix(module, outputs, inputs);
     bias(module, outputs);
   }
 
-  void norm(const std::string& module) {
-    std::vector<float> weights(kHidden);
+  void gated_mlp(const std::string& parent, std::int64_t size) {
+    matrix(parent + "gate_proj", size, kHidden);
+    matrix(parent + "up_proj", size, kHidden);
+    matrix(parent + "down_proj", kHidden, size);
+  }
+
+  void norm(const std::string& module, std::int64_t size = kHidden) {
+    std::vector<float> weights(size);
     std::ranges::generate(weights, [this] { return random_.uniform(0.5F, 1.5F); });
-    add(module + ".weight", tensor_of(dtype_, {kHidden}, weights));
+    add(module + ".weight", tensor_of(dtype_, {size}, weights));
   }
 
   void bias(const std::string& module, std::int64_t size) {
@@ -102,6 +112,59 @@ TinyCheckpoint TinyCheckpoint::windowed() {
   checkpoint.config["max_window_layers"] = "1";
   checkpoint.config["sliding_window"] = "21";
   return checkpoint;
+}
+
+TinyCheckpoint TinyCheckpoint::deepseek() {
+  constexpr std::int64_t kHeads = 3;
+  constexpr std::int64_t kQueryRank = 40;
+  constexpr std::int64_t kRank = 32;
+  constexpr std::int64_t kOwn = 12;
+  constexpr std::int64_t kShared = 16;
+  constexpr std::int64_t kValue = 20;
+  constexpr std::int64_t kExperts = 5;
+  constexpr std::int64_t kExpertSize = 48;
+  TensorMaker maker(DType::bf16, /*transposed=*/false);
+  maker.table("model.embed_tokens", kVocabulary);
+  maker.table("lm_head", kVocabulary);
+  maker.norm("model.norm");
+  for (int layer = 0; layer < kLayers; ++layer) {
+    const std::string block = concat("model.layers.", layer, '.');
+    maker.norm(block + "input_layernorm");
+    maker.matrix(block + "self_attn.q_a_proj", kQueryRank, kHidden);
+    maker.norm(block + "self_attn.q_a_layernorm", kQueryRank);
+    maker.matrix(block + "self_attn.q_b_proj", kHeads * (kOwn + kShared), kQueryRank);
+    maker.matrix(block + "self_attn.kv_a_proj_with_mqa", kRank + kShared, kHidden);
+    maker.norm(block + "self_attn.kv_a_layernorm", kRank);
+    maker.matrix(block + "self_attn.kv_b_proj", kHeads * (kOwn + kValue), kRank);
+    maker.matrix(block + "self_attn.o_proj", kHidden, kHeads * kValue);
+    maker.norm(block + "post_attention_layernorm");
+  }
+  maker.gated_mlp("model.layers.0.mlp.", kInner);
+  maker.matrix("model.layers.1.mlp.gate", kExperts, kHidden);
+  maker.gated_mlp("model.layers.1.mlp.shared_experts.", kExpertSize);
+  for (std::int64_t expert = 0; expert < kExperts; ++expert) {
+    maker.gated_mlp(concat("model.layers.1.mlp.experts.", expert, '.'), kExpertSize);
+  }
+  return {
+      .config = {{"model_type", "\"deepseek_v2\""},
+                 {"num_hidden_layers", concat(kLayers)},
+                 {"hidden_size", concat(kHidden)},
+                 {"intermediate_size", concat(kInner)},
+                 {"num_attention_heads", concat(kHeads)},
+                 {"q_lora_rank", concat(kQueryRank)},
+                 {"kv_lora_rank", concat(kRank)},
+                 {"qk_nope_head_dim", concat(kOwn)},
+                 {"qk_rope_head_dim", concat(kShared)},
+                 {"v_head_dim", concat(kValue)},
+                 {"first_k_dense_replace", "1"},
+                 {"n_routed_experts", concat(kExperts)},
+                 {"num_experts_per_tok", "2"},
+                 {"n_shared_experts", "1"},
+                 {"moe_intermediate_size", concat(kExpertSize)},
+                 {"vocab_size", concat(kVocabulary)},
+                 {"max_position_embeddings", concat(kContext)}},
+      .tensors = maker.tensors(),
+  };
 }
 
 TinyCheckpoint TinyCheckpoint::gpt2() {

@@ -21,6 +21,8 @@ class TinyCheckpoint {
   [[nodiscard]] static TinyCheckpoint llama();
   /// The same, but the second block has a window of 21.
   [[nodiscard]] static TinyCheckpoint windowed();
+  /// In bf16, with latent attention, a dense block and then a mixture of experts.
+  [[nodiscard]] static TinyCheckpoint deepseek();
   /// In fp32, with tied embeddings.
   [[nodiscard]] static TinyCheckpoint gpt2();
 

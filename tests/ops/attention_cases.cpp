@@ -235,7 +235,7 @@ void add_latent_batches(std::vector<AttentionCase>& cases) {
 
   const Sequences split = {{1100, 2}, {0, 1}, {130, 3}};
   for (const Heads heads :
-       {Heads{3, 1, 64}, {3, 1, 192, 144}, {3, 1, 288, 256}, {3, 1, 384, 320}}) {
+       {Heads{3, 1, 64}, {3, 1, 192, 144}, {3, 1, 288, 256}, {3, 1, 384, 320}, {3, 1, 448}}) {
     add("split size", split, {.heads = heads, .cache = {32}});
   }
   const Heads heads = {24, 1, 144, 128};

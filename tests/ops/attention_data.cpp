@@ -1,9 +1,12 @@
 #include "ops/attention_data.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
+#include <span>
+#include <utility>
 
 #include "formats/numbers.h"
 #include "ops/cache_formats.h"
@@ -108,6 +111,48 @@ void snap_to_e4m3(std::vector<float>& query) {
   std::ranges::transform(query, query.begin(), [gain](float x) { return x * gain; });
   const std::vector<float> codes = values_of(tensor_of(DType::e4m3, {1, std::ssize(query)}, query));
   std::ranges::transform(codes, query.begin(), [scale](float code) { return code * scale; });
+}
+
+/// Turns a snapped query into its codes, and returns their scale.
+float divide_into_codes(std::span<float> query) {
+  const float largest = std::abs(std::ranges::max(query, {}, [](float x) { return std::abs(x); }));
+  const float scale = largest / largest_code(DType::e4m3);
+  std::ranges::transform(query, query.begin(), [scale](float x) { return x / scale; });
+  return scale;
+}
+
+/// The power of two that a number's exponent stands for; at least `least`.
+float binade_of(float number, float least) {
+  constexpr std::uint32_t kExponentBits = 0x7F80'0000;
+  return std::max(std::bit_cast<float>(std::bit_cast<std::uint32_t>(number) & kExponentBits),
+                  least);
+}
+
+/// Hopper adds 32 products of e4m3 codes to their sum at a time. It first cuts each of these terms
+/// off 13 bits below the largest exponent, and afterwards the new sum.
+double fp8_dot_error(std::span<const float> a, std::span<const float> b) {
+  constexpr std::size_t kTerms = 32;
+  constexpr float kLeastNormalCode = 0x1p-6F;
+  const auto cut = [](float term, float binade) {
+    const float last_place = binade * 0x1p-13F;
+    return static_cast<float>(static_cast<int>(term / last_place)) * last_place;
+  };
+
+  float sum = 0;
+  for (std::size_t first = 0; first < a.size(); first += kTerms) {
+    const std::size_t end = std::min(first + kTerms, a.size());
+    float binade = binade_of(sum, 0);
+    for (std::size_t i = first; i < end; ++i) {
+      binade =
+          std::max(binade, binade_of(a[i], kLeastNormalCode) * binade_of(b[i], kLeastNormalCode));
+    }
+    sum = cut(sum, binade);
+    for (std::size_t i = first; i < end; ++i) {
+      sum += cut(a[i] * b[i], binade);
+    }
+    sum = cut(sum, binade_of(sum, binade));
+  }
+  return std::abs(sum - std::inner_product(a.begin(), a.end(), b.begin(), 0.0));
 }
 
 /// Among thousands of like keys, a lost one would not show. So each query is turned towards a few
@@ -237,6 +282,32 @@ AttentionResults AttentionData::run_plain_on_magnitudes() const {
     inputs.values.rows = magnitudes_of(inputs.values.rows);
     inputs.earlier.output = magnitudes_of(inputs.earlier.output);
   });
+}
+
+double AttentionData::score_error_in_e4m3() const {
+  const Problem& problem = case_.problem;
+  const Heads& heads = problem.heads;
+  std::vector<float> queries = values_of(inputs_.queries);
+  const std::vector<float> keys = values_of(inputs_.keys.rows);
+
+  double largest = 0;
+  float* next_query = queries.data();
+  for (std::int64_t sequence = 0; sequence < std::ssize(case_.sequences); ++sequence) {
+    const auto [cached, added] = case_.sequences[sequence];
+    const std::vector<std::int64_t> held = held_keys({cached, added}, problem.mask);
+    for (std::int64_t row = 0; row < added * heads.query; ++row) {
+      const std::span query(std::exchange(next_query, next_query + heads.size), heads.size);
+      const double scale =
+          divide_into_codes(query) * problem.score.scale_at(cached + row / heads.query);
+      for (const std::int64_t token : held) {
+        const std::int64_t slot = batch_.slot(sequence, row % heads.query / heads.group(), token);
+        const double error = fp8_dot_error(query, std::span(keys).subspan(slot * heads.size));
+        largest =
+            std::max(largest, error * scale * inputs_.keys.scales[scale_index(problem, slot)]);
+      }
+    }
+  }
+  return largest;
 }
 
 AttentionInputs AttentionData::plain_inputs() const {

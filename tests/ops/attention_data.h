@@ -50,6 +50,9 @@ class AttentionData {
   /// The same again, with every value replaced by its magnitude.
   [[nodiscard]] AttentionResults run_plain_on_magnitudes() const;
 
+  /// The most that a score is off if FP8 tensor cores multiply the codes of its query and key.
+  [[nodiscard]] double score_error_in_e4m3() const;
+
  private:
   [[nodiscard]] AttentionResults run(Rig& rig, const Attend::Problem& problem,
                                      const AttentionInputs& inputs) const;

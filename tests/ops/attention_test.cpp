@@ -18,22 +18,22 @@ struct Errors {
   double underflow = 0;
 };
 
-double sharpness_of(const Problem& problem) {
-  return problem.score.scale * std::sqrt(static_cast<double>(problem.heads.size));
+double fp32_score_error(const Problem& problem) {
+  return 0x1p-16 * problem.score.scale * std::sqrt(static_cast<double>(problem.heads.size));
 }
 
 /// The fp32 error of a score is a relative error of its probability. That may then be rounded to
 /// the type, in the sum and in its divisor.
 Errors exact_errors(const Problem& problem) {
-  const double weights = 0x1p-16 * sharpness_of(problem) + unit_roundoff(problem.dtype);
+  const double weights = fp32_score_error(problem) + unit_roundoff(problem.dtype);
   return {.weights = weights, .divisor = weights, .underflow = 0x1p-22 * Random::kBellLimit};
 }
 
-/// The queries of these cases lose nothing. Scores of up to 16 are summed in four parts of 13 bits.
+/// The queries of these cases lose nothing. A score loses what the tensor cores cut off.
 /// A weight is rounded to four bits, but not in the divisor, or else to a multiple of 2^-9 where
 /// the largest counts as 256. No code stands for more than 8 deviations.
-Errors errors_in_e4m3(const Problem& problem) {
-  const double scores = 16 * 4 * 0x1p-13 * sharpness_of(problem);
+Errors errors_in_e4m3(const Problem& problem, double score_error) {
+  const double scores = score_error + fp32_score_error(problem);
   const auto keys = static_cast<double>(problem.max_seen_keys());
   return {.weights = 0x1p-4 + 2 * scores, .divisor = scores, .underflow = keys * 0x1p-10 / 256 * 8};
 }
@@ -54,7 +54,8 @@ class AttentionTrial : public Trial {
   void check(const Outputs& outputs, Device device) const override {
     const Problem& problem = case_.problem;
     const bool rounds = problem.may_round_to_e4m3() && !device.is_host();
-    const Errors errors = rounds ? errors_in_e4m3(problem) : exact_errors(problem);
+    const Errors errors =
+        rounds ? errors_in_e4m3(problem, data_.score_error_in_e4m3()) : exact_errors(problem);
     const auto log_sum_tolerance = [&](const Element& element) {
       return errors.divisor + 4 * rounding_error(DType::f32, element.value);
     };
@@ -114,12 +115,13 @@ TEST(AttentionInE4m3, HasNoToleranceForKeysOrChannelsOutOfOrder) {
                                            .math = Math::fast},
                                .sequences = sequences};
   const AttentionTrial trial(entry);
+  const Errors errors = errors_in_e4m3(entry.problem, trial.data().score_error_in_e4m3());
   const auto passes = [&](Exchange of_keys, Exchange of_values) {
     const AttentionResults results = trial.data().run_plain_after([&](AttentionInputs& inputs) {
       inputs.keys.rows = exchanged(inputs.keys.rows, of_keys);
       inputs.values.rows = exchanged(inputs.values.rows, of_values);
     });
-    return trial.is_near(results.output, errors_in_e4m3(entry.problem));
+    return trial.is_near(results.output, errors);
   };
 
   EXPECT_TRUE(passes({}, {}));

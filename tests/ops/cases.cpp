@@ -36,6 +36,15 @@ Preparation prepare_every_case(const Hardware& hardware) {
   add(embedding_cases());
   add(sampling_cases());
   add(group_norm_cases());
+  add(route_cases());
+  add(narrow_routes_cases());
+  add(combine_cases());
+  add(measure_columns_cases());
+  add(add_products_cases());
+  add(gather_symmetric_cases());
+  add(factor_rows_cases());
+  add(score_rounding_cases());
+  add(round_inputs_cases());
   return preparation;
 }
 

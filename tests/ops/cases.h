@@ -88,6 +88,53 @@ struct MatmulCase {
   Residual residual = Residual::none;
   TokenOrder token_order = TokenOrder::by_token;
   Values values = Values::ordinary;
+  /// How many rows each expert has. Any that are left over are unused.
+  std::vector<std::int32_t> expert_rows = {};
+  /// Whether the ranges leave out some of each expert's first and last rows.
+  bool narrowed = false;
+};
+
+struct RouteCase {
+  using Op = Route;
+  enum class Values : std::uint8_t {
+    ordinary,
+    one_expert,  ///< the last is every token's first choice, or its only one if ids are given
+    ties,        ///< whole numbers
+    close,       ///< so near each other that the sparse mixer keeps several
+    far_apart,   ///< most of a softmax underflows
+    non_finite,  ///< NaN or infinities in every other token; tokens 0, 2 and 4 hold nothing else
+    unused,      ///< a third of the given ids are out of range
+    all_unused,
+  };
+
+  std::string name;
+  Op::Problem problem;
+  bool selection_bias = false;
+  Spacing spacing = Spacing::dense;
+  Values values = Values::ordinary;
+};
+
+struct NarrowRoutesCase {
+  using Op = NarrowRoutes;
+
+  std::string name;
+  Op::Problem problem;
+  std::int32_t tokens = 1;
+  std::int32_t slots = 1;
+  std::int32_t first_token = 0;
+  std::int32_t end_token = 0;
+};
+
+struct CombineCase {
+  using Op = Combine;
+  using Residual = MatmulCase::Residual;
+  enum class Shared : std::uint8_t { none, plain, gated };
+
+  std::string name;
+  Op::Problem problem;
+  Shared shared = Shared::none;
+  Residual residual = Residual::none;
+  Spacing output = Spacing::padded;
 };
 
 struct Sequence {
@@ -174,6 +221,16 @@ struct SamplingCase {
   Values values = Values::ordinary;
 };
 
+/// For operations whose problem says it all.
+template <class Operation>
+struct PlainCase {
+  using Op = Operation;
+
+  std::string name;
+  typename Op::Problem problem;
+  Spacing spacing = Spacing::padded;
+};
+
 [[nodiscard]] const std::vector<PrologueCase>& prologue_cases();
 [[nodiscard]] const std::vector<QuantizeCase>& quantize_cases();
 [[nodiscard]] const std::vector<DequantizeCase>& dequantize_cases();
@@ -184,6 +241,15 @@ struct SamplingCase {
 [[nodiscard]] const std::vector<EmbeddingCase>& embedding_cases();
 [[nodiscard]] const std::vector<SamplingCase>& sampling_cases();
 [[nodiscard]] const std::vector<GroupNormCase>& group_norm_cases();
+[[nodiscard]] const std::vector<RouteCase>& route_cases();
+[[nodiscard]] const std::vector<NarrowRoutesCase>& narrow_routes_cases();
+[[nodiscard]] const std::vector<CombineCase>& combine_cases();
+[[nodiscard]] const std::vector<PlainCase<MeasureColumns>>& measure_columns_cases();
+[[nodiscard]] const std::vector<PlainCase<AddProducts>>& add_products_cases();
+[[nodiscard]] const std::vector<PlainCase<GatherSymmetric>>& gather_symmetric_cases();
+[[nodiscard]] const std::vector<PlainCase<FactorRows>>& factor_rows_cases();
+[[nodiscard]] const std::vector<PlainCase<ScoreRounding>>& score_rounding_cases();
+[[nodiscard]] const std::vector<PlainCase<RoundInputs>>& round_inputs_cases();
 
 /// The parts joined by underscores, with only such characters as a test's name may have.
 [[nodiscard]] std::string case_name(const std::vector<std::string>& parts);

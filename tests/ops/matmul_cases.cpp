@@ -1,8 +1,7 @@
 #include <array>
 
 #include "core/check.h"
-#include "layers/projection.h"
-#include "ops/cases.h"
+#include "ops/matmul_table.h"
 #include "support/data.h"
 #include "support/quantizations.h"
 
@@ -11,86 +10,12 @@ namespace {
 
 using enum DType;
 using enum Spacing;
+using Table = MatmulTable;
+using Sizes = Table::Sizes;
+using Variation = Table::Variation;
 using Residual = MatmulCase::Residual;
 using TokenOrder = MatmulCase::TokenOrder;
 using Values = MatmulCase::Values;
-
-struct Sizes {
-  std::int64_t m = 0;
-  std::int64_t n = 0;
-  std::int64_t k = 0;
-};
-
-/// What sets a case apart. Types that are left out follow the input's.
-struct Variation {
-  DType type = bf16;
-  std::optional<DType> output_type = {};
-  std::optional<DType> weight_type = {};
-  bool prequantized = false;
-  Spacing input = dense;
-  Spacing output = dense;
-  bool gathered = false;
-  std::optional<Norm::Kind> norm = {};
-  bool bias = false;
-  Epilogue epilogue = {};
-  Residual residual = Residual::none;
-  Values values = Values::ordinary;
-  TokenOrder token_order = TokenOrder::by_token;
-  Math math = Math::exact;
-  ColumnMap column_map = {};
-  bool static_scale = false;
-};
-
-class Table {
- public:
-  void add(const std::string& label, const Scheme& scheme, Sizes sizes,
-           const Variation& variation) {
-    const DType element =
-        scheme.weights ? scheme.weights->element : variation.weight_type.value_or(variation.type);
-    const WeightSpec weight = {.scheme = scheme, .element = element, .n = sizes.n, .k = sizes.k};
-    Matmul::Problem problem = {.rows = {.count = sizes.m, .gathered = variation.gathered},
-                               .weight = packed_spec(weight, variation.math),
-                               .input = variation.type,
-                               .epilogue = variation.epilogue,
-                               .output = variation.output_type.value_or(variation.type),
-                               .math = variation.math,
-                               .column_map = variation.column_map,
-                               .static_scale = variation.static_scale};
-    if (variation.prequantized) {
-      problem = problem.after_prologue();
-    }
-    const std::int64_t row_bytes =
-        bytes_of(problem.input, variation.column_map.reordered_from.value_or(sizes.k));
-    problem.input_aligned =
-        !variation.column_map.strided &&
-        (variation.input == padded || (variation.input == dense && row_bytes % 16 == 0));
-    if (variation.norm) {
-      problem.norm = Norm{.kind = *variation.norm};
-    }
-    cases_.push_back(
-        {.name = case_name({label, scheme.name(), concat(sizes.m, "x", sizes.n, "x", sizes.k),
-                            concat(variation.type)}),
-         .problem = problem,
-         .input = variation.input,
-         .output = variation.output,
-         .bias = variation.bias,
-         .norm_bias = variation.norm == Norm::Kind::layer,
-         .residual = variation.residual,
-         .token_order = variation.token_order,
-         .values = variation.values});
-  }
-
-  /// With few rows and with many, since different kernels serve them.
-  void add_both(const std::string& label, const Scheme& scheme, const Variation& variation) {
-    add(label, scheme, {3, 202, 576}, variation);
-    add(label, scheme, {100, 202, 576}, variation);
-  }
-
-  [[nodiscard]] std::vector<MatmulCase> cases() const { return cases_; }
-
- private:
-  std::vector<MatmulCase> cases_;
-};
 
 Scheme weight_only(DType element, std::int64_t group, DType scale_type) {
   return {.weights = in_blocks(element, group, scale_type)};
@@ -261,14 +186,6 @@ void add_variant(Table& table, const std::string& label, const Scheme& scheme,
   variation.input = padded;
   table.add(label, scheme, {3, 105, 715}, variation);
   table.add(label, scheme, {100, 202, 715}, variation);
-}
-
-Scheme without_activations(std::string_view name) {
-  return {.weights = Scheme::named(name).weights};
-}
-
-Scheme with_activations(std::string_view name, const Quantization& activations) {
-  return {.weights = Scheme::named(name).weights, .activations = activations};
 }
 
 void add_weight_zeros(Table& table) {
@@ -442,6 +359,7 @@ std::vector<MatmulCase> make_cases() {
   add_groups_and_scales(table);
   add_float_weights(table);
   add_quantized_inputs(table);
+  add_experts(table);
   return table.cases();
 }
 

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 
 #include "formats/canonical.h"
 #include "formats/numbers.h"
@@ -77,25 +78,27 @@ class MatmulTrial : public Trial {
   explicit MatmulTrial(const MatmulCase& entry)
       : case_(entry),
         input_(entry),
-        weight_(weight_for(entry)),
+        weights_(weights_for(entry)),
         residual_(Random(3).tensor(entry.problem.output,
                                    {entry.problem.rows.count, entry.problem.output_columns()})),
-        channel_sizes_(row_sizes(dequantize(weight_))),
         row_sizes_(input_.sizes()) {
+    for (const QuantizedWeight& weight : weights_) {
+      std::ranges::copy(row_sizes(dequantize(weight)), std::back_inserter(channel_sizes_));
+      if (entry.problem.has_token_zeros()) {
+        const Tensor sums = canonical(weight).remainder.weight_sums.value();
+        std::copy_n(static_cast<const std::int32_t*>(sums.data()), sums.elements(),
+                    std::back_inserter(weight_sums_));
+      }
+    }
     if (entry.bias) {
-      bias_ = Random(4).bells(entry.problem.weight.n);
+      bias_ = Random(4).bells(std::ssize(channel_sizes_));
     }
     if (entry.problem.weight.has_channel_offsets) {
       // About the size of the channel's weights.
-      offsets_ = Random(5).bells(entry.problem.weight.n);
+      offsets_ = Random(5).bells(std::ssize(channel_sizes_));
       for (std::size_t channel = 0; channel < offsets_.size(); ++channel) {
         offsets_[channel] *= static_cast<float>(channel_sizes_[channel].largest / 2);
       }
-    }
-    if (entry.problem.has_token_zeros()) {
-      const Tensor sums = canonical(weight_).remainder.weight_sums.value();
-      const auto* first = static_cast<const std::int32_t*>(sums.data());
-      weight_sums_.assign(first, first + sums.elements());
     }
 
     // Left in fp32, so that the kernel's is the only rounding to the output type.
@@ -120,6 +123,9 @@ class MatmulTrial : public Trial {
       return;
     }
     const auto tolerance = [&](const Element& element) {
+      if (!input_.rows().is_used(element.row)) {
+        return 0.0;
+      }
       const double before_rounding = epilogue_tolerance(element, device);
       return before_rounding +
              rounding_error(case_.problem.output, std::abs(element.value) + before_rounding);
@@ -128,20 +134,30 @@ class MatmulTrial : public Trial {
   }
 
  private:
+  /// Rows outside the experts' ranges must stay as they are, and NaN would hide a NaN written
+  /// there.
+  [[nodiscard]] Placed fresh_output(Rig& rig, const MatmulCase& entry) const {
+    const Matmul::Problem& problem = entry.problem;
+    const Shape shape = {problem.rows.count, problem.output_columns()};
+    if (problem.rows.experts == 0) {
+      return rig.output(problem.output, shape, entry.output);
+    }
+    return rig.output(convert(Random(6).tensor(case_.problem.output, shape), problem.output),
+                      entry.output);
+  }
+
   [[nodiscard]] Tensor run_case(Rig& rig, const MatmulCase& entry) const {
     const Matmul::Problem& problem = entry.problem;
     const Tensor residual = convert(residual_, problem.output);
-    const Placed output =
-        entry.residual == Residual::in_place
-            ? rig.output(residual, entry.output)
-            : rig.output(problem.output, {problem.rows.count, problem.output_columns()},
-                         entry.output);
+    const Placed output = entry.residual == Residual::in_place ? rig.output(residual, entry.output)
+                                                               : fresh_output(rig, entry);
     Matmul::Operands operands = {.input = {},
                                  .weight_sums = rig.input(weight_sums_),
                                  .channel_offsets = rig.input(offsets_),
-                                 .weight = rig.input(weight_),
+                                 .weight = rig.input(weights_),
                                  .bias = rig.input(bias_),
-                                 .output = output.matrix};
+                                 .output = output.matrix,
+                                 .expert_bytes = rig.expert_bytes(problem.weight)};
     input_.place(rig, operands);
     if (entry.residual == Residual::in_place) {
       operands.residual = output.matrix;
@@ -155,7 +171,8 @@ class MatmulTrial : public Trial {
   [[nodiscard]] double epilogue_tolerance(const Element& element, Device device) const {
     constexpr double kSteepestSlope = 1.13;  // GELU's
     const Matmul::Problem& problem = case_.problem;
-    const auto of_channel = [&](std::int64_t channel) {
+    const auto of_channel = [&](std::int64_t index) {
+      const std::int64_t channel = input_.rows().expert(element.row) * problem.weight.n + index;
       const double bias = bias_.empty() ? 0 : std::abs(bias_[channel]);
       const double offset = offsets_.empty() ? 0 : std::abs(offsets_[channel]);
       const RowSize& x = row_sizes_[element.row];
@@ -170,12 +187,13 @@ class MatmulTrial : public Trial {
     const float* pair = &ungated_[element.row * problem.weight.n + 2 * element.column];
     const double gate_error = kSteepestSlope * of_channel(2 * element.column);
     const double up_error = of_channel(2 * element.column + 1);
-    return gate_error * (std::abs(pair[1]) + up_error) + up_error * std::abs(pair[0]) + arithmetic;
+    const double up = std::abs(pair[1]) + (problem.epilogue.clamped_gate ? 1.0 : 0.0);
+    return gate_error * (up + up_error) + up_error * std::abs(pair[0]) + arithmetic;
   }
 
   const MatmulCase& case_;
   MatmulInput input_;
-  QuantizedWeight weight_;
+  std::vector<QuantizedWeight> weights_;
   Tensor residual_;
   std::vector<float> bias_;
   std::vector<float> offsets_;

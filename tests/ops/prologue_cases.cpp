@@ -56,6 +56,8 @@ class Table {
  private:
   /// A reordering makes some columns padding, as uneven groups do.
   static Problem sized(Problem problem, Rows rows, std::int64_t columns) {
+    rows.experts = problem.rows.experts;
+    rows.sources = rows.experts != 0 && rows.gathered ? rows.count / 2 : 0;
     problem.rows = rows;
     problem.columns = columns;
     if (problem.column_map.reordered_from) {
@@ -201,6 +203,38 @@ void add_column_maps(Table& table) {
                                 .column_map = everything});
 }
 
+void add_experts(Table& table) {
+  const auto add = [&](const std::string& steps, Problem problem, std::int64_t experts) {
+    problem.rows.experts = experts;
+    table.add(concat("experts ", steps), problem);
+  };
+  const ColumnMap mapped = {.reordered_from = 0, .multiplied = true};
+  const Problem fp8_divisor = to(kFp8Tensor, bf16, Scaling::divisor);
+  add("mapped", {.rows = {}, .input = bf16, .column_map = mapped}, 5);
+  add("rms_reordered",
+      {.rows = {}, .input = f32, .norm = kRms, .column_map = {.reordered_from = 0}}, 1);
+  add("multiplied_int8",
+      with(to(kInt8Tokens, f16), &Problem::column_map, ColumnMap{.multiplied = true}), 7);
+  add("fp8_divisor", fp8_divisor, kMaxExperts);
+  add("mapped_fp8_divisor_expanded",
+      with(with(fp8_divisor, &Problem::column_map, mapped), &Problem::expands, true), 3);
+  add("int8_divisor_sums", with(to(kInt8Tensor, f32, Scaling::divisor), &Problem::sums, f32), 4);
+  add("mapped_fp8_groups", with(to(kFp8Groups, f16), &Problem::column_map, mapped), 4);
+  const Problem nvfp4_divisor = to(nvfp4(kPerTensor), f16, Scaling::divisor);
+  add("nvfp4_divisor", nvfp4_divisor, 6);
+  add("nvfp4_divisor_expanded", with(nvfp4_divisor, &Problem::expands, true), 6);
+
+  const Problem clamped = {.rows = {},
+                           .input = bf16,
+                           .gate = Activation::silu,
+                           .clamped_gate = ClampedGate{.limit = 1.25F, .alpha = 0.9F}};
+  table.add("experts_clamped_gate", clamped);
+  table.add("experts_clamped_gate",
+            with(with(clamped, &Problem::input, f32), &Problem::clamped_gate, ClampedGate{}));
+  table.add("experts_clamped_gate_fp8",
+            with(with(clamped, &Problem::input, f16), &Problem::quantization, kFp8Tokens));
+}
+
 std::vector<PrologueCase> make_cases() {
   Table table;
   for (const DType type : {f32, f16, bf16}) {
@@ -211,6 +245,7 @@ std::vector<PrologueCase> make_cases() {
   add_norms(table);
   add_gates(table);
   add_column_maps(table);
+  add_experts(table);
   return table.cases();
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
+#include <utility>
 
 #include "formats/block_scales.h"
 #include "formats/numbers.h"
@@ -11,6 +13,12 @@ namespace narrowgauge::test {
 namespace {
 
 using Problem = Prologue::Problem;
+
+std::vector<float> factors(Random& random, std::int64_t count) {
+  std::vector<float> result(count);
+  std::ranges::generate(result, [&] { return random.uniform(0.5F, 1.5F); });
+  return result;
+}
 
 /// Room for `count` numbers, or for none.
 Placed array(Rig& rig, DType dtype, std::int64_t count, bool wanted) {
@@ -33,7 +41,8 @@ struct Terms {
     const Quantization format = problem.quantization.value_or(Quantization{});
     const std::int64_t rows = problem.rows.count;
     const auto count = [&](const Block& block) {
-      return block.rows == Block::kWhole ? std::min<std::int64_t>(rows, 1) : rows;
+      const bool just_one = block.rows == Block::kWhole && problem.rows.experts == 0;
+      return just_one ? std::min<std::int64_t>(rows, 1) : rows;
     };
     const ScaleMatrix scales = {.layout = problem.scale_layout,
                                 .rows = count(format.block),
@@ -51,27 +60,22 @@ struct Terms {
 }  // namespace
 
 Shape PrologueData::source_shape(const Problem& problem) {
-  return {problem.rows.count + (problem.rows.gathered ? 7 : 0),
-          problem.input_columns() * (problem.gate ? 2 : 1)};
+  const Rows& rows = problem.rows;
+  const std::int64_t sources = rows.experts != 0 ? rows.sources : rows.count + 7;
+  return {rows.gathered ? sources : rows.count, problem.input_columns() * (problem.gate ? 2 : 1)};
 }
 
 PrologueData::PrologueData(const Problem& problem, const std::vector<float>& values,
-                           const PrologueVariation& variation)
+                           const PrologueVariation& variation, RowOrigins origins)
     : problem_(problem),
       variation_(variation),
-      values_(tensor_of(problem.input, source_shape(problem), values)) {
+      values_(tensor_of(problem.input, source_shape(problem), values)),
+      origins_(std::move(origins)) {
   Random random(11);
   const std::int64_t width = problem.input_columns();
-  const auto factors = [&](std::int64_t count) {
-    std::vector<float> result(count);
-    std::ranges::generate(result, [&] { return random.uniform(0.5F, 1.5F); });
-    return result;
-  };
-  if (problem.rows.gathered) {
-    gather_ = random.indices(problem.rows.count, source_shape(problem)[0]);
-  }
+  draw_origins(random);
   if (problem.norm && variation.norm_weight) {
-    norm_weight_ = tensor_of(problem.norm->parameters, {1, width}, factors(width));
+    norm_weight_ = tensor_of(problem.norm->parameters, {1, width}, factors(random, width));
   }
   if (problem.norm && variation.norm_bias) {
     norm_bias_ = random.tensor(problem.norm->parameters, {1, width}, 0.3F);
@@ -79,24 +83,51 @@ PrologueData::PrologueData(const Problem& problem, const std::vector<float>& val
   if (problem.residual || problem.adds_after_norm) {
     residual_ = random.tensor(problem.input, {problem.rows.count, width});
   }
-  if (problem.column_map.reordered_from) {
-    order_ = random.permutation(problem.columns);
-    std::ranges::replace_if(
-        order_, [&](std::int32_t column) { return column >= width; }, -1);
+  draw_column_maps(random);
+  if (problem.quantization) {
+    given_ = problem.rows.experts != 0 ? factors(random, problem.rows.experts) : std::vector{1.0F};
+    for (float& given : given_) {
+      given *= given_for(*problem.quantization, problem.scaling);
+    }
   }
-  if (problem.column_map.multiplied) {
-    multipliers_ = factors(problem.columns);
+}
+
+void PrologueData::draw_origins(Random& random) {
+  const Rows& rows = problem_.rows;
+  if (rows.gathered && origins_.sources.empty()) {
+    origins_.sources = random.indices(rows.count, source_shape(problem_)[0]);
+  }
+  if (rows.experts != 0 && origins_.experts.empty()) {
+    origins_.experts = random.indices(rows.count, rows.experts);
+    std::ranges::sort(origins_.experts);
+  }
+}
+
+void PrologueData::draw_column_maps(Random& random) {
+  const std::int64_t columns = problem_.columns;
+  for (std::int64_t map = 0; map < std::max<std::int64_t>(problem_.rows.experts, 1); ++map) {
+    if (problem_.column_map.reordered_from) {
+      order_.resize(map * stacked_columns(columns));
+      for (const std::int32_t column : random.permutation(columns)) {
+        order_.push_back(column < problem_.input_columns() ? column : -1);
+      }
+    }
+    if (problem_.column_map.multiplied) {
+      multipliers_.resize(map * stacked_columns(columns));
+      std::ranges::copy(factors(random, columns), std::back_inserter(multipliers_));
+    }
   }
 }
 
 Input PrologueData::place(Rig& rig, Spacing spacing) const {
   Input input = {.values = {},
-                 .gather = rig.input(gather_),
+                 .gather = rig.input(origins_.sources),
                  .norm_weight = norm_weight_ ? rig.input(*norm_weight_).data : nullptr,
                  .norm_bias = norm_bias_ ? rig.input(*norm_bias_).data : nullptr,
                  .residual = residual_ ? rig.input(*residual_, spacing) : Matrix{},
                  .order = rig.input(order_),
-                 .multipliers = rig.input(multipliers_)};
+                 .multipliers = rig.input(multipliers_),
+                 .row_experts = rig.input(origins_.experts)};
   if (problem_.column_map.strided) {
     const Matrix columns = rig.input(convert(values_.transposed(), problem_.input), spacing);
     input.values = {.data = columns.data, .row_bytes = bytes_of(problem_.input, 1)};
@@ -105,9 +136,8 @@ Input PrologueData::place(Rig& rig, Spacing spacing) const {
     input.values = rig.input(values_, spacing);
   }
   if (problem_.quantization) {
-    const float given = given_for(*problem_.quantization, problem_.scaling);
-    input.given = variation_.given_on_device ? Given{.pointer = rig.input(std::vector{given})}
-                                             : Given{.value = given};
+    const bool on_device = variation_.given_on_device || problem_.rows.experts != 0;
+    input.given = on_device ? Given{.pointer = rig.input(given_)} : Given{.value = given_.front()};
     input.given.zero_point = problem_.quantization->zero_points != ZeroPoints::none ? -19 : 0;
   }
   return input;

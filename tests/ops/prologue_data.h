@@ -8,6 +8,12 @@
 
 namespace narrowgauge::test {
 
+/// What each row is made from. Those that are needed and left empty are drawn at random.
+struct RowOrigins {
+  std::vector<std::int32_t> sources = {};
+  std::vector<std::int32_t> experts = {};
+};
+
 /// What a prologue reads, whether it runs alone or within a product.
 class PrologueData {
  public:
@@ -26,7 +32,7 @@ class PrologueData {
   [[nodiscard]] static Shape source_shape(const Prologue::Problem& problem);
 
   PrologueData(const Prologue::Problem& problem, const std::vector<float>& values,
-               const PrologueVariation& variation);
+               const PrologueVariation& variation, RowOrigins origins = {});
 
   [[nodiscard]] Input place(Rig& rig, Spacing spacing) const;
   [[nodiscard]] Outputs run(Rig& rig, Spacing input, Spacing output) const;
@@ -38,15 +44,20 @@ class PrologueData {
   [[nodiscard]] Tensor unquantized() const;
 
  private:
+  void draw_origins(Random& random);
+  void draw_column_maps(Random& random);
+
   Prologue::Problem problem_;
   PrologueVariation variation_;
   Tensor values_;
   std::optional<Tensor> residual_;
   std::optional<Tensor> norm_weight_;
   std::optional<Tensor> norm_bias_;
-  std::vector<std::int32_t> gather_;
+  RowOrigins origins_;
   std::vector<std::int32_t> order_;
   std::vector<float> multipliers_;
+  /// One for each expert, or just one.
+  std::vector<float> given_;
 };
 
 /// A number that suits values of up to about 10, so that a few of `Random::activations` saturate.

@@ -99,11 +99,24 @@ const std::int32_t* Rig::input(const std::vector<std::int32_t>& values) {
 }
 
 const std::byte* Rig::input(const QuantizedWeight& weight) {
+  return input(std::vector{weight});
+}
+
+const std::byte* Rig::input(const std::vector<QuantizedWeight>& weights) {
   const WeightLayout& layout = context_.impl().backend().layout;
-  const Tensor packed = Tensor::allocate(DType::u8, {layout.packed_bytes(spec_of(weight))});
+  const WeightSpec spec = spec_of(weights.front());
+  const std::int64_t bytes = layout.packed_bytes(spec);
+  const std::int64_t distance = expert_bytes(spec);
+  const Tensor packed = Tensor::allocate(DType::u8, {(std::ssize(weights) - 1) * distance + bytes});
   std::ranges::fill(bytes_in(packed), kPoison);
-  layout.pack(weight, bytes_in(packed));
+  for (std::int64_t index = 0; index < std::ssize(weights); ++index) {
+    layout.pack(weights[index], bytes_in(packed).subspan(index * distance, bytes));
+  }
   return keep(packed);
+}
+
+std::int64_t Rig::expert_bytes(const WeightSpec& spec) const {
+  return round_up(backend_of(device().kind).layout.packed_bytes(spec), 256) + kGuardBytes;
 }
 
 Placed Rig::output(DType dtype, const Shape& shape, Spacing spacing) {

@@ -36,6 +36,10 @@ class Rig {
   /// In the layout of the device's back end.
   [[nodiscard]] const std::byte* input(const QuantizedWeight& weight);
 
+  /// The same, of weights of one spec, which lie `expert_bytes` apart.
+  [[nodiscard]] const std::byte* input(const std::vector<QuantizedWeight>& weights);
+  [[nodiscard]] std::int64_t expert_bytes(const WeightSpec& spec) const;
+
   [[nodiscard]] Placed output(DType dtype, const Shape& shape, Spacing spacing = Spacing::dense);
 
   /// An output that starts with `values`.

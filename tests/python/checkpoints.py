@@ -2,6 +2,7 @@
 
 import sys
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -78,6 +79,12 @@ def write_random(folder, settings, dtype=torch.float32, **save_options):
                 parameter.normal_(std=config.get_text_config().hidden_size ** -0.5)
     model.to(dtype).save_pretrained(folder, **save_options)
     return folder
+
+
+def change_tensor(folder, name, change):
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    tensors[name] = change(tensors[name])
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
 
 
 def write_cut(folder):

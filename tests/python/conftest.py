@@ -10,7 +10,8 @@ import pytest
 
 import checkpoints
 import narrowgauge
-from narrowgauge import _cli
+from narrowgauge import _cli, _core
+from ranks import Pool
 
 
 @functools.cache
@@ -38,6 +39,13 @@ def tiny(tmp_path_factory):
         return checkpoints.write_random(tmp_path_factory.mktemp(name), checkpoints.TINY[name])
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """Four processes on Gloo; see `ranks.Pool`."""
+    with Pool() as pool:
+        yield pool
 
 
 @pytest.fixture
@@ -74,3 +82,20 @@ def verify(monkeypatch, capsys):
         return status, json.loads(printed.out), printed.err.splitlines()[-1]
 
     return run
+
+
+@pytest.fixture
+def with_fault(monkeypatch, tmp_path):
+    """Only the model under test gets the changed tensor, which stands for a faulty kernel."""
+
+    def plant(name, change):
+        load_model = _core.load_model
+
+        def load_faulty(folder, options):
+            faulty = shutil.copytree(folder, tmp_path / "faulty")
+            checkpoints.change_tensor(faulty, name, change)
+            return load_model(faulty, options)
+
+        monkeypatch.setattr(_core, "load_model", load_faulty)
+
+    return plant

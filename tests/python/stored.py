@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from narrowgauge import _core, _dequantize
+from narrowgauge import _core
 
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
@@ -185,7 +185,7 @@ def tensors_in(folder):
 def dequantized(folder):
     """The plain tensors, and the warnings."""
     with tempfile.TemporaryDirectory() as output:
-        warnings = _dequantize.dequantize(folder, Path(output), _core.PlainOptions())
+        warnings = _core.write_plain_checkpoint(folder, Path(output), _core.PlainOptions())
         return {name: each.numpy() for name, each in tensors_in(Path(output)).items()}, warnings
 
 

@@ -11,7 +11,7 @@ import torch
 
 import oracles
 import stored
-from narrowgauge import CheckpointError, InvalidArgument, _core, _dequantize
+from narrowgauge import CheckpointError, InvalidArgument, _core
 from stored import FP8, GPTQ, INT4, Integers, compressed_config, modelopt_config
 from test_commands import assert_one_message, report
 
@@ -35,7 +35,7 @@ def dequantize(source, output, **settings):
     options = _core.PlainOptions()
     for name, value in settings.items():
         setattr(options, name, value)
-    return _dequantize.dequantize(source, output, options)
+    return _core.write_plain_checkpoint(source, output, options)
 
 
 @pytest.mark.parametrize(("model", "dtype"), [("llama", "bfloat16"), ("gpt2", "float32")])
@@ -59,11 +59,34 @@ def test_dequantize_replaces_nothing(command, quantized, tmp_path):
     (tmp_path / "link").symlink_to(quantized)
     (tmp_path / "dangling").symlink_to(tmp_path / "nowhere")
     before = contents(tmp_path)
-    assert_one_message(command("dequantize", quantized, "-o", quantized), "already exists")
-    for output in ("link", "dangling", "twin", "twin/config.json", "."):
+    assert_one_message(command("dequantize", quantized, "-o", quantized), "is the source")
+    for output in ("dangling", "twin", "twin/config.json"):
         with pytest.raises(InvalidArgument, match="already exists"):
             dequantize(quantized, tmp_path / output)
+    for output in ("link", "link/plain", "."):
+        with pytest.raises(InvalidArgument, match="the source is never written to"):
+            dequantize(quantized, tmp_path / output, force=True)
     assert contents(tmp_path) == before
+
+
+def test_force_replaces_an_output(command, quantized, tmp_path):
+    (tmp_path / "twin" / "stale.json").write_text("{}")
+    result = command("dequantize", quantized, "-o", tmp_path / "twin", "--force")
+    assert result.returncode == 0, result.stderr
+    dequantize(quantized, tmp_path / "fresh")
+    assert contents(tmp_path / "twin") == contents(tmp_path / "fresh")
+
+
+def test_the_config_keeps_its_values(quantized, tmp_path):
+    path = quantized / "config.json"
+    extra = {"limits": [0.0, float("inf"), -float("inf"), 1e-5], "é\n": {"a": [], "b": 2**63}}
+    config = json.loads(path.read_text()) | extra
+    path.write_text(json.dumps(config), encoding="utf-8-sig")
+    dequantize(quantized, tmp_path / "output")
+    del config["quantization_config"]
+    assert json.loads((tmp_path / "output" / "config.json").read_text()) == config | {
+        "dtype": "float32"
+    }
 
 
 def test_a_failure_leaves_nothing(tmp_path):
@@ -78,10 +101,10 @@ def test_a_failure_leaves_nothing(tmp_path):
 def test_a_kill_leaves_no_model(quantized, tmp_path):
     script = """
 import os, pathlib, signal, sys
-from narrowgauge import _core, _dequantize
+from narrowgauge import _core
 options = _core.PlainOptions()
 options.progress = lambda done, total: done == total and os.kill(os.getpid(), signal.SIGKILL)
-_dequantize.dequantize(*map(pathlib.Path, sys.argv[1:]), options)
+_core.write_plain_checkpoint(*map(pathlib.Path, sys.argv[1:]), options)
 """
     output = tmp_path / "new" / "output"
     result = subprocess.run([sys.executable, "-c", script, quantized, output], timeout=300)
@@ -145,7 +168,7 @@ def test_inspect_describes_an_architecture_that_cannot_run(command, tmp_path):
         "fp8",
         '"novel"',
         "neither model.safetensors",
-        "transformers adapter",
+        "narrowgauge.transformers",
     ):
         assert text in result.stdout
 

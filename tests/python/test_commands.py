@@ -248,6 +248,15 @@ def test_bench_norm(command):
     assert re.search(r"^3 x 100 +[\d.]+ +[\d.]+$", table, re.MULTILINE)
 
 
+def test_bench_moe_times_us_the_floor_and_two_peers(command):
+    flags = ["--device=cpu", "--shape=4,2,512,512", "--tokens=3", "--scheme=w8a16"]
+    measurements = report(command("bench", "moe", *flags, "--json"))["measurements"]
+    subjects = [each["subject"] for each in measurements if each["seconds"] > 0]
+    assert subjects == ["floor", "narrowgauge", "Linear on as many bytes", "torch _grouped_mm"]
+    refused = command("bench", "moe", "--device=cpu", "--shape=4,5,64,64")
+    assert_one_message(refused, "top_k must be 1 to the 4 experts, got 5")
+
+
 def test_bench_attention(command):
     flags = ["--device=cpu", "--heads=4,2,16", "--batch=2,70,70", "--batch=1,3,100"]
     seconds = report(command("bench", "attention", *flags, "--json"))["seconds"]

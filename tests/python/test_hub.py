@@ -136,3 +136,10 @@ def test_a_pasted_url_is_answered_with_the_name(folder, download, url, name):
     with pytest.raises(narrowgauge.CheckpointError) as error:
         narrowgauge.load(url)
     assert str(error.value) == f"{url} is a URL; give the model's name instead: {name}"
+
+
+def test_an_adapter_beside_the_model_draws_a_warning(folder, download):
+    (folder / "adapter_config.json").write_text("{}")
+    download(folder)
+    with pytest.warns(UserWarning, match="the adapter is not applied"):
+        narrowgauge.load("someone/model", device="cpu")

@@ -1,35 +1,9 @@
-import shutil
-
 import pytest
-import safetensors.torch
 
 import oracles
-from narrowgauge import _core
+from checkpoints import change_tensor
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def change_tensor(folder, name, change):
-    tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    tensors[name] = change(tensors[name])
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
-
-
-@pytest.fixture
-def with_fault(monkeypatch, tmp_path):
-    """Only the model under test gets the changed tensor, which stands for a faulty kernel."""
-
-    def plant(name, change):
-        load_model = _core.load_model
-
-        def load_faulty(folder, options):
-            faulty = shutil.copytree(folder, tmp_path / "faulty")
-            change_tensor(faulty, name, change)
-            return load_model(faulty, options)
-
-        monkeypatch.setattr(_core, "load_model", load_faulty)
-
-    return plant
 
 
 def test_the_table_lists_every_layer(command, tiny):

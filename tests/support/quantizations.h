@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "formats/blocks.h"
 
 // Formats of activations that several tests use.
@@ -36,6 +38,15 @@ constexpr Quantization kFp8Groups = {.element = DType::e4m3, .block = {.columns 
 
 [[nodiscard]] constexpr Quantization nvfp4(const Block& outer) {
   return under(outer, in_blocks(DType::e2m1, 16, DType::e4m3));
+}
+
+[[nodiscard]] inline Scheme without_activations(std::string_view name) {
+  return {.weights = Scheme::named(name).weights};
+}
+
+[[nodiscard]] inline Scheme with_activations(std::string_view name,
+                                             const Quantization& activations) {
+  return {.weights = Scheme::named(name).weights, .activations = activations};
 }
 
 }  // namespace narrowgauge::test

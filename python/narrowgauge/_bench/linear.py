@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from narrowgauge import _core
 from narrowgauge._bench import why_absent
-from narrowgauge._errors import first_line
+from narrowgauge._errors import InvalidArgument, first_line
 
 Shape = tuple[int, int]
 
@@ -42,7 +42,10 @@ def block_shapes(model: str) -> list[Shape]:
     """The projections of one block of a named model."""
     options = _core.LoadOptions()
     options.device = _core.Device.named("cpu")
-    projections = _core.describe_random_model(model, options).projections
+    description = _core.describe_random_model(model, options)
+    if description.experts:
+        raise InvalidArgument(f"{model} has experts, whose layers `bench moe` times")
+    projections = description.projections
     return [(each.out_features, each.in_features) for each in projections if each.name != "head"]
 
 

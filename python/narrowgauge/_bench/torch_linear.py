@@ -1,4 +1,4 @@
-"""The matrix products that ship with torch, as peers of `Linear`."""
+"""The matrix products of torch and of Humming, as peers of `Linear`."""
 
 import dataclasses
 import functools
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from narrowgauge import _core
+from narrowgauge._bench import humming_layer, why_absent
 from narrowgauge._bench.torch_timing import seconds_per_call
 
 Shape = tuple[int, int]
@@ -66,14 +67,15 @@ class TorchPeers:
         if "w8a8-fp8" in schemes or "w8a8-fp8-tensor" in schemes:
             for scales, operand in (("tensor", self._fp8_by_tensor), ("row", self._fp8_by_row)):
                 yield Peer(f"torch _scaled_mm, {scales} scales", operand, operand, self._fp8_mm)
+        yield from (self._humming(name) for name in schemes if name in humming_layer.FORMATS)
 
     def time(self, peer: Peer, shape: Shape, rows: int) -> float:
         if rows > peer.max_rows:
             raise Refused(f"not timed above {peer.max_rows} rows, which it is not meant for")
         try:
             return self._time(peer, shape, rows)
-        except (RuntimeError, ValueError) as error:
-            raise Refused(error) from None
+        except Exception as error:  # whatever stops a peer, the other figures stand
+            raise Refused(str(error) or repr(error)) from None
 
     def _time(self, peer: Peer, shape: Shape, rows: int) -> float:
         weight, x = peer.weight(*shape), peer.input(rows, shape[1])
@@ -85,11 +87,25 @@ class TorchPeers:
         ]
         return seconds_per_call(calls, self._on_host)
 
+    def _humming(self, scheme: str) -> Peer:
+        def weight(rows: int, columns: int) -> Operands:
+            if absence := why_absent("humming"):
+                raise Refused(absence)
+            return (humming_layer.HummingWeight(scheme, (rows, columns), self._dtype),)
+
+        _, input_config = humming_layer.FORMATS[scheme]
+        quantized = {"int8": self._int8_by_row, "float8e4m3": self._fp8_by_row}
+        x = quantized[input_config["dtype"]] if input_config else self._floats
+        return Peer(f"Humming {scheme}", weight, x, _humming_mm)
+
     def _floats(self, *shape: int) -> Operands:
         return (torch.randn(shape, device=self._device, dtype=self._dtype),)
 
     def _int8(self, rows: int, columns: int) -> Operands:
         return (torch.randint(-127, 128, (rows, columns), device=self._device, dtype=torch.int8),)
+
+    def _int8_by_row(self, rows: int, columns: int) -> Operands:
+        return *self._int8(rows, columns), 1 + torch.rand((rows, 1), device=self._device)
 
     def _int4(self, rows: int, columns: int) -> Operands:
         codes = self._int8(rows, columns // 2)[0].view(torch.uint8)
@@ -122,6 +138,11 @@ def _int8_mm(x: Any, weight: Any) -> object:
 
 def _int4_mm(x: Any, weight: Any, scales_and_zeros: Any) -> object:
     return torch._weight_int4pack_mm(x, weight, _INT4_GROUP, scales_and_zeros)
+
+
+def _humming_mm(*operands: Any) -> object:
+    *x, weight = operands
+    return weight.multiply(*x)
 
 
 def _bytes(operands: Operands) -> int:

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from narrowgauge import _core
-from narrowgauge._bench.model import Speed, Workload, median_speed
+from narrowgauge._bench.model import Speed, Workload, median_speed, mlp_width
 
 
 def measure_transformers(
@@ -26,18 +26,18 @@ def measure_transformers(
     else:
         model = models.from_pretrained(folder, dtype=dtype, use_safetensors=True).to(device)
 
-    def step(tokens: list[int], cache: Any) -> tuple[int, Any]:
-        result = model(
-            torch.tensor([tokens], device=device), past_key_values=cache, logits_to_keep=1
-        )
-        return int(result.logits.argmax()), result.past_key_values
+    prompts = workload.random_prompts(description)
+
+    def step(tokens: list[list[int]], cache: Any) -> tuple[list[list[int]], Any]:
+        result = model(torch.tensor(tokens, device=device), past_key_values=cache, logits_to_keep=1)
+        return result.logits.argmax(-1).tolist(), result.past_key_values
 
     def run() -> tuple[float, float]:
         start = time.perf_counter()
-        token, cache = step(workload.prompt, None)
+        tokens, cache = step(prompts, None)
         first_token_time = time.perf_counter()
         for _ in range(workload.steps):
-            token, cache = step([token], cache)
+            tokens, cache = step(tokens, cache)
         return first_token_time - start, time.perf_counter() - first_token_time
 
     with torch.inference_mode():
@@ -45,12 +45,11 @@ def measure_transformers(
 
 
 def _config(description: _core.ModelDescription) -> Any:
-    down = next(each for each in description.projections if each.name == "down")
     return transformers.AutoConfig.for_model(
         description.architecture,
         vocab_size=description.vocabulary,
         hidden_size=description.hidden_size,
-        intermediate_size=down.in_features,
+        intermediate_size=mlp_width(description),
         num_hidden_layers=description.layers,
         num_attention_heads=description.query_heads,
         num_key_value_heads=description.key_value_heads,

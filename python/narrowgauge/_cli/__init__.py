@@ -10,14 +10,14 @@ from typing import NoReturn
 
 from narrowgauge import _core
 from narrowgauge._cli import (
-    bench_attention,
-    bench_linear,
-    bench_model,
-    bench_norm,
+    bench,
+    compare,
     dequantize,
     doctor,
+    evaluate,
     inspect,
     output,
+    quantize,
     run,
     verify,
 )
@@ -41,16 +41,13 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     run.configure(commands.add_parser("run", help=run.__doc__))
     inspect.configure(commands.add_parser("inspect", help=inspect.__doc__))
+    quantize.configure(commands.add_parser("quantize", help=quantize.__doc__))
     dequantize.configure(commands.add_parser("dequantize", help=dequantize.__doc__))
     verify.configure(commands.add_parser("verify", help=verify.__doc__))
+    evaluate.configure(commands.add_parser("eval", help=evaluate.__doc__))
+    compare.configure(commands.add_parser("compare", help=compare.__doc__))
     doctor.configure(commands.add_parser("doctor", help=doctor.__doc__))
-
-    bench = commands.add_parser("bench", help="Measure speed, beside the floor and the peers.")
-    benchmarks = bench.add_subparsers(required=True, metavar="BENCHMARK")
-    bench_linear.configure(benchmarks.add_parser("linear", help=bench_linear.__doc__))
-    bench_norm.configure(benchmarks.add_parser("norm", help=bench_norm.__doc__))
-    bench_attention.configure(benchmarks.add_parser("attention", help=bench_attention.__doc__))
-    bench_model.configure(benchmarks.add_parser("model", help=bench_model.__doc__))
+    bench.configure(commands.add_parser("bench", help=bench.__doc__))
     return parser
 
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from narrowgauge import _core, _dequantize, _locate, _values
+from narrowgauge import _core, _locate, _values
 from narrowgauge._cli import loading, output
 
 
@@ -17,6 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="float32",
         help="of the tensors (default: float32, which alone keeps every value)",
     )
+    flag("--force", action="store_true", help="replace DIR, once the new one is complete")
     loading.add_revision_flag(parser)
     parser.set_defaults(command=_run)
 
@@ -26,9 +27,10 @@ def _run(arguments: argparse.Namespace) -> None:
     destination = arguments.output.expanduser()
     options = _core.PlainOptions()
     options.dtype = _values.dtype_name(arguments.dtype)
+    options.force = arguments.force
     with loading.progress_bar("writing", unit="B") as advance:
         options.progress = advance
-        warnings = _dequantize.dequantize(source, destination, options)
+        warnings = _core.write_plain_checkpoint(source, destination, options)
     for warning in warnings:
         output.note(f"warning: {warning}")
     size = sum(path.stat().st_size for path in destination.iterdir())

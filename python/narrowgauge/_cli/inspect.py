@@ -20,6 +20,8 @@ _FACTS = (
     "query_heads",
     "key_value_heads",
     "head_size",
+    "experts",
+    "experts_per_token",
     "vocabulary",
     "max_context",
     "checkpoint_dtype",
@@ -74,7 +76,7 @@ def _describe_checkpoint(checkpoint: _core.CheckpointDescription) -> Report:
     quantization = checkpoint.quantization
     advice = []
     if checkpoint.architecture_obstacle and checkpoint.architecture:
-        advice.append("the transformers adapter may run this architecture")
+        advice.append("`narrowgauge.transformers.from_pretrained` may run this architecture")
         if quantization:
             advice.append("`narrowgauge dequantize` makes a plain checkpoint of any architecture")
     return {
@@ -163,11 +165,14 @@ def _lines(report: Report) -> Iterator[str]:
         "model": "{architecture}, {parameters:,} parameters, stored as {checkpoint_dtype}",
         "shape": "{layers} layers of {hidden_size}, vocabulary {vocabulary}, context {max_context}",
         "heads": "{query_heads} query and {key_value_heads} key/value, of size {head_size}",
+        "experts": "{experts_per_token} of {experts} for each token",
         "device": "{label}; {device_reason}" if report["device_reason"] else "{label}",
         "activations": "{dtype}",
         "weights": output.size(report["weight_bytes"]),
         "cache": output.cache_label(report),
     }
+    if not report["experts"]:
+        del facts["experts"]
     label = output.device_label(report)
     rows = [(name, text.format(**report, label=label)) for name, text in facts.items()]
     yield from output.table([*rows, *_quantization_rows(report["quantization"])], text_columns=2)

@@ -11,6 +11,8 @@ from tqdm import tqdm
 from narrowgauge import _core, _options, _values
 from narrowgauge._cli import output
 
+# The products that `--scheme` does not reach.
+_OUTSIDE_SCHEME = ("head", "router", "into_latent", "out_of_latent")
 MODEL_HELP = "a folder, or a name on the Hugging Face Hub"
 
 
@@ -22,6 +24,10 @@ def positive_integer(text: str) -> int:
 
 def positive_integers(text: str) -> list[int]:
     return [positive_integer(part) for part in text.split(",")]
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",")]
 
 
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +44,13 @@ def add_device_flags(parser: argparse.ArgumentParser) -> None:
 def add_compute_flags(parser: argparse.ArgumentParser) -> None:
     """Those that apply to a single layer too."""
     add_device_flags(parser)
+    add_scheme_flags(parser)
+    flag = parser.add_argument
+    flag("--math", choices=("exact", "fast"), default="exact", help="fast permits shortcuts")
+
+
+def add_scheme_flags(parser: argparse._ActionsContainer) -> None:
+    """Those that modify `--scheme`."""
     flag = parser.add_argument
     flag(
         "--group-size",
@@ -46,7 +59,6 @@ def add_compute_flags(parser: argparse.ArgumentParser) -> None:
         help="inputs that share a scale: a multiple of 32, or 0 for a whole row",
     )
     flag("--weight-only", action="store_true", help="leave activations unquantized")
-    flag("--math", choices=("exact", "fast"), default="exact", help="fast permits shortcuts")
 
 
 def add_load_flags(parser: argparse.ArgumentParser) -> None:
@@ -55,14 +67,18 @@ def add_load_flags(parser: argparse.ArgumentParser) -> None:
     flag("--scheme", help=f"quantize while loading: {', '.join(_core.Scheme.names())}")
     flag("--head-scheme", metavar="SCHEME", help="the same for the output head")
     add_compute_flags(parser)
-    flag(
+    add_cache_flag(parser)
+    flag("--max-context", type=positive_integer, metavar="N", help="lower the model's own limit")
+    add_revision_flag(parser)
+
+
+def add_cache_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--kv-cache",
         choices=_options.KV_CACHES,
         default="float",
         help="the type of cached keys and values (default: float, that of the activations)",
     )
-    flag("--max-context", type=positive_integer, metavar="N", help="lower the model's own limit")
-    add_revision_flag(parser)
 
 
 def add_revision_flag(parser: argparse.ArgumentParser) -> None:
@@ -103,7 +119,9 @@ def load_with_progress(
     device = output.device_label(output.device_fields(description.device, hardware))
     output.note(f"device: {device}{reason}")
     output.note(f"cache: {output.cache_label(output.cache_fields(description))}")
-    schemes = dict.fromkeys(each.scheme.name for each in description.projections[:-1])
+    schemes = dict.fromkeys(
+        each.scheme.name for each in description.projections if each.name not in _OUTSIDE_SCHEME
+    )
     output.note(
         f"model: {description.architecture}, scheme {' and '.join(schemes)}, "
         f"{output.size(description.weight_bytes)} of weights, loaded in {seconds:.1f} s"

@@ -1,10 +1,12 @@
 """What the commands print. Results go to stdout, and everything else to stderr."""
 
 import argparse
+import contextlib
 import dataclasses
 import json
+import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from narrowgauge import _core
@@ -16,6 +18,16 @@ Report = dict[str, Any]
 
 def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def silenced() -> Iterator[None]:
+    with (
+        open(os.devnull, "w", encoding="utf-8") as nowhere,
+        contextlib.redirect_stdout(nowhere),
+        contextlib.redirect_stderr(nowhere),
+    ):
+        yield
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +52,10 @@ def table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
         return "  ".join(cells).rstrip()
 
     return [line(row) for row in rows]
+
+
+def microseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e6:.1f}"
 
 
 def size(count: float) -> str:

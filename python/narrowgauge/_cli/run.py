@@ -1,11 +1,12 @@
 """Continue prompts, or answer them if the model is a chat model."""
 
 import argparse
+import contextlib
 import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from narrowgauge import _core, _locate, _options
+from narrowgauge import _core, _launch, _locate, _options
 from narrowgauge._cli import loading, output
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._generation import Generation
@@ -16,6 +17,7 @@ _ENDINGS = {
     "max_tokens": "cut off by --max-tokens",
     "context_full": "cut off because the context is full",
 }
+_SPLITS = {"tensor": "the heads and the MLPs", "expert": "the experts", "context": "the tokens"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -61,7 +63,18 @@ def configure(parser: argparse.ArgumentParser) -> None:
     flag("--seed", type=int, help="for sampling (default: a fresh one, which is printed)")
     _add_search_flags(parser, defaults)
     loading.add_load_flags(parser)
-    parser.set_defaults(command=_run)
+    _add_split_flags(parser)
+    parser.set_defaults(command=_run_rank)
+
+
+def _add_split_flags(parser: argparse.ArgumentParser) -> None:
+    for kind, what in _SPLITS.items():
+        parser.add_argument(
+            f"--{kind}-parallel",
+            type=loading.positive_integer,
+            metavar="N",
+            help=f"split {what} among N of torchrun's processes",
+        )
 
 
 def _add_search_flags(
@@ -92,6 +105,21 @@ def _add_search_flags(
     )
 
 
+def _split(arguments: argparse.Namespace) -> _launch.Split:
+    return _launch.Split(
+        tensor_parallel=arguments.tensor_parallel,
+        expert_parallel=arguments.expert_parallel,
+        context_parallel=arguments.context_parallel,
+    )
+
+
+def _run_rank(arguments: argparse.Namespace) -> None:
+    """Only the first prints, but each reports its own error, which the others may not share."""
+    speaks = _launch.is_first_process() or _split(arguments) == _launch.Split()
+    with contextlib.nullcontext() if speaks else output.silenced():
+        _run(arguments)
+
+
 def _run(arguments: argparse.Namespace) -> None:
     options = loading.load_options(arguments)
     sampling = _options.generation_options(
@@ -106,6 +134,7 @@ def _run(arguments: argparse.Namespace) -> None:
     )
     if arguments.draft is not None and sampling.beams > 1:
         raise InvalidArgument("beam search cannot use a draft; give --beams or --draft")
+    _split(arguments).apply(options, arguments.device)
     require_device(options)
     folder = _locate.find_model(arguments.model, arguments.revision)
     requests = _checked_requests(arguments, folder, options, sampling)
@@ -154,7 +183,7 @@ def _checked_requests(
 
 
 def _draft_loader(arguments: argparse.Namespace) -> Callable[[_core.Device], _core.Model]:
-    """Checks the draft before the wait for any load."""
+    """Checks the draft before the wait for any load. Every rank has all of it."""
     options = loading.load_options(arguments)
     # These are the model's, and may not suit the draft.
     options.max_context = None

@@ -3,6 +3,7 @@
 #include <omp.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 #include "core/arithmetic.h"
@@ -29,20 +30,33 @@ void parallel_for(int threads, std::int64_t tasks, const Body& body) {
   }
 }
 
-/// Calls `body(task)`. Each thread takes long runs of consecutive tasks, which keeps its reads
-/// sequential; the runs shrink toward the end, so that the threads finish together.
+/// Calls `body(first task, end task, thread)`. Each thread takes long runs of consecutive tasks,
+/// which keeps its reads sequential; the runs shrink toward the end, so that the threads finish
+/// together.
 template <class Body>
-void parallel_stream(int threads, std::int64_t tasks, const Body& body) {
-  if (threads == 1 || tasks == 1) {
-    for (std::int64_t task = 0; task < tasks; ++task) {
-      body(task);
-    }
+void parallel_runs(int threads, std::int64_t tasks, const Body& body) {
+  if (threads == 1 || tasks <= 1) {
+    body(0, tasks, 0);
     return;
   }
-#pragma omp parallel for num_threads(threads) schedule(guided)
-  for (std::int64_t task = 0; task < tasks; ++task) {
-    body(task);
+  std::atomic<std::int64_t> next = 0;
+#pragma omp parallel num_threads(threads)
+  for (std::int64_t first = next; first < tasks; first = next) {
+    const std::int64_t end = first + ceil_div(tasks - first, threads);
+    if (next.compare_exchange_weak(first, end)) {
+      body(first, end, omp_get_thread_num());
+    }
   }
+}
+
+/// Calls `body(task)`, in such runs.
+template <class Body>
+void parallel_stream(int threads, std::int64_t tasks, const Body& body) {
+  parallel_runs(threads, tasks, [&](std::int64_t first, std::int64_t end, int /*thread*/) {
+    for (std::int64_t task = first; task < end; ++task) {
+      body(task);
+    }
+  });
 }
 
 /// Items of light work, in batches that are each worth a thread's attention.

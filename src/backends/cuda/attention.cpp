@@ -124,9 +124,10 @@ class WgmmaKernel final : public TiledKernel {
  private:
   static constexpr std::int64_t kSmallestHead = 64;
 
-  /// Wider heads leave no registers for a step's own sums.
+  /// Wider heads leave no registers for a step's own sums, and those leave none for a merge.
   static bool rounds_to_fp8(const Problem& problem) {
-    return problem.may_round_to_e4m3() && problem.heads.size <= 128;
+    return problem.may_round_to_e4m3() && problem.heads.size <= 128 &&
+           problem.log_sums != Attend::LogSums::merged;
   }
 
   /// Steps are as long as registers and shared memory allow. What memory is left then lets the next

@@ -25,6 +25,7 @@ namespace narrowgauge::cuda {
   const Mask& mask = problem.mask;
   program.constants.insert(program.constants.end(),
                            {
+                               {"kGroup", problem.heads.group()},
                                {"Cached", problem.cache.element(problem.dtype)},
                                flag("kTokenScales", cache_shape(problem).token_scales),
                                flag("kLatent", problem.cache.latent),
@@ -98,7 +99,6 @@ namespace narrowgauge::cuda {
       .value_scales = operands.cache.value_scales,
       .value_size = static_cast<int>(problem.heads.value_size()),
       .sequences = static_cast<int>(problem.batch.sequences),
-      .group = static_cast<int>(problem.heads.group()),
       .row_tiles = 0,
       .min_split_keys = 0,
       .line = {},

@@ -16,5 +16,14 @@ namespace narrowgauge::cuda {
 [[nodiscard]] KernelList<BlockDequantize> block_dequantize_kernels();
 [[nodiscard]] KernelList<GroupNorm> group_norm_kernels();
 [[nodiscard]] KernelList<CacheMove> cache_move_kernels();
+[[nodiscard]] KernelList<Route> route_kernels();
+[[nodiscard]] KernelList<NarrowRoutes> narrow_routes_kernels();
+[[nodiscard]] KernelList<Combine> combine_kernels();
+[[nodiscard]] KernelList<MeasureColumns> measure_columns_kernels();
+[[nodiscard]] KernelList<AddProducts> add_products_kernels();
+[[nodiscard]] KernelList<GatherSymmetric> gather_symmetric_kernels();
+[[nodiscard]] KernelList<FactorRows> factor_rows_kernels();
+[[nodiscard]] KernelList<ScoreRounding> score_rounding_kernels();
+[[nodiscard]] KernelList<RoundInputs> round_inputs_kernels();
 
 }  // namespace narrowgauge::cuda

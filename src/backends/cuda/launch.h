@@ -16,7 +16,8 @@
 //   };
 //
 // On Hopper every launch may begin before the previous one has ended. So a kernel must call
-// `wait_for_previous_kernel()` before it touches any memory other than constant weights.
+// `wait_for_previous_kernel()` before it touches any memory other than constant weights. What
+// else it reads before then is only a guess, to be checked afterwards.
 namespace narrowgauge::cuda {
 
 struct Grid {

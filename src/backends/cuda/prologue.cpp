@@ -164,6 +164,7 @@ std::vector<Program::Constant> prologue_constants(const Prologue::Problem& probl
                        {"Input", problem.input},
                        {"Operand", problem.output()},
                        {"Gate", problem.gate ? activation_tag(*problem.gate) : "Absent"},
+                       flag("kClampsGate", problem.clamped_gate.has_value()),
                        flag("kResidual", problem.residual),
                        flag("kAddsAfterNorm", problem.adds_after_norm),
                        {"Norm", norm_tag(problem.norm)},
@@ -171,6 +172,7 @@ std::vector<Program::Constant> prologue_constants(const Prologue::Problem& probl
                        flag("kStrided", problem.column_map.strided),
                        flag("kReorders", problem.column_map.reordered_from.has_value()),
                        flag("kMultiplies", problem.column_map.multiplied),
+                       flag("kByExpert", problem.rows.experts != 0),
                        flag("kClamps", problem.clamp.has_value()),
                        {"kScaleColumns", problem.block_columns()},
                        flag("kExpands", problem.expands),
@@ -192,6 +194,7 @@ bool can_fuse(const Prologue::Problem& problem) {
 
 device::InputParams input_params(const Prologue::Problem& problem, const Input& input) {
   const Clamp clamp = problem.clamp.value_or(Clamp{});
+  const ClampedGate gate = problem.clamped_gate.value_or(ClampedGate{});
   return {
       .values = device_bytes(input.values.data),
       .row_bytes = input.values.row_bytes,
@@ -206,6 +209,10 @@ device::InputParams input_params(const Prologue::Problem& problem, const Input& 
       .residual_row_bytes = input.residual.row_bytes,
       .order = input.order,
       .multipliers = input.multipliers,
+      .row_experts = input.row_experts,
+      .stacked_columns = static_cast<int>(stacked_columns(problem.columns)),
+      .gate_limit = gate.limit,
+      .gate_alpha = gate.alpha,
       .clamp_low = clamp.low,
       .clamp_high = clamp.high,
       .scaling = scaling_params(problem.quantization.value_or(Quantization{}), input.given,

@@ -59,7 +59,11 @@ const Backend& backend() {
       .kernel_lists = {only_kernel<Prologue>(), only_kernel<Matmul>(), only_kernel<CacheAppend>(),
                        only_kernel<Attend>(), only_kernel<Embedding>(), only_kernel<Sampling>(),
                        only_kernel<BlockQuantize>(), only_kernel<BlockDequantize>(),
-                       only_kernel<GroupNorm>(), only_kernel<CacheMove>()}};
+                       only_kernel<GroupNorm>(), only_kernel<CacheMove>(), only_kernel<Route>(),
+                       only_kernel<NarrowRoutes>(), only_kernel<Combine>(),
+                       only_kernel<MeasureColumns>(), only_kernel<AddProducts>(),
+                       only_kernel<GatherSymmetric>(), only_kernel<FactorRows>(),
+                       only_kernel<ScoreRounding>(), only_kernel<RoundInputs>()}};
   return backend;
 }
 

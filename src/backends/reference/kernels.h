@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -22,8 +23,30 @@ void compute(const BlockQuantize::Problem& problem, const BlockQuantize::Operand
 void compute(const BlockView& view, const BlockDequantize::Operands& operands, int threads);
 void compute(const GroupNorm::Problem& problem, const GroupNorm::Operands& operands, int threads);
 void compute(const CacheMove::Problem& problem, const CacheMove::Operands& operands, int threads);
+void compute(const Route::Problem& problem, const Route::Operands& operands, int threads);
+void compute(const NarrowRoutes::Problem& problem, const NarrowRoutes::Operands& operands,
+             int threads);
+void compute(const Combine::Problem& problem, const Combine::Operands& operands, int threads);
+void compute(const MeasureColumns::Problem& problem, const MeasureColumns::Operands& operands,
+             int threads);
+void compute(const AddProducts::Problem& problem, const AddProducts::Operands& operands,
+             int threads);
+void compute(const GatherSymmetric::Problem& problem, const GatherSymmetric::Operands& operands,
+             int threads);
+void compute(const FactorRows::Problem& problem, const FactorRows::Operands& operands, int threads);
+void compute(const ScoreRounding::Problem& problem, const ScoreRounding::Operands& operands,
+             int threads);
+void compute(const RoundInputs::Problem& problem, const RoundInputs::Operands& operands,
+             int threads);
 
 [[nodiscard]] double activate(Activation activation, double x);
+
+[[nodiscard]] double apply_gate(Activation activation, const std::optional<ClampedGate>& clamped,
+                                double gate, double linear);
+
+[[nodiscard]] inline double sigmoid(double x) {
+  return 1 / (1 + std::exp(-x));
+}
 
 [[nodiscard]] inline double soft_capped(double x, double cap) {
   return cap * std::tanh(x / cap);

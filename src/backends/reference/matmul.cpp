@@ -67,20 +67,75 @@ Values decode_channel(const Matmul::Problem& problem, const std::byte* packed,
   return values;
 }
 
-/// One channel of the product, for every row, up to and including the bias.
+/// The rows that meet one weight. Without experts, those are all.
+struct Expert {
+  std::int64_t index = 0;
+  std::int64_t first_row = 0;
+  std::int64_t end_row = 0;
+};
+
+/// One row of the input.
+struct Token {
+  std::int64_t source = 0;
+  Values values;
+};
+
+/// One channel of the product, for each token, up to and including the bias.
 Values channel_sums(const Matmul::Problem& problem, const Matmul::Operands& operands,
-                    const std::vector<Values>& tokens, std::int64_t channel) {
-  const Values weights = decode_channel(problem, operands.weight, channel);
-  const double bias = operands.bias != nullptr ? operands.bias[channel] : 0;
+                    const Expert& expert, const std::vector<Token>& tokens, std::int64_t channel) {
+  const Values weights =
+      decode_channel(problem, operands.weight + expert.index * operands.expert_bytes, channel);
+  const std::int64_t term = expert.index * problem.weight.n + channel;
+  const double bias = operands.bias != nullptr ? operands.bias[term] : 0;
   const bool adds_offset = problem.weight.has_channel_offsets && !wants_raw_sums(problem);
   Values sums(tokens.size());
   for (std::size_t row = 0; row < tokens.size(); ++row) {
-    sums[row] = dot(tokens[row], weights) + bias;
+    sums[row] = dot(tokens[row].values, weights) + bias;
     if (adds_offset) {
-      sums[row] += double{operands.channel_offsets[channel]} * operands.input_scales.sums[row];
+      sums[row] +=
+          double{operands.channel_offsets[term]} * operands.input_scales.sums[tokens[row].source];
     }
   }
   return sums;
+}
+
+void multiply(const Matmul::Problem& problem, const Matmul::Operands& operands,
+              const Expert& expert, int threads) {
+  std::vector<Token> tokens;
+  for (std::int64_t row = expert.first_row; row < expert.end_row; ++row) {
+    const std::int64_t source = problem.rows.gathered ? operands.input.gather[row] : row;
+    tokens.push_back({.source = source, .values = decode_token(problem, operands, source)});
+  }
+  const auto sums_of = [&](std::int64_t channel) {
+    return channel_sums(problem, operands, expert, tokens, channel);
+  };
+
+  const Epilogue& epilogue = problem.epilogue;
+  const Workload columns = {.items = tokens.empty() ? 0 : problem.output_columns(),
+                            .item_cost = std::ssize(tokens) * problem.weight.k,
+                            .threads = threads};
+  parallel_for(columns, [&](std::int64_t column) {
+    const Values sums = sums_of(epilogue.gated ? 2 * column : column);
+    const Values linear = epilogue.gated ? sums_of(2 * column + 1) : Values();
+    for (std::int64_t index = 0; index < std::ssize(tokens); ++index) {
+      const std::int64_t row = expert.first_row + index;
+      if (wants_raw_sums(problem)) {
+        operands.output.row<std::int32_t>(row)[column] =
+            static_cast<std::int32_t>(std::llround(sums[index]));
+        continue;
+      }
+      double value = epilogue.gated ? apply_gate(epilogue.activation, epilogue.clamped_gate,
+                                                 sums[index], linear[index])
+                                    : activate(epilogue.activation, sums[index]);
+      if (epilogue.softcap) {
+        value = soft_capped(value, *epilogue.softcap);
+      }
+      if (operands.residual.data != nullptr) {
+        value += load_number(operands.residual.row(row), problem.output, column);
+      }
+      store_number(operands.output.row(row), problem.output, column, static_cast<float>(value));
+    }
+  });
 }
 
 }  // namespace
@@ -103,36 +158,28 @@ double activate(Activation activation, double x) {
   return x;
 }
 
-void compute(const Matmul::Problem& problem, const Matmul::Operands& operands, int threads) {
-  const std::int64_t rows = problem.rows.count;
-  std::vector<Values> tokens(rows);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    tokens[row] = decode_token(problem, operands, row);
+double apply_gate(Activation activation, const std::optional<ClampedGate>& clamped, double gate,
+                  double linear) {
+  if (!clamped) {
+    return activate(activation, gate) * linear;
   }
+  // These two pass on a NaN that comes first.
+  const double limit = clamped->limit;
+  const double g = std::min(gate, limit);
+  const double u = std::clamp(linear, -limit, limit);
+  return (u + 1) * g * sigmoid(clamped->alpha * g);
+}
 
-  const bool gated = problem.epilogue.gated;
-  const Workload columns = {
-      .items = problem.output_columns(), .item_cost = rows * problem.weight.k, .threads = threads};
-  parallel_for(columns, [&](std::int64_t column) {
-    const Values sums = channel_sums(problem, operands, tokens, gated ? 2 * column : column);
-    const Values factors =
-        gated ? channel_sums(problem, operands, tokens, 2 * column + 1) : Values(rows, 1.0);
-    for (std::int64_t row = 0; row < rows; ++row) {
-      if (wants_raw_sums(problem)) {
-        operands.output.row<std::int32_t>(row)[column] =
-            static_cast<std::int32_t>(std::llround(sums[row]));
-        continue;
-      }
-      double value = activate(problem.epilogue.activation, sums[row]) * factors[row];
-      if (problem.epilogue.softcap) {
-        value = soft_capped(value, *problem.epilogue.softcap);
-      }
-      if (operands.residual.data != nullptr) {
-        value += load_number(operands.residual.row(row), problem.output, column);
-      }
-      store_number(operands.output.row(row), problem.output, column, static_cast<float>(value));
-    }
-  });
+void compute(const Matmul::Problem& problem, const Matmul::Operands& operands, int threads) {
+  if (problem.rows.experts == 0) {
+    multiply(problem, operands, {.end_row = problem.rows.count}, threads);
+  }
+  const ExpertRanges& ranges = operands.ranges;
+  for (std::int64_t expert = 0; expert < problem.rows.experts; ++expert) {
+    multiply(problem, operands,
+             {.index = expert, .first_row = ranges.starts[expert], .end_row = ranges.ends[expert]},
+             threads);
+  }
 }
 
 }  // namespace narrowgauge::reference

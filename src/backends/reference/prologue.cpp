@@ -6,6 +6,7 @@
 #include "backends/reference/encoding.h"
 #include "backends/reference/kernels.h"
 #include "core/parallel.h"
+#include "ops/expert_input.h"
 #include "ops/scale_layouts.h"
 
 namespace narrowgauge::reference {
@@ -28,11 +29,12 @@ Row load(const Problem& problem, const Input& input, std::int64_t row) {
   return values;
 }
 
-void gate(Row& values, Activation activation, DType type) {
+void gate(Row& values, const Problem& problem) {
   const std::size_t half = values.size() / 2;
   for (std::size_t i = 0; i < half; ++i) {
-    const double product = activate(activation, values[i]) * values[half + i];
-    values[i] = round_to(type, static_cast<float>(product));
+    const double product =
+        apply_gate(problem.gate.value(), problem.clamped_gate, values[i], values[half + i]);
+    values[i] = round_to(problem.input, static_cast<float>(product));
   }
   values.resize(half);
 }
@@ -85,7 +87,7 @@ Row map_columns(const Row& values, const Problem& problem, const Input& input) {
 Row prepare_row(const Problem& problem, const Operands& operands, std::int64_t row) {
   Row values = load(problem, operands.input, row);
   if (problem.gate) {
-    gate(values, *problem.gate, problem.input);
+    gate(values, problem);
   }
   if (problem.residual) {
     add_residual(values, problem, operands, row);
@@ -100,7 +102,7 @@ Row prepare_row(const Problem& problem, const Operands& operands, std::int64_t r
     add_residual(values, problem, operands, row);
   }
   if (problem.column_map != ColumnMap{}) {
-    values = map_columns(values, problem, operands.input);
+    values = map_columns(values, problem, input_of_row(problem, operands.input, row));
   }
   if (problem.clamp) {
     for (float& value : values) {
@@ -110,9 +112,9 @@ Row prepare_row(const Problem& problem, const Operands& operands, std::int64_t r
   return values;
 }
 
-/// A scale for the whole tensor has only the place of row 0.
-bool owns_scale(const Block& block, std::int64_t row) {
-  return block.rows != Block::kWhole || row == 0;
+/// Without experts, a scale for the whole tensor has only the place of row 0.
+bool owns_scale(const Problem& problem, const Block& block, std::int64_t row) {
+  return block.rows != Block::kWhole || row == 0 || problem.rows.experts != 0;
 }
 
 void quantize_row(Row& values, const Problem& problem, const Operands& operands, std::int64_t row) {
@@ -121,14 +123,15 @@ void quantize_row(Row& values, const Problem& problem, const Operands& operands,
     const double sum = std::accumulate(values.begin(), values.end(), 0.0);
     store_number(bytes(operands.sums), *problem.sums, row, static_cast<float>(sum));
   }
-  const Encoding encoding = row_encoding(problem, operands.input.given, range_of(values));
+  const Given given = input_of_row(problem, operands.input, row).given;
+  const Encoding encoding = row_encoding(problem, given, range_of(values));
   std::ranges::transform(values, values.begin(), encoding);
   if (problem.expands) {
     operands.outer_scales[row] = encoding.scale;
     for (float& value : values) {
       value = round_to(quantization.element, value);
     }
-  } else if (owns_scale(quantization.block, row)) {
+  } else if (owns_scale(problem, quantization.block, row)) {
     store_number(bytes(operands.scales), quantization.scale_type, row, encoding.scale);
     if (encoding.zero) {
       operands.zeros[row] = *encoding.zero;
@@ -145,11 +148,12 @@ ScaleMatrix block_scales_of(const Problem& problem) {
 void quantize_blocks(Row& values, const Problem& problem, const Operands& operands,
                      std::int64_t row) {
   const Quantization& format = problem.quantization.value();
-  const BlockScaling scaling = {.quantization = format,
-                                .power_of_two = problem.power_of_two_scales,
-                                .outer = outer_scale(format, problem.scaling, operands.input.given,
-                                                     largest_magnitude(values))};
-  if (problem.expands || (format.outer_block && owns_scale(*format.outer_block, row))) {
+  const Given given = input_of_row(problem, operands.input, row).given;
+  const BlockScaling scaling = {
+      .quantization = format,
+      .power_of_two = problem.power_of_two_scales,
+      .outer = outer_scale(format, problem.scaling, given, largest_magnitude(values))};
+  if (problem.expands || (format.outer_block && owns_scale(problem, *format.outer_block, row))) {
     operands.outer_scales[row] = scaling.outer;
   }
 

@@ -68,12 +68,16 @@ class AwqReader final : public Reader {
 
   void read(ModuleReading& module) const override {
     const StoredTensor& words = module.take_any(".qweight", {DType::i32});
-    module.set_codes(words, {words.shape[1] * kPerWord, words.shape[0]}, format_,
-                     [](const Tensor& stored) { return unpack_awq_rows(stored.transposed()); });
+    const auto unpack = [](const Tensor& stored, const WeightPart& part) {
+      return unpack_awq_rows(stored.transposed(), part);
+    };
+    module.set_codes(words, {words.shape[1] * kPerWord, words.shape[0]}, format_, unpack,
+                     TableOrder::groups_first);
     module.take_scales(".scales", TableOrder::groups_first);
 
     const Shape shape = {module.blocks()[1], words.shape[1]};
     const StoredTensor& zeros = module.take(".qzeros", {DType::i32}, shape);
+    module.note_channels(zeros, TableOrder::groups_first);
     module.set_zeros([&zeros, shape] {
       return convert(unpack_awq_rows(reshaped(zeros.load(), shape).transposed()), DType::i8);
     });

@@ -55,23 +55,26 @@ BitFields read_packed_integers(ModuleReading& module, const Arguments& weights) 
       extents[0] == words.shape[0] && 1 <= extents[1] && extents[1] <= 32 * words.shape[1],
       locate(shape), " holds ", extents, ", but \"", words.name, "\" has shape ", words.shape);
   const BitFields fields = fields_in(words, weights.bits, extents[1]);
-  module.set_codes(words, extents, weights.format, [fields, k = extents[1]](const Tensor& stored) {
-    return unpack_columns(stored, fields, k, fields.element());
-  });
+  module.set_codes(words, extents, weights.format,
+                   [fields](const Tensor& stored, const WeightPart& part) {
+                     return unpack_columns(stored, fields, part);
+                   });
   return fields;
 }
 
 /// Codes of 4 bits or fewer that each take a byte.
 void read_narrow_integers(ModuleReading& module, const Quantization& format) {
   const StoredTensor& bytes = module.take_any(".weight", {DType::i8});
-  module.set_codes(bytes, bytes.shape, format, [&bytes](const Tensor& stored) {
-    const auto [least, most] = std::ranges::minmax(
-        std::span(static_cast<const std::int8_t*>(stored.data()), stored.elements()));
-    require<CheckpointError>(-8 <= least && most <= 7, locate(bytes),
-                             " must hold codes of -8 to 7, but holds ", int{least}, " to ",
-                             int{most});
-    return convert(stored, DType::i4);
-  });
+  module.set_codes(
+      bytes, bytes.shape, format, [&bytes](const Tensor& whole, const WeightPart& part) {
+        const Tensor stored = convert(part_of(whole, part), DType::i8);
+        const auto [least, most] = std::ranges::minmax(
+            std::span(static_cast<const std::int8_t*>(stored.data()), stored.elements()));
+        require<CheckpointError>(-8 <= least && most <= 7, locate(bytes),
+                                 " must hold codes of -8 to 7, but holds ", int{least}, " to ",
+                                 int{most});
+        return convert(stored, DType::i4);
+      });
 }
 
 /// Returns how they were packed, if in words.
@@ -94,11 +97,13 @@ void read_zeros(ModuleReading& module, const std::optional<BitFields>& fields) {
   const Shape blocks = module.blocks();
   if (!fields || module.peek(kZeros).dtype != DType::i32) {
     const StoredTensor& zeros = module.take(kZeros, {DType::i8}, blocks);
+    module.note_channels(zeros);
     module.set_zeros([&zeros, blocks] { return reshaped(zeros.load(), blocks); });
     return;
   }
   const Shape shape = {fields->words_for(blocks[0]), blocks[1]};
   const StoredTensor& words = module.take(kZeros, {DType::i32}, shape);
+  module.note_channels(words);
   module.set_zeros([&words, shape, packing = *fields, n = blocks[0]] {
     const Tensor along_n = reshaped(words.load(), shape).transposed();
     return unpack_columns(along_n, packing, n, DType::i8).transposed();

@@ -181,9 +181,11 @@ class GptqReader final : public Reader {
     const BitFields fields = {.bits = settings.bits};
     const StoredTensor& words = module.take_any(".qweight", {DType::i32});
     const std::int64_t k = words.shape[0] * 32 / fields.bits;
-    module.set_codes(words, {words.shape[1], k}, settings.format(), [=](const Tensor& stored) {
-      return unpack_columns(stored.transposed(), fields, k, fields.element());
-    });
+    const auto unpack = [fields](const Tensor& stored, const WeightPart& part) {
+      return unpack_columns(stored.transposed(), fields, part);
+    };
+    module.set_codes(words, {words.shape[1], k}, settings.format(), unpack,
+                     TableOrder::groups_first);
     module.take_scales(".scales", TableOrder::groups_first);
     read_zeros(module, settings);
     if (module.has(".g_idx") || (scrambles(settings) && module.blocks()[1] > 1)) {
@@ -237,6 +239,7 @@ class GptqReader final : public Reader {
     const Shape shape = {module.blocks()[1], module.n()};
     const std::int64_t words = BitFields{.bits = settings.bits}.words_for(module.n());
     const StoredTensor& stored = module.take(".qzeros", {DType::i32}, {shape[0], words});
+    module.note_channels(stored, TableOrder::groups_first);
     const auto zeros = [&stored, shape, bits = settings.bits, storage = storage_] {
       return unpack_zeros(stored, shape, bits, storage);
     };

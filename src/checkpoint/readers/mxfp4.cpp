@@ -29,19 +29,16 @@ class Mxfp4Reader final : public Reader {
 
   void read(ModuleReading& module) const override {
     const std::int64_t group = format_.block.columns;
-    const StoredTensor& blocks = module.take_any("_blocks", {DType::u8}, 4);
-    const Shape stack(blocks.shape.begin(), blocks.shape.end() - 1);
+    const StoredTensor& blocks = module.take_any("_blocks", {DType::u8}, 3);
     require<CheckpointError>(2 * blocks.shape.back() == group, locate(blocks), " must hold ",
                              group / 2, " bytes for each block, but has shape ", blocks.shape);
 
-    const Shape extents = {stack[0] * stack[1], stack[2] * group};
-    module.set_codes(blocks, extents, format_, [extents](const Tensor& bytes) {
-      return reshaped(bytes, extents, DType::e2m1);
-    });
-    module.set_experts(stack[0]);
-    const StoredTensor& scales = module.take("_scales", {DType::u8, DType::e8m0}, stack);
-    module.set_scales(
-        [&scales, shape = module.blocks()] { return load_finite(scales, shape, DType::e8m0); });
+    const Shape extents = {blocks.shape[0], blocks.shape[1] * group};
+    module.set_codes(blocks, extents, format_,
+                     [extents](const Tensor& bytes, const WeightPart& part) {
+                       return part_of(reshaped(bytes, extents, DType::e2m1), part);
+                     });
+    module.take_scales("_scales");
   }
 
  private:

@@ -1,6 +1,7 @@
 // QServe (OmniServe), whose config says nothing: W4A8 in the order of its kernel, and W8A8.
 
 #include "checkpoint/readers/producers.h"
+#include "checkpoint/readers/qserve_order.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
 #include "formats/numbers.h"
@@ -9,33 +10,33 @@
 namespace narrowgauge {
 namespace {
 
-/// Codes lie in tiles of this many channels and inputs.
-constexpr std::int64_t kTile = 32;
-constexpr int kMiddle = 8;
+using qserve::kMiddle;
+using qserve::kTile;
 
-Tensor unpack_codes(const Tensor& stored) {
+Tensor unpack_codes(const Tensor& stored, const WeightPart& part) {
   const std::int64_t k = 2 * columns_of(stored);
-  Tensor codes = Tensor::allocate(DType::i4, {rows_of(stored), k});
+  const Interval inputs = part.inputs.widened(2, k);
+  const Tensor codes = Tensor::allocate(DType::i4, {part.outputs.count, inputs.count});
   const Matrix target = as_matrix(codes, "codes");
-  parallel_for({.items = rows_of(stored), .item_cost = k}, [&](std::int64_t n) {
-    const std::uint8_t* bytes = static_cast<const std::uint8_t*>(stored.data()) +
-                                n / kTile * (kTile * k / 2) + 64 * (n % 8) + 4 * (n % 16 / 8);
-    const int shift = n % kTile < 16 ? 0 : 4;
-    auto* row = target.row<std::uint8_t>(n);
-    for (std::int64_t input = 0; input < k; input += 2) {
-      const std::uint8_t* pair = bytes + 512 * (input / kTile) + 16 * (input % 16 / 4) +
-                                 8 * (input % kTile / 16) + input % 4;
+  parallel_for({.items = rows_of(codes), .item_cost = inputs.count}, [&](std::int64_t index) {
+    const std::int64_t n = part.outputs.first + index;
+    const auto* bytes =
+        static_cast<const std::uint8_t*>(stored.data()) + qserve::channel_offset(n, k);
+    const int shift = qserve::nibble_shift(n);
+    auto* row = target.row<std::uint8_t>(index);
+    for (std::int64_t input = 0; input < inputs.count; input += 2) {
+      const std::uint8_t* pair = bytes + qserve::input_offset(inputs.first + input);
       row[input / 2] = (((pair[0] >> shift) & 0xF) | ((pair[1] >> shift) & 0xF) << 4) ^ 0x88;
     }
   });
-  return codes;
+  return part_of(codes, part.within({part.outputs, inputs}));
 }
 
 /// u8 `[N, groups]` from a second-level table `[groups, N]`, whose channels are shuffled.
 Tensor in_channel_order(const StoredTensor& stored, const Shape& blocks) {
   Indices columns(blocks[0]);
   for (std::int64_t n = 0; n < blocks[0]; ++n) {
-    columns[n] = n / kTile * kTile + 4 * (n % 8) + n % kTile / 8;
+    columns[n] = qserve::table_column(n);
   }
   const Tensor table = reshaped(stored.load(), {blocks[1], blocks[0]}, DType::u8);
   return take_rows(table.transposed(), columns);
@@ -70,6 +71,8 @@ void read_channel_scales(ModuleReading& module) {
   const std::int64_t n = module.n();
   const StoredTensor& scales = module.take(".s1_scales", kFloatTypes, {n});
   const StoredTensor& products = module.take(".s1_szeros", kFloatTypes, {n});
+  module.note_channels(scales);
+  module.note_channels(products);
   module.set_scales([&scales, n] { return per_channel(scales, n).transposed(); });
   const auto offsets = [&scales, &products, n] {
     const std::vector<float> steps = load_row(per_channel(scales, n), 0);
@@ -90,6 +93,8 @@ void read_group_scales(ModuleReading& module) {
   };
   const StoredTensor* scales = table(".s2_scales");
   const StoredTensor* products = table(".s2_zeros");
+  module.note_channels(*scales, TableOrder::groups_first);
+  module.note_channels(*products, TableOrder::groups_first);
   module.set_scales([=] { return in_channel_order(*scales, blocks); });
   module.set_zeros([=] { return group_zeros(*products, *scales, blocks); });
   module.take_outer_scales(".s1_scales");

@@ -16,4 +16,12 @@ namespace narrowgauge::families {
 [[nodiscard]] DecoderConfig read_gemma3(const Json& config);
 [[nodiscard]] DecoderConfig read_gpt2(const Json& config);
 
+// Mixtures of experts.
+[[nodiscard]] DecoderConfig read_mixtral(const Json& config);
+[[nodiscard]] DecoderConfig read_qwen2_moe(const Json& config);
+[[nodiscard]] DecoderConfig read_qwen3_moe(const Json& config);
+[[nodiscard]] DecoderConfig read_deepseek_v2(const Json& config);
+[[nodiscard]] DecoderConfig read_deepseek_v3(const Json& config);
+[[nodiscard]] DecoderConfig read_gpt_oss(const Json& config);
+
 }  // namespace narrowgauge::families

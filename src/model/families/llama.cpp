@@ -23,11 +23,6 @@ DecoderConfig read_qwen(const Json& config, std::optional<std::int64_t> head_siz
   return decoder;
 }
 
-void expect_no_biases(const Json& config) {
-  expect_false(config["attention_bias"]);
-  expect_false(config["mlp_bias"]);
-}
-
 }  // namespace
 
 DecoderConfig read_llama(const Json& config) {

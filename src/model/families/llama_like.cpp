@@ -36,6 +36,9 @@ std::vector<bool> read_layer_types(const Json& types, std::int64_t layers, const
     return slides;
   }
   for (const Json& type : types.items(kLayers.most)) {
+    const bool is_usual = look_up(kTypes, type).value == sliding.slides(std::ssize(slides));
+    type.expect(sliding.heeds_layer_types || is_usual,
+                "agree with the window's settings, as this model has one mask for all layers");
     slides.push_back(look_up(kTypes, type).value);
     type.expect(sliding.window || !slides.back(), "be full_attention, as no window is in use");
   }
@@ -93,10 +96,17 @@ Sliding in_every_layer(std::optional<std::int64_t> window) {
   return {.window = window, .slides = [window](std::int64_t) { return window.has_value(); }};
 }
 
+Sliding in_all_layers_or_none(std::optional<std::int64_t> window) {
+  Sliding sliding = in_every_layer(window);
+  sliding.heeds_layer_types = false;
+  return sliding;
+}
+
 void read_positions(DecoderConfig& decoder, const RopeSettings& rope, const Sliding& sliding) {
-  const Rope global = read_rope(rope, decoder.heads.size, decoder.max_positions);
+  const std::int64_t channels = decoder.latent ? decoder.latent->shared : decoder.heads.size;
+  const Rope global = read_rope(rope, channels, decoder.max_positions);
   const Rope local =
-      sliding.rope ? read_rope(*sliding.rope, decoder.heads.size, decoder.max_positions) : global;
+      sliding.rope ? read_rope(*sliding.rope, channels, decoder.max_positions) : global;
   decoder.max_positions = reach_of(global, decoder.max_positions);
   // A window that no sequence fills would only cost time.
   const auto window = sliding.window < decoder.max_positions ? sliding.window : std::nullopt;

@@ -39,6 +39,8 @@ struct Sliding {
   std::function<bool(std::int64_t layer)> slides;
   /// If they have a rotation of their own.
   std::optional<RopeSettings> rope = {};
+  /// If not, "layer_types" must agree with `slides`, as transformers' masks do not heed them.
+  bool heeds_layer_types = true;
 };
 
 [[nodiscard]] std::optional<std::int64_t> read_window(const Json& config,
@@ -46,6 +48,9 @@ struct Sliding {
 
 /// Every layer slides, if there is a window.
 [[nodiscard]] Sliding in_every_layer(std::optional<std::int64_t> window);
+
+/// The same for a family that cannot have layers of both kinds.
+[[nodiscard]] Sliding in_all_layers_or_none(std::optional<std::int64_t> window);
 
 /// Gives each layer its rotation and its mask.
 void read_positions(DecoderConfig& decoder, const RopeSettings& rope, const Sliding& sliding);

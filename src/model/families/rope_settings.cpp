@@ -14,10 +14,7 @@ namespace {
 class RuleSettings {
  public:
   RuleSettings(const RopeSettings& settings, std::int64_t max_positions)
-      : settings_(settings),
-        rule_(settings.scaling.present() && !settings.scaling.keys().empty() ? settings.scaling
-                                                                             : settings.parameters),
-        max_positions_(max_positions) {}
+      : settings_(settings), rule_(settings.rule()), max_positions_(max_positions) {}
 
   [[nodiscard]] Json operator[](std::string_view key) {
     known_.push_back(key);
@@ -98,9 +95,9 @@ void read_yarn(RuleSettings& rule, Rope& rope) {
 
   const Json own = rule["mscale"];
   const Json shared = rule["mscale_all_dim"];
-  const double implied = own.present() && shared.present() ? yarn.gain(own.positive_number()) /
-                                                                 yarn.gain(shared.positive_number())
-                                                           : yarn.gain();
+  const double implied = own.is_set() && shared.is_set() ? yarn.gain(own.positive_number()) /
+                                                               yarn.gain(shared.positive_number())
+                                                         : yarn.gain();
   rope.amplitude = rule["attention_factor"].positive_number(static_cast<float>(implied));
 }
 

@@ -23,6 +23,11 @@ struct RopeSettings {
   bool may_be_partial = false;
   /// Phi-3's first releases gave LongRoPE that name.
   bool yarn_means_long_rope = false;
+
+  /// The object that names the rule.
+  [[nodiscard]] Json rule() const {
+    return scaling.present() && !scaling.keys().empty() ? scaling : parameters;
+  }
 };
 
 [[nodiscard]] Rope read_rope(const RopeSettings& settings, std::int64_t head_size,

@@ -55,6 +55,15 @@ inline void expect_false(const Json& setting) {
   setting.expect(!setting.boolean(false), "be false, as it is not supported for this model");
 }
 
+inline void expect_true(const Json& setting) {
+  setting.expect(setting.boolean(true), "be true, as nothing else is supported for this model");
+}
+
+inline void expect_no_biases(const Json& config) {
+  expect_false(config["attention_bias"]);
+  expect_false(config["mlp_bias"]);
+}
+
 [[nodiscard]] inline Activation read_activation(const Json& name, std::string_view fallback) {
   static constexpr auto kActivations = std::to_array<Named<Activation>>({
       {"silu", Activation::silu},

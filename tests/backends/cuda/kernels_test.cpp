@@ -128,6 +128,10 @@ TEST(CaseTables, ReachEveryGpuKernel) {
   expect_every_kernel_reached(test::attention_cases(), hopper);
   expect_every_kernel_reached(test::embedding_cases(), hopper);
   expect_every_kernel_reached(test::sampling_cases(), hopper);
+  expect_every_kernel_reached(test::route_cases(), hopper);
+  expect_every_kernel_reached(test::narrow_routes_cases(), hopper);
+  expect_every_kernel_reached(test::combine_cases(), hopper);
+  expect_every_kernel_reached(test::add_products_cases(), hopper);
 }
 
 class KernelsCompileCleanly : public test::NvrtcTest {
@@ -169,6 +173,32 @@ TEST_F(KernelsCompileCleanly, ForTheCaseTablesOnHopper) {
 TEST_F(KernelsCompileCleanly, ForALargeModelOnHopper) {
   const Hardware hardware = Hardware::named("h100");
   const std::set<Program> programs = programs_of_every_scheme(hardware);
+  expect_clean({programs.begin(), programs.end()}, hardware);
+}
+
+/// Both products of Qwen3-30B-A3B's experts. Gathering takes registers from the main loop.
+TEST_F(KernelsCompileCleanly, ForTilesOverExpertsOnHopper) {
+  const Hardware hardware = Hardware::named("h100");
+  std::set<Program> programs;
+  const auto add = [&](const Scheme& scheme, std::int64_t tokens, bool up) {
+    const WeightSpec weight = {.scheme = scheme,
+                               .element = scheme.weights ? scheme.weights->element : DType::bf16,
+                               .n = up ? 1536 : 2048,
+                               .k = up ? 2048 : 768};
+    const Matmul::Problem problem = {
+        .rows = {.count = 8 * tokens, .gathered = up, .experts = 128, .sources = up ? tokens : 0},
+        .weight = packed_spec(weight, Math::exact),
+        .input = DType::bf16,
+        .epilogue = {.activation = up ? Activation::silu : Activation::identity, .gated = up},
+        .output = DType::bf16};
+    programs.insert(wgmma_kernel().programs(problem.after_prologue(), hardware).front());
+  };
+  for (const std::string_view name : {"none", "w4a16", "w8a8-fp8", "w8a8-fp8-block", "mxfp4"}) {
+    for (const std::int64_t tokens : {256, 4096}) {
+      add(Scheme::named(name), tokens, true);
+      add(Scheme::named(name), tokens, false);
+    }
+  }
   expect_clean({programs.begin(), programs.end()}, hardware);
 }
 
@@ -296,6 +326,21 @@ TEST_F(KernelsCompileCleanly, ForLatentAttention) {
   }
 }
 
+/// Its two summing groups then share a line of values.
+TEST_F(KernelsCompileCleanly, ForLatentValuesOfAnOddNumberOfLines) {
+  const Hardware hardware = Hardware::named("h100");
+  const auto of_size = [](std::int64_t size) {
+    return Attend::Problem{.batch = {},
+                           .heads = {.query = 16, .key_value = 1, .size = size},
+                           .dtype = DType::bf16,
+                           .cache = {.latent = true}};
+  };
+  std::vector<Program> programs = programs_of({of_size(192), of_size(448)}, hardware);
+  std::erase_if(programs, [](const Program& each) { return each.kernel != "LatentAttention"; });
+  EXPECT_EQ(programs.size(), 2U);
+  expect_clean(programs, hardware);
+}
+
 /// Every hook that Hopper's kernel for latent caches takes. Codes leave them the fewest registers.
 TEST_F(KernelsCompileCleanly, ForTheHeaviestLatentAttentionOnHopper) {
   const Hardware hardware = Hardware::named("h100");
@@ -326,6 +371,34 @@ TEST_F(KernelsCompileCleanly, ForALargeModelOnOtherCards) {
     const Hardware hardware = Hardware::named(card);
     expect_clean(covering_subset(programs_of_every_scheme(hardware)), hardware);
   }
+}
+
+TEST_F(KernelsCompileCleanly, ForRoutingOnAmpere) {
+  const Hardware hardware = Hardware::named("a100");
+  const Routing grouped = {.top_k = 8, .groups = 8, .kept_groups = 4};
+  const Matmul::Problem product = {
+      .rows = {.count = 8, .gathered = true, .experts = 256, .sources = 1},
+      .weight = {.scheme = {}, .element = DType::bf16, .n = 1536, .k = 2048},
+      .input = DType::bf16};
+
+  Preparation preparation(hardware);
+  preparation.add<Route>({.tokens = 4096, .experts = 256, .slots = 8, .routing = grouped});
+  preparation.add<NarrowRoutes>({.experts = 256});
+  preparation.add<Matmul>(product, "cuda.few_rows");
+  preparation.add<Combine>({.tokens = 1, .slots = 8, .columns = 2048});
+  expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
+}
+
+TEST_F(KernelsCompileCleanly, ForGptqOnAmpere) {
+  const Hardware hardware = Hardware::named("a100");
+  Preparation preparation(hardware);
+  preparation.add<MeasureColumns>({.rows = 1, .columns = 1, .dtype = DType::bf16});
+  for (const DType dtype : {DType::bf16, DType::f32}) {
+    preparation.add<AddProducts>({.rows = 1, .columns = 1, .depth = 1, .dtype = dtype});
+  }
+  preparation.add<FactorRows>({.rows = 1, .size = 1});
+  preparation.add<RoundInputs>({.count = 1, .channels = 1});
+  expect_clean({preparation.programs().begin(), preparation.programs().end()}, hardware);
 }
 
 TEST(CardsWithLittleSharedMemory, KeepLongRowsOnTheTensorCores) {

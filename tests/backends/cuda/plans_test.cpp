@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <vector>
 
 #include "backends/cuda/kernel_lists.h"
+#include "backends/cuda/matmul/row_spread.h"
 #include "backends/cuda/matmul/tiled.h"
 #include "layers/projection.h"
 #include "ops/matmul_data.h"
@@ -31,19 +33,32 @@ MatmulCase case_of(std::string_view scheme_name, std::int64_t rows) {
   return {.name = "", .problem = problem.after_prologue()};
 }
 
+/// Each token goes to two experts, and every row is in use.
+MatmulCase gathering_case_of(std::string_view scheme_name, std::vector<std::int32_t> expert_rows) {
+  MatmulCase entry = case_of(scheme_name, std::reduce(expert_rows.begin(), expert_rows.end()));
+  Rows& rows = entry.problem.rows;
+  rows.gathered = true;
+  rows.experts = std::ssize(expert_rows);
+  rows.sources = rows.count / 2;
+  entry.expert_rows = std::move(expert_rows);
+  return entry;
+}
+
 /// Channel 0 is all zeros, which must not change how the scales that it shares are packed.
-QuantizedWeight weight_with_zero_channel(const MatmulCase& entry) {
-  QuantizedWeight weight = test::weight_for(entry);
-  std::ranges::fill(bytes_in(weight.codes().slice(0, 0, 1)), std::byte{0});
-  return weight;
+std::vector<QuantizedWeight> weights_with_zero_channel(const MatmulCase& entry) {
+  std::vector<QuantizedWeight> weights = test::weights_for(entry);
+  std::ranges::fill(bytes_in(weights.front().codes().slice(0, 0, 1)), std::byte{0});
+  return weights;
 }
 
 /// `multiply` is given the operands, which are in the rig's memory.
 template <class Multiply>
 Tensor product_on(test::Rig& rig, const MatmulCase& entry, const Multiply& multiply) {
   const test::Placed output = rig.output(DType::f32, {entry.problem.rows.count, kChannels});
-  Matmul::Operands operands = {
-      .input = {}, .weight = rig.input(weight_with_zero_channel(entry)), .output = output.matrix};
+  Matmul::Operands operands = {.input = {},
+                               .weight = rig.input(weights_with_zero_channel(entry)),
+                               .output = output.matrix,
+                               .expert_bytes = rig.expert_bytes(entry.problem.weight)};
   test::MatmulInput(entry).place(rig, operands);
   multiply(operands);
   return test::Rig::read(output);
@@ -97,12 +112,42 @@ TEST_P(EveryPlan, MatchesTheReference) {
   }
 }
 
+TEST_P(EveryPlan, MatchesTheReferenceOverExperts) {
+  expect_every_plan_right(gathering_case_of(GetParam(), {1, 0, 19, 2}));
+  expect_every_plan_right(gathering_case_of(GetParam(), {3, 270, 0, 129}));
+}
+
 INSTANTIATE_TEST_SUITE_P(cuda, EveryPlan,
                          testing::Values("w4a16", "w8a8-int8", "w8a8-fp8", "w8a8-fp8-block",
                                          "w4a8-fp8"));
 
+TEST(RowSpread, KnowsADenseProductExactly) {
+  const RowSpread spread({.count = 257});
+  EXPECT_EQ(spread.active_experts(), 1);
+  EXPECT_EQ(spread.typical_rows(), 257);
+  EXPECT_EQ(spread.busiest_rows(), 257);
+  EXPECT_EQ(spread.expected_tiles(128), 3);
+  EXPECT_EQ(spread.most_tiles(128), 3);
+}
+
+/// A split plan launches so many clusters, and would leave any further tile undone.
+TEST(RowSpread, BoundsTheTilesOfThreeExpertsTightly) {
+  constexpr int kTileRows = 4;
+  for (int rows = 1; rows <= 20; ++rows) {
+    std::int64_t most = 0;
+    for (int first = 0; first <= rows; ++first) {
+      for (int second = 0; first + second <= rows; ++second) {
+        const std::int64_t tiles = ceil_div(first, kTileRows) + ceil_div(second, kTileRows) +
+                                   ceil_div(rows - first - second, kTileRows);
+        most = std::max(most, tiles);
+      }
+    }
+    EXPECT_EQ(RowSpread({.count = rows, .experts = 3}).most_tiles(kTileRows), most) << rows;
+  }
+}
+
 TEST(WideScales, ArePackedAlikeWhateverTheCodes) {
-  const QuantizedWeight weight = weight_with_zero_channel(case_of("w8a8-fp8-block", 1));
+  const QuantizedWeight weight = weights_with_zero_channel(case_of("w8a8-fp8-block", 1)).front();
   const PackedGeometry geometry(spec_of(weight));
   std::vector<std::byte> packed(weight_layout().packed_bytes(spec_of(weight)));
   weight_layout().pack(weight, packed);

@@ -6,6 +6,7 @@
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/graph.h"
 #include "layers/context_impl.h"
+#include "narrowgauge/attention.h"
 #include "narrowgauge/linear.h"
 #include "support/data.h"
 #include "support/devices.h"
@@ -76,6 +77,37 @@ TEST_F(GpuRuntime, cuda_ReplaysAPreparedLayerFromAGraph) {
       }
     }
   }
+}
+
+TEST_F(GpuRuntime, cuda_AttendsToALongPromptInLinearMemory) {
+  constexpr std::int64_t kSize = 64;
+  const Attention layer({.heads = {.query = 1, .key_value = 1, .size = kSize}}, kDevice);
+  const auto bytes_for = [&](std::int64_t tokens) {
+    std::int64_t total = 0;
+    const Allocator counting = [&total](std::size_t bytes) {
+      total += static_cast<std::int64_t>(bytes);
+      return runtime_of(kDevice).allocate(static_cast<std::int64_t>(bytes));
+    };
+    Context context(kDevice, {.allocator = counting});
+
+    // All scores are equal, so the last token gets the mean of these values.
+    std::vector<float> values(tokens * kSize);
+    const Tensor zeros = upload(test::tensor_of(kType, {tokens, kSize}, values), kDevice);
+    std::fill_n(values.begin(), values.size() / 4, 4.0F);
+    const AttentionInputs inputs = {
+        .queries = zeros,
+        .keys = zeros,
+        .values = upload(test::tensor_of(kType, {tokens, kSize}, values), kDevice)};
+    const Tensor output = context.allocate(kType, {tokens, kSize});
+    layer.forward(context, {AttentionBatch::uncached(context, {{.tokens = tokens}})}, inputs,
+                  output);
+    context.synchronize();
+
+    const Tensor last = transfer(output.slice(0, tokens - 1, tokens), Device::cpu());
+    EXPECT_THAT(test::values_of(last), testing::Each(1.0F)) << tokens << " tokens";
+    return total;
+  };
+  EXPECT_LE(bytes_for(80'000), 10 * bytes_for(8'000));
 }
 
 TEST_F(GpuRuntime, cuda_RefusesToCaptureACopyFromTheHost) {

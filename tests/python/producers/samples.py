@@ -53,9 +53,9 @@ def write_source(folder, dtype, **settings):
     return folder
 
 
-def float_model(source, tensors):
+def float_model(source, tensors, load=oracles.load):
     """The architecture of `source`, with each of its tensors taken from `tensors`."""
-    model = oracles.load(source)
+    model = load(source)
     model.load_state_dict({name: tensors[name] for name in model.state_dict()})
     return model
 

@@ -9,10 +9,12 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.lifecycle.forward import quantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+import mixture_families
 import narrowgauge
 import oracles
 import rounding
 import samples
+from linear_experts import load_with_linear_experts
 
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 64}
 INT8_CHANNEL = {"num_bits": 8, "strategy": "channel"}
@@ -165,15 +167,19 @@ def fake_quantized(model, dequantized, config):
     return model
 
 
-@torch.no_grad()
 def write(name, folder, dtype=torch.bfloat16):
-    source = samples.write_source(folder / "source", dtype)
-    model = oracles.load(source, dtype)
-    config = quantization.QuantizationConfig(**{"ignore": ["lm_head"], **CONFIGS[name]})
+    return compress(samples.write_source(folder / "source", dtype), CONFIGS[name], dtype)
+
+
+@torch.no_grad()
+def compress(source, settings, dtype, load=oracles.load):
+    folder = source.parent
+    model = load(source, dtype)
+    config = quantization.QuantizationConfig(**{"ignore": ["lm_head"], **settings})
     calibrate(model, config)
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(folder / "model")
+    model.save_pretrained(folder / "model", save_original_format=False)
     compressor.update_config(folder / "model")
 
     # It computes in the type of the scales.
@@ -185,7 +191,7 @@ def write(name, folder, dtype=torch.bfloat16):
         assert torch.equal(values.to(weight.dtype), weight)
         weight.data = values
     model.float()
-    dequantized = samples.float_model(source, model.state_dict())
+    dequantized = samples.float_model(source, model.state_dict(), load)
     return samples.Sample(
         folder / "model",
         dequantized,
@@ -196,6 +202,28 @@ def write(name, folder, dtype=torch.bfloat16):
 @pytest.mark.parametrize("name", CONFIGS)
 def test_matches_the_producer(name, tmp_path, command):
     samples.check(write(name, tmp_path), command)
+
+
+ASYMMETRIC_INT4 = custom({**INT4, "group_size": 32, **ASYMMETRIC})
+# We never round what enters `kv_b_proj`, as it is folded into the queries and the results.
+EXACT_INPUTS = ["lm_head", "re:.*kv_b_proj", "re:.*shared_expert_gate"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("mixtral", preset("FP8")),
+        ("qwen2", preset("FP8_DYNAMIC", ignore=EXACT_INPUTS)),
+        ("qwen3", preset("NVFP4")),
+        ("deepseek-v2", ASYMMETRIC_INT4),
+        ("deepseek-v3", preset("FP8", ignore=EXACT_INPUTS)),
+        ("gpt-oss", preset("MXFP4A16")),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_mixtures_of_experts_match_the_producer(name, settings, tmp_path, command):
+    source = mixture_families.write(tmp_path / "source", mixture_families.CONFIGS[name])
+    samples.check(compress(source, settings, torch.bfloat16, load_with_linear_experts), command)
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,14 @@ GPT_OSS = {
     "num_local_experts": 4,
     "num_experts_per_tok": 2,
 }
+QWEN3_MOE = {
+    **samples.LLAMA,
+    **WHOLE_BLOCKS,
+    "model_type": "qwen3_moe",
+    "moe_intermediate_size": 384,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
 
 
 def under_powers_of_two(x):
@@ -109,4 +117,20 @@ def test_gpt_oss_mxfp4(tmp_path, command):
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
     dequantized = samples.float_model(source, read_back(folder, transformers.Mxfp4Config))
-    samples.check_values(samples.Sample(folder, dequantized), command)
+    samples.check(samples.Sample(folder, dequantized), command)
+
+
+def test_fp8_experts(tmp_path):
+    """It saves experts as modules or as stacks, but dequantizes only the former."""
+    source = checkpoints.write_random(tmp_path / "source", QWEN3_MOE, torch.bfloat16)
+    modules, stacks = tmp_path / "modules", tmp_path / "stacks"
+    with mock.patch.object(FineGrainedFP8HfQuantizer, "validate_environment"):
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, quantization_config=transformers.FineGrainedFP8Config()
+        )
+    model.save_pretrained(modules)
+    model.save_pretrained(stacks, save_original_format=False)
+
+    dequantized = samples.float_model(source, read_back(modules, transformers.FineGrainedFP8Config))
+    for folder in (modules, stacks):
+        samples.check_weight_only_logits(samples.Sample(folder, dequantized))

@@ -4,11 +4,9 @@
 #include <cstring>
 #include <numeric>
 
-#include "backends/cpu/panels.h"
-#include "backends/cpu/parallel.h"
+#include "backends/cpu/product_kernel.h"
 #include "backends/cpu/simd/numbers.h"
 #include "backends/cpu/simd/tile.h"
-#include "ops/kernel.h"
 
 // Activations in the form in which a product broadcasts them. A block type holds `kColumns` of one
 // row; its `fill` takes them from the input and returns what they add to the start of every sum.
@@ -107,7 +105,7 @@ struct IntegerBlock {
   }
 };
 
-/// All rows of a product's input, staged in scratch. They are cut along K into chunks, and a chunk
+/// All rows of a share's input, staged in scratch. They are cut along K into chunks, and a chunk
 /// holds its part of every row, so that the rows of a tile are close together at a fixed distance.
 template <class Block>
 class Activations {
@@ -117,21 +115,15 @@ class Activations {
   static constexpr std::int64_t kChunkBlocks =
       std::bit_floor(kChunkWords * sizeof(Word) / sizeof(Block));
 
-  [[nodiscard]] static std::int64_t bytes(const Matmul::Problem& problem) {
-    const std::int64_t chunks = ceil_div(problem.weight.k, kChunkBlocks * Block::kColumns);
-    const std::int64_t blocks = chunks * problem.rows.count * kChunkBlocks;
-    return starts_bytes(problem) + round_up(blocks * std::int64_t{sizeof(Block)}, kCacheLine);
+  [[nodiscard]] static std::int64_t bytes_per_row(const Matmul::Problem& problem) {
+    return round_up(row_blocks(problem) * std::int64_t{sizeof(Block)}, kCacheLine) + kCacheLine;
   }
 
-  /// Stages the input into the first `bytes(problem)` of the scratch.
-  Activations(const Matmul::Problem& problem, const Matmul::Operands& operands,
-              const Execution& execution)
-      : rows_(problem.rows.count),
-        starts_(reinterpret_cast<Word*>(execution.scratch)),
-        blocks_(reinterpret_cast<Block*>(execution.scratch + starts_bytes(problem))) {
-    parallel_stream(execution.hardware.processors, rows_,
-                    [&](std::int64_t row) { stage(problem, operands, row); });
-  }
+  /// They take the first `bytes_per_row` x rows of the share's scratch.
+  explicit Activations(const Share& share)
+      : rows_(share.rows),
+        blocks_(reinterpret_cast<Block*>(share.staged)),
+        starts_(reinterpret_cast<Word*>(blocks_ + rows_ * row_blocks(share.problem))) {}
 
   /// The same block of the next row is `kChunkBlocks` further on.
   [[nodiscard]] Block& block(std::int64_t row, std::int64_t index) const {
@@ -141,15 +133,10 @@ class Activations {
   /// The value from which the sums of a row start.
   [[nodiscard]] Word start(std::int64_t row) const { return starts_[row]; }
 
- private:
-  static constexpr std::int64_t kWordBytes = sizeof(Word);
-
-  [[nodiscard]] static std::int64_t starts_bytes(const Matmul::Problem& problem) {
-    return round_up(problem.rows.count * kWordBytes, kCacheLine);
-  }
-
-  HWY_NOINLINE void stage(const Matmul::Problem& problem, const Matmul::Operands& operands,
-                          std::int64_t row) const {
+  HWY_NOINLINE void stage(const Share& share, std::int64_t row) const {
+    const Matmul::Problem& problem = share.problem;
+    const std::int64_t token = share.source(row);
+    const std::byte* values = share.operands.input.values.row(token);
     const DType type = problem.input;
     const std::int64_t group_columns = problem.token_group_columns();
     const bool scaled_e2m1 = is_scaled_e2m1(problem, Block::kColumns);
@@ -158,13 +145,14 @@ class Activations {
     Vector<Word> start = splat(Word{0});
     for (std::int64_t column = 0; column < problem.weight.k; column += Block::kColumns) {
       InputColumns input = {.type = type,
-                            .data = operands.input.values.row(row) + column * element_bytes(type),
+                            .data = values + column * element_bytes(type),
                             .factor = type == DType::e4m3 ? kE4m3Unit : 1,
                             .scaled_e2m1 = scaled_e2m1};
       if (group_columns > 0) {
-        const TokenScales& tokens = operands.input_scales;
+        const TokenScales& tokens = share.operands.input_scales;
         input.factor *=
-            tokens.scales[row * tokens.token_stride + column / group_columns * tokens.group_stride];
+            tokens
+                .scales[token * tokens.token_stride + column / group_columns * tokens.group_stride];
       }
       if (const std::int64_t rest = problem.weight.k - column; rest < Block::kColumns) {
         std::memcpy(padded.data(), input.data, rest * element_bytes(type));
@@ -175,9 +163,14 @@ class Activations {
     starts_[row] = hn::GetLane(start);
   }
 
+ private:
+  [[nodiscard]] static std::int64_t row_blocks(const Matmul::Problem& problem) {
+    return round_up(ceil_div(problem.weight.k, Block::kColumns), kChunkBlocks);
+  }
+
   std::int64_t rows_;
-  Word* starts_;
   Block* blocks_;
+  Word* starts_;
 };
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA

@@ -2,8 +2,9 @@
 
 #include "backends/cpu/simd/limbs.h"
 
-// The ways to multiply a block of weights that is decoded in registers. `add` takes one strip of it
-// and the same `Block` of a few rows, and adds to their sums, which count in `kUnit`s.
+// The ways to multiply weights that are decoded in registers. `add` takes one strip of some
+// consecutive blocks, which are several only if `kHoldsSums`, and the same `Block`s of the first of
+// a few rows. It adds to the rows' sums, which count in `kUnit`s.
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
@@ -18,6 +19,8 @@ struct BlockStrip {
   [[nodiscard]] const std::byte* cells() const {
     return block + strip * kStripLanes * Product::kCellBytes;
   }
+
+  [[nodiscard]] BlockStrip next() const { return {block + kBlockBytes, strip}; }
 
   /// Prefetches one of `parts` equal parts of this strip's share of the stream.
   HWY_INLINE void prefetch_part(std::int64_t part, std::int64_t parts) const {
@@ -34,33 +37,61 @@ struct TileProduct {
   static constexpr std::int64_t kCellBytes = Decoder::kCellBytes;
   static constexpr std::int64_t kSteps = Block::kWords / Decoder::kParts;
   static constexpr float kUnit = Decoder::kUnit;
+  static constexpr bool kHoldsSums = false;
 
+  /// A single row has too few sums to hide the latency of an addition, so it keeps two sets, for
+  /// even and odd words. Floats always do, so that a row's bits do not depend on its neighbours.
   template <int kRows>
-  static HWY_INLINE void add(const Block* blocks, BlockStrip<TileProduct> weights, Word* sums) {
-    // A single row has too few sums to hide the latency of an addition, so it keeps two sets.
-    constexpr int kSets = kRows == 1 ? 2 : 1;
+  static HWY_INLINE void add(std::span<const Block> run, BlockStrip<TileProduct> weights,
+                             Word* sums) {
+    const Block* blocks = run.data();
+    constexpr int kSets = kRows == 1 || std::is_floating_point_v<Word> ? 2 : 1;
+    // Decoding needs some of the registers.
+    if constexpr (kSets * kRows < kTileRows) {
+      add_sets<kRows, kSets, 0, kSets>(blocks, weights, sums);
+    } else {
+      add_sets<kRows, kSets, 0, 1>(blocks, weights, sums);
+      add_sets<kRows, kSets, 1, 2>(blocks, weights, sums);
+    }
+  }
+
+ private:
+  /// The words of the sets from `kFirst` up to `kEnd`.
+  template <int kRows, int kSets, int kFirst, int kEnd>
+  static HWY_INLINE void add_sets(const Block* blocks, BlockStrip<TileProduct> weights,
+                                  Word* sums) {
     constexpr int kBatchWords = 4;
     constexpr std::int64_t kBatches = Block::kWords / kBatchWords;
-    std::array<Tile<Word, kRows>, kSets> tiles = {};
+    std::array<Tile<Word, kRows>, kEnd - kFirst> tiles = {};
     const std::byte* cells = weights.cells();
     for (std::int64_t batch = 0; batch < kBatches; ++batch) {
-      weights.prefetch_part(batch, kBatches);
+      if constexpr (kFirst == 0) {
+        weights.prefetch_part(batch, kBatches);
+      }
       NARROWGAUGE_UNROLL
       for (int word = 0; word < kBatchWords; ++word) {
-        const std::byte* step = cells + word / Decoder::kParts * kStepBytes<Decoder>;
-        tiles[word % kSets].add(&blocks->words[batch * kBatchWords + word],
-                                Activations<Block>::kChunkWords,
-                                Decoder::decode(step, word % Decoder::kParts));
-        tiles[word % kSets].settle();
+        if (const int set = word % kSets; kFirst <= set && set < kEnd) {
+          const std::byte* step = cells + word / Decoder::kParts * kStepBytes<Decoder>;
+          tiles[set - kFirst].add(&blocks->words[batch * kBatchWords + word],
+                                  Activations<Block>::kChunkWords,
+                                  Decoder::decode(step, word % Decoder::kParts));
+          tiles[set - kFirst].settle();
+        }
       }
       cells += kBatchWords / Decoder::kParts * kStepBytes<Decoder>;
     }
+    constexpr int kTiles = kEnd - kFirst;
     NARROWGAUGE_UNROLL
-    for (int index = 0; index < kSets * kRows; ++index) {
-      add_to(sums + index / kSets * kPanelChannels, tiles[index % kSets][index / kSets]);
+    for (int index = 0; index < kTiles * kRows; ++index) {
+      add_to(sums + index / kTiles * kPanelChannels, tiles[index % kTiles][index / kTiles]);
     }
   }
 };
+
+/// Whether the rows' sums fit the registers too, beside those of a block's integers.
+inline constexpr bool kHoldsRunningSums = HWY_TARGET == HWY_AVX3;
+/// The rows that share the decoding of a block, if they have one limb.
+inline constexpr int kLimbRows = kHoldsRunningSums ? 6 : 4;
 
 /// Through byte products of the codes and the activations' limbs.
 template <class Codes, int kLimbs, class Word = float>
@@ -69,23 +100,44 @@ struct LimbProduct {
   static constexpr std::int64_t kCellBytes = 4;
   static constexpr std::int64_t kSteps = Codes::kColumns / (4 * Codes::kParts);
   static constexpr float kUnit = Codes::kUnit;
+  static constexpr bool kHoldsSums = kHoldsRunningSums;
 
   template <int kRows>
-  static HWY_INLINE void add(const Block* blocks, BlockStrip<LimbProduct> weights, Word* sums) {
-    // Rows share the decoding, as many of them as have their sums in eight registers.
+  static HWY_INLINE void add(std::span<const Block> run, BlockStrip<LimbProduct> weights,
+                             Word* sums) {
+    // Rows share the decoding, as many of them as have their integer sums in registers.
     constexpr int kAtOnce = kRows <= kRowsInRegisters ? kRows : std::gcd(kRows, kRowsInRegisters);
     for (std::int64_t row = 0; row < kRows; row += kAtOnce) {
-      add_rows<kAtOnce>(blocks + row * kRowBlocks, weights, sums + row * kPanelChannels);
+      add_rows<kAtOnce>({run.data() + row * kRowBlocks, run.size()}, weights,
+                        sums + row * kPanelChannels);
     }
   }
 
  private:
-  static constexpr int kRowsInRegisters = 4 / (kLimbs * Codes::Sum::kRegisters);
+  static constexpr int kRowsInRegisters = kLimbRows / (kLimbs * Codes::Sum::kRegisters);
   static constexpr std::int64_t kRowBlocks = Activations<Block>::kChunkBlocks;
 
   template <int kRows>
-  static HWY_INLINE void add_rows(const Block* blocks, BlockStrip<LimbProduct> weights,
+  static HWY_INLINE void add_rows(std::span<const Block> run, BlockStrip<LimbProduct> weights,
                                   Word* sums) {
+    std::array<Strip<Word>, kRows> running;
+    NARROWGAUGE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      running[row] = load_strip(sums + row * kPanelChannels);
+    }
+    for (const Block& block : run) {
+      add_block<kRows>(&block, weights, running);
+      weights = weights.next();
+    }
+    NARROWGAUGE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      store_strip(running[row], sums + row * kPanelChannels);
+    }
+  }
+
+  template <int kRows>
+  static HWY_INLINE void add_block(const Block* blocks, BlockStrip<LimbProduct> weights,
+                                   std::array<Strip<Word>, kRows>& sums) {
     std::array<LimbSums<Codes, kLimbs>, kRows> rows = {};
     NARROWGAUGE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
@@ -104,7 +156,7 @@ struct LimbProduct {
     }
     NARROWGAUGE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      rows[row].add_to_row(blocks[row * kRowBlocks], sums + row * kPanelChannels);
+      sums[row] = rows[row].added_to(sums[row], blocks[row * kRowBlocks]);
     }
   }
 };

@@ -12,21 +12,22 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 HWY_INLINE void Finisher::write(const Strip<float>& values, std::int64_t row,
                                 std::int64_t channel) const {
   const std::int64_t columns = problem_.output_columns();
+  const std::int64_t output_row = share_.first_row + row;
   const auto put = [&](std::int64_t column, Floats result) {
     if (problem_.epilogue.softcap) {
       result = soft_capped(result, *problem_.epilogue.softcap);
     }
     if (operands_.residual.data != nullptr) {
-      result += Numbers(operands_.residual.row(row), problem_.output, columns).load(column);
+      result += Numbers(operands_.residual.row(output_row), problem_.output, columns).load(column);
     }
-    Numbers(operands_.output.row(row), problem_.output, columns).store(column, result);
+    Numbers(operands_.output.row(output_row), problem_.output, columns).store(column, result);
   };
 
   const Activation activation = problem_.epilogue.activation;
   if (problem_.epilogue.gated) {
     const Floats gate = hn::ConcatEven(kF32, values[1], values[0]);
     const Floats up = hn::ConcatOdd(kF32, values[1], values[0]);
-    put(channel / 2, activate(activation, gate) * up);
+    put(channel / 2, apply_gate(activation, problem_.epilogue.clamped_gate, gate, up));
     return;
   }
   for (int half = 0; half < 2 && channel + half * kLanes < columns; ++half) {
@@ -35,13 +36,14 @@ HWY_INLINE void Finisher::write(const Strip<float>& values, std::int64_t row,
 }
 
 HWY_INLINE Finisher::PanelFloats Finisher::channel_scales(std::int64_t panel) const {
+  const Panels& panels = share_.panels;
   PanelFloats scales;
   scales.fill(1);
-  if (panels_.outer_scales_bytes > 0) {
-    std::memcpy(scales.data(), operands_.weight + panels_.outer_scales_at(panel), sizeof(scales));
-  } else if (panels_.scales_bytes > 0 && !panels_.has_group_scales) {
-    const std::byte* stored = operands_.weight + panels_.scales_at(panel, 0);
-    widen(Numbers(stored, panels_.scale_type, kPanelChannels), scales.data(), kPanelChannels);
+  if (panels.outer_scales_bytes > 0) {
+    std::memcpy(scales.data(), share_.weight() + panels.outer_scales_at(panel), sizeof(scales));
+  } else if (panels.scales_bytes > 0 && !panels.has_group_scales) {
+    const std::byte* stored = share_.weight() + panels.scales_at(panel, 0);
+    widen(Numbers(stored, panels.scale_type, kPanelChannels), scales.data(), kPanelChannels);
   }
   return scales;
 }
@@ -49,7 +51,8 @@ HWY_INLINE Finisher::PanelFloats Finisher::channel_scales(std::int64_t panel) co
 HWY_INLINE Finisher::PanelFloats Finisher::part_of(const float* array, std::int64_t panel) const {
   PanelFloats part = {};
   if (array != nullptr) {
-    widen(floats(array + panel * kPanelChannels, channels(panel)), part.data(), kPanelChannels);
+    widen(floats(array + share_.term(panel * kPanelChannels), channels(panel)), part.data(),
+          kPanelChannels);
   }
   return part;
 }
@@ -58,8 +61,8 @@ template <class Result>
 PanelSums<Result> Finisher::centred(const PanelSums<std::int32_t>& sums, std::int64_t row,
                                     std::int64_t panel) const {
   const TokenScales& tokens = operands_.input_scales;
-  const std::int64_t zero = tokens.zeros[row * tokens.token_stride];
-  const std::int32_t* weight_sums = operands_.weight_sums + panel * kPanelChannels;
+  const std::int64_t zero = tokens.zeros[share_.source(row) * tokens.token_stride];
+  const std::int32_t* weight_sums = operands_.weight_sums + share_.term(panel * kPanelChannels);
   PanelSums<Result> result = {};
   for (std::int64_t lane = 0; lane < channels(panel); ++lane) {
     result.channels[lane] = static_cast<Result>(sums.channels[lane] - zero * weight_sums[lane]);
@@ -94,7 +97,8 @@ void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_
       for (std::int64_t row = first_row; const PanelSums<Word>& row_sums : sums) {
         const auto raw =
             problem_.has_token_zeros() ? centred<Word>(row_sums, row, panel) : row_sums;
-        std::copy_n(raw.channels.data(), count, operands_.output.row<Word>(row++) + first_channel);
+        std::copy_n(raw.channels.data(), count,
+                    operands_.output.row<Word>(share_.first_row + row++) + first_channel);
       }
       return;
     }
@@ -108,9 +112,10 @@ void Finisher::finish(std::span<const PanelSums<Word>> sums, std::int64_t first_
 
   for (std::int64_t row = first_row; const PanelSums<Word>& row_sums : sums) {
     const PanelSums<float> values = as_floats(row_sums, row, panel);
+    const std::int64_t token = share_.source(row);
     const Floats row_scale =
-        splat(has_row_scales ? tokens.scales[row * tokens.token_stride] : 1.0F);
-    const Floats row_sum = splat(problem_.weight.has_channel_offsets ? tokens.sums[row] : 0.0F);
+        splat(has_row_scales ? tokens.scales[token * tokens.token_stride] : 1.0F);
+    const Floats row_sum = splat(problem_.weight.has_channel_offsets ? tokens.sums[token] : 0.0F);
     const auto scaled = [&](std::int64_t lane) {
       const Floats addend = load(&offsets[lane]) * row_sum + load(&bias[lane]);
       return load(&values.channels[lane]) * row_scale * load(&scales[lane]) + addend;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "backends/cpu/panels.h"
+#include "backends/cpu/product_kernel.h"
 #include "backends/cpu/simd/vectors.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -12,11 +12,11 @@ struct alignas(kCacheLine) PanelSums {
   std::array<Word, kPanelChannels> channels;
 };
 
-/// Turns sums into output.
+/// Turns a share's sums into output.
 class Finisher {
  public:
-  Finisher(const Matmul::Problem& problem, const Matmul::Operands& operands)
-      : problem_(problem), operands_(operands), panels_(problem.weight) {}
+  explicit Finisher(const Share& share)
+      : share_(share), problem_(share.problem), operands_(share.operands) {}
 
   /// `sums` are those of consecutive rows. The weight's zero points and all scales that vary along
   /// K are already in them.
@@ -30,7 +30,7 @@ class Finisher {
   /// The scales of a weight without groups, or the outer ones of a weight with them.
   [[nodiscard]] PanelFloats channel_scales(std::int64_t panel) const;
 
-  /// A panel's part of an array `[n]`, or zeros if that is null.
+  /// A panel's part of an array like the bias, or zeros if that is null.
   [[nodiscard]] PanelFloats part_of(const float* array, std::int64_t panel) const;
 
   /// Integer sums less what the token's zero point has added, which may take them beyond int32.
@@ -50,9 +50,9 @@ class Finisher {
   /// Applies the activation or gating and the residual to the channels from `channel` on.
   void write(const Strip<float>& values, std::int64_t row, std::int64_t channel) const;
 
+  const Share& share_;
   const Matmul::Problem& problem_;
   const Matmul::Operands& operands_;
-  Panels panels_;
 };
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA

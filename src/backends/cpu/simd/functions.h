@@ -1,6 +1,7 @@
 #pragma once
 
 #include <numbers>
+#include <optional>
 
 #include "backends/cpu/simd/vectors.h"
 #include "ops/matmul.h"
@@ -87,6 +88,16 @@ HWY_INLINE Floats activate(Activation activation, Floats x) {
     }
   }
   return x;
+}
+
+HWY_INLINE Floats apply_gate(Activation activation, const std::optional<ClampedGate>& clamped,
+                             Floats gate, Floats linear) {
+  if (!clamped) {
+    return activate(activation, gate) * linear;
+  }
+  const Floats g = no_more_than(clamped->limit, gate);
+  const Floats u = no_more_than(clamped->limit, no_less_than(-clamped->limit, linear));
+  return (u + splat(1.0F)) * g * sigmoid(splat(clamped->alpha) * g);
 }
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA

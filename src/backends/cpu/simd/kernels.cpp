@@ -1,5 +1,6 @@
 #include "backends/cpu/simd/kernels.h"
 
+#include "backends/cpu/factor_rows.h"
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/parallel.h"
 
@@ -46,9 +47,19 @@ const Routines& routines() {
   static const std::array dequantizers = {&block_dequantize()};
   static const std::array group_norms = {&group_norm()};
   static const std::array cache_moves = {&cache_move()};
+  static const std::array routes = {&route()};
+  static const std::array narrowings = {&narrow_routes()};
+  static const std::array combines = {&combine()};
+  static const std::array measures = {&measure_columns()};
+  static const std::array products = {&add_products()};
+  static const std::array gathers = {&gather_symmetric()};
+  static const std::array factorings = {&factor_rows()};
+  static const std::array scorings = {&score_rounding()};
+  static const std::array roundings = {&round_inputs()};
   static const Routines all = {
       .kernel_lists = {prologues, matmuls, cache_appends, attentions, embeddings, samplings,
-                       quantizers, dequantizers, group_norms, cache_moves},
+                       quantizers, dequantizers, group_norms, cache_moves, routes, narrowings,
+                       combines, measures, products, gathers, factorings, scorings, roundings},
       .read = read_memory};
   return all;
 }

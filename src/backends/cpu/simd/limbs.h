@@ -117,14 +117,15 @@ class LimbSums {
   }
 
   template <class Block>
-  HWY_INLINE void add_to_row(const Block& block, typename Block::Word* sums) const {
+  [[nodiscard]] HWY_INLINE auto added_to(const Strip<typename Block::Word>& sums,
+                                         const Block& block) const {
     const Strip<std::int32_t> integers = {join(block.start, 0), join(block.start, 1)};
     if constexpr (std::is_same_v<typename Block::Word, float>) {
       const Strip<float> units = {hn::ConvertTo(kF32, integers[0]),
                                   hn::ConvertTo(kF32, integers[1])};
-      store_strip(multiply_add(units, splat_strip(block.unit), load_strip(sums)), sums);
+      return multiply_add(units, splat_strip(block.unit), sums);
     } else {
-      add_to(sums, integers);
+      return Strip<std::int32_t>{sums[0] + integers[0], sums[1] + integers[1]};
     }
   }
 

@@ -5,30 +5,39 @@ HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
-struct FewRows {
-  static constexpr std::string_view kName = "cpu.few_rows";
+/// Up to here, decoding a panel in registers twice costs less than decoding it into the cache.
+constexpr std::int64_t kExpertRows = 8;
 
-  [[nodiscard]] static Refusal refusal(const Matmul::Problem& problem) {
-    if (problem.rows.count > kStreamedRows) {
+class FewRows final : public ProductKernel {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "cpu.few_rows"; }
+
+  [[nodiscard]] Refusal refusal(const Problem& problem,
+                                const Hardware& /*hardware*/) const override {
+    const Rows& rows = problem.rows;
+    if (rows.experts == 0 && rows.count > kStreamedRows) {
       return "takes at most 4 rows";
     }
-    return std::nullopt;
+    if (rows.experts != 0 && rows.count > rows.experts * kExpertRows) {
+      return "takes at most 8 rows for an expert, on average";
+    }
+    return refuse_to_stream(problem);
   }
 
+ private:
   /// Expanding each 4-bit weight would be slower than reading it, so those meet limbs.
-  template <class Body>
-  static auto with_product(const Matmul::Problem& problem, const Body& body) {
-    return with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
+  [[nodiscard]] const ProductLoop& loop(const Problem& problem) const override {
+    return *with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
       if constexpr (std::is_same_v<Decoder, WeightOnlyDecoder<Int4Codes>>) {
-        return body(LimbProduct<Int4Codes, kExactLimbs>());
+        return &streamed_loop<LimbProduct<Int4Codes, kExactLimbs>>();
       } else if constexpr (std::is_same_v<Decoder, WeightOnlyDecoder<E2m1Codes>>) {
         return is_scaled_e2m1(problem, E2m1Codes::kColumns)
-                   ? body(LimbProduct<E2m1Codes, 1>())
-                   : body(LimbProduct<E2m1Codes, kExactLimbs>());
+                   ? &streamed_loop<LimbProduct<E2m1Codes, 1>>()
+                   : &streamed_loop<LimbProduct<E2m1Codes, kExactLimbs>>();
       } else if constexpr (std::is_same_v<Decoder, TwoLevelDecoder>) {
-        return body(LimbProduct<Int4Codes, 1, std::int32_t>());
+        return &streamed_loop<LimbProduct<Int4Codes, 1, std::int32_t>>();
       } else {
-        return body(TileProduct<Decoder>());
+        return &streamed_loop<TileProduct<Decoder>>();
       }
     });
   }
@@ -37,7 +46,7 @@ struct FewRows {
 }  // namespace
 
 const Kernel<Matmul>& matmul_few_rows() {
-  static const StreamedKernel<FewRows> kernel;
+  static const FewRows kernel;
   return kernel;
 }
 

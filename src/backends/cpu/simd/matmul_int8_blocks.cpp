@@ -7,10 +7,12 @@ HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
-struct Int8Blocks {
-  static constexpr std::string_view kName = "cpu.int8_blocks";
+class Int8Blocks final : public ProductKernel {
+ public:
+  [[nodiscard]] std::string_view name() const override { return "cpu.int8_blocks"; }
 
-  [[nodiscard]] static Refusal refusal(const Matmul::Problem& problem) {
+  [[nodiscard]] Refusal refusal(const Problem& problem,
+                                const Hardware& /*hardware*/) const override {
     if (problem.math != Math::fast) {
       return "needs fast math";
     }
@@ -19,18 +21,18 @@ struct Int8Blocks {
         (element != DType::i4 && element != DType::i8 && element != DType::e2m1)) {
       return "takes only weight-only int4, int8 and e2m1";
     }
-    return std::nullopt;
+    return refuse_to_stream(problem);
   }
 
-  template <class Body>
-  static auto with_product(const Matmul::Problem& problem, const Body& body) {
+ private:
+  [[nodiscard]] const ProductLoop& loop(const Problem& problem) const override {
     switch (problem.weight.element) {
       case DType::i4:
-        return body(LimbProduct<Int4Codes, 1>());
+        return streamed_loop<LimbProduct<Int4Codes, 1>, kLimbRows>();
       case DType::e2m1:
-        return body(LimbProduct<E2m1Codes, 1>());
+        return streamed_loop<LimbProduct<E2m1Codes, 1>, kLimbRows>();
       default:
-        return body(LimbProduct<Int8Codes, 1>());
+        return streamed_loop<LimbProduct<Int8Codes, 1>, kLimbRows>();
     }
   }
 };
@@ -38,7 +40,7 @@ struct Int8Blocks {
 }  // namespace
 
 const Kernel<Matmul>& matmul_int8_blocks() {
-  static const StreamedKernel<Int8Blocks> kernel;
+  static const Int8Blocks kernel;
   return kernel;
 }
 

@@ -21,6 +21,25 @@ struct Range {
   [[nodiscard]] std::int64_t end() const { return first + count; }
 };
 
+/// How a share is cut into tasks.
+struct TaskGrid {
+  explicit TaskGrid(const Share& share)
+      : band_rows(round_up(ceil_div(share.rows, ceil_div(share.rows, kMaxBandRows)), kTileRows)),
+        bands(ceil_div(share.rows, band_rows)) {
+    // Narrower tasks if there would be too few to keep the threads evenly busy.
+    constexpr std::int64_t kTasksPerThread = 8;
+    const std::int64_t panels = share.panels.count;
+    task_panels = std::clamp<std::int64_t>(bands * panels / (kTasksPerThread * share.threads), 1,
+                                           kMaxTaskPanels);
+    band_tasks = ceil_div(panels, task_panels);
+  }
+
+  std::int64_t band_rows;
+  std::int64_t bands;
+  std::int64_t task_panels;
+  std::int64_t band_tasks;
+};
+
 /// One thread's scratch.
 template <class Block>
 struct Workspace {
@@ -104,37 +123,32 @@ class BlockedProduct {
   using Word = typename Block::Word;
   using Decode = void (*)(const PackedWeight&, ChunkStrip, Word*);
 
-  [[nodiscard]] static std::int64_t scratch_bytes(const Matmul::Problem& problem, int threads) {
-    return Activations<Block>::bytes(problem) + threads * std::int64_t{sizeof(Workspace<Block>)};
+  [[nodiscard]] static ProductLoop::Needs needs(const Matmul::Problem& problem) {
+    return {.bytes_per_row = Activations<Block>::bytes_per_row(problem),
+            .bytes_per_thread = sizeof(Workspace<Block>)};
   }
 
-  BlockedProduct(const Matmul::Problem& problem, const Matmul::Operands& operands,
-                 const Execution& execution, Decode decode)
-      : rows_(problem.rows.count),
-        weight_{operands.weight, Panels(problem.weight)},
+  BlockedProduct(const Share& share, Decode decode)
+      : share_(share),
+        weight_{share.weight(), share.panels},
         decode_(decode),
-        activations_(problem, operands, execution),
-        finisher_(problem, operands),
-        workspaces_(reinterpret_cast<Workspace<Block>*>(execution.scratch +
-                                                        Activations<Block>::bytes(problem))) {}
+        activations_(share),
+        finisher_(share) {}
 
-  void run(int threads) const {
-    const std::int64_t band_rows =
-        round_up(ceil_div(rows_, ceil_div(rows_, kMaxBandRows)), kTileRows);
-    const std::int64_t bands = ceil_div(rows_, band_rows);
-    // Narrower tasks if there would be too few to keep the threads evenly busy.
-    constexpr std::int64_t kTasksPerThread = 8;
-    const std::int64_t panels = weight_.panels.count;
-    const std::int64_t task_panels =
-        std::clamp<std::int64_t>(bands * panels / (kTasksPerThread * threads), 1, kMaxTaskPanels);
-    const std::int64_t band_tasks = ceil_div(panels, task_panels);
+  void stage(std::int64_t row) const { activations_.stage(share_, row); }
 
-    parallel_for(threads, bands * band_tasks, [&](std::int64_t task, int thread) {
-      const std::int64_t row = task / band_tasks * band_rows;
-      const std::int64_t panel = task % band_tasks * task_panels;
-      run_task({row, std::min(band_rows, rows_ - row)},
-               {panel, std::min(task_panels, panels - panel)}, workspaces_[thread]);
-    });
+  [[nodiscard]] std::int64_t tasks() const {
+    const TaskGrid grid(share_);
+    return grid.bands * grid.band_tasks;
+  }
+
+  void run(std::int64_t task, std::byte* workspace) const {
+    const TaskGrid grid(share_);
+    const std::int64_t row = task / grid.band_tasks * grid.band_rows;
+    const std::int64_t panel = task % grid.band_tasks * grid.task_panels;
+    run_task({row, std::min(grid.band_rows, share_.rows - row)},
+             {panel, std::min(grid.task_panels, share_.panels.count - panel)},
+             *reinterpret_cast<Workspace<Block>*>(workspace));
   }
 
  private:
@@ -194,15 +208,21 @@ class BlockedProduct {
         });
   }
 
-  std::int64_t rows_;
+  const Share& share_;
   PackedWeight weight_;
   Decode decode_;
   Activations<Block> activations_;
   Finisher finisher_;
-  Workspace<Block>* workspaces_;
 };
 
-class ManyRows final : public Kernel<Matmul> {
+template <class Decoder>
+class DecodedProduct : public BlockedProduct<typename Decoder::Block> {
+ public:
+  explicit DecodedProduct(const Share& share)
+      : BlockedProduct<typename Decoder::Block>(share, decode_strip<Decoder>) {}
+};
+
+class ManyRows final : public ProductKernel {
  public:
   [[nodiscard]] std::string_view name() const override { return "cpu.many_rows"; }
 
@@ -211,19 +231,10 @@ class ManyRows final : public Kernel<Matmul> {
     return refuse_prologue(problem);
   }
 
-  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
-                                           const Hardware& hardware) const override {
-    return with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
-      return BlockedProduct<typename Decoder::Block>::scratch_bytes(problem, hardware.processors);
-    });
-  }
-
-  void run(const Problem& problem, const Operands& operands,
-           const Execution& execution) const override {
-    with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
-      using Product = BlockedProduct<typename Decoder::Block>;
-      Product(problem, operands, execution, decode_strip<Decoder>)
-          .run(execution.hardware.processors);
+ private:
+  [[nodiscard]] const ProductLoop& loop(const Problem& problem) const override {
+    return *with_decoder(problem, [&]<class Decoder>(std::type_identity<Decoder>) {
+      return &LoopOf<DecodedProduct<Decoder>>::instance();
     });
   }
 };

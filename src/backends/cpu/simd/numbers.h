@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "backends/cpu/simd/vectors.h"
-#include "narrowgauge/dtype.h"
+#include "core/matrix.h"
 
 // The conversions of formats/numbers.h, a vector at a time and with the same results.
 HWY_BEFORE_NAMESPACE();
@@ -194,6 +194,11 @@ class Numbers {
 
 inline Numbers<const std::byte> floats(const float* data, std::int64_t size) {
   return {reinterpret_cast<const std::byte*>(data), DType::f32, size};
+}
+
+/// The first `size` elements of a row of an fp32 matrix.
+HWY_INLINE Numbers<std::byte> row_of(const Matrix& matrix, std::int64_t row, std::int64_t size) {
+  return {matrix.row(row), DType::f32, size};
 }
 
 /// Writes `source` as fp32, and zeros after it up to `size`, a multiple of the vector length.

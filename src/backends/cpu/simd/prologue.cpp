@@ -42,14 +42,14 @@ class RowWriter {
     } else if (problem_.expands) {
       expand_blocks(steps, row);
     } else {
-      quantize_block_row(block_problem(), block_input(steps.values(), row), row);
+      quantize_block_row(block_problem(), block_input(steps, row), row);
     }
   }
 
  private:
-  /// The first row alone writes a scale that is one for the tensor.
+  /// Without experts, the first row alone writes a scale that is one for the tensor.
   [[nodiscard]] bool has_own_scale(std::int64_t row) const {
-    return row == 0 || is_per_row(problem_.scaling);
+    return row == 0 || is_per_row(problem_.scaling) || problem_.rows.experts != 0;
   }
 
   /// Measures only what the scale depends on.
@@ -73,7 +73,7 @@ class RowWriter {
                    sum_over(values, [&](Floats x) { return x; }));
     }
 
-    const Encoding encoding = row_encoding(problem_, operands_.input.given, range_of(values));
+    const Encoding encoding = row_encoding(problem_, steps.given(), range_of(values));
     if (problem_.expands) {
       operands_.outer_scales[row] = encoding.scale;
     } else if (has_own_scale(row)) {
@@ -100,21 +100,20 @@ class RowWriter {
   }
 
   /// Writes G, if it is wanted, and returns it.
-  [[nodiscard]] float settle_outer_scale(std::span<const float> values, std::int64_t row) const {
+  [[nodiscard]] float settle_outer_scale(const RowSteps& steps, std::int64_t row) const {
     const Quantization& format = *problem_.quantization;
-    const float largest = format.outer_block ? range_of(values).largest : 0;
-    const float outer = outer_scale(format, problem_.scaling, operands_.input.given, largest);
+    const float largest = format.outer_block ? range_of(steps.values()).largest : 0;
+    const float outer = outer_scale(format, problem_.scaling, steps.given(), largest);
     if (problem_.expands || (format.outer_block && has_own_scale(row))) {
       operands_.outer_scales[row] = outer;
     }
     return outer;
   }
 
-  /// The operands of a block quantizer whose every row is `values`, under this row's G.
-  [[nodiscard]] BlockQuantize::Operands block_input(std::span<float> values,
-                                                    std::int64_t row) const {
-    return {.values = {.data = std::as_writable_bytes(values).data()},
-            .given = {.value = settle_outer_scale(values, row)},
+  /// The operands of a block quantizer whose every row is this one, under its G.
+  [[nodiscard]] BlockQuantize::Operands block_input(const RowSteps& steps, std::int64_t row) const {
+    return {.values = {.data = std::as_writable_bytes(steps.values()).data()},
+            .given = {.value = settle_outer_scale(steps, row)},
             .codes = operands_.output,
             .scales = operands_.scales};
   }
@@ -129,7 +128,7 @@ class RowWriter {
   void expand_blocks(const RowSteps& steps, std::int64_t row) const {
     BlockQuantize::Problem problem = block_problem();
     problem.view.scale_layout = ScaleLayout::row_major;
-    BlockQuantize::Operands staged = block_input(steps.values(), row);
+    BlockQuantize::Operands staged = block_input(steps, row);
     staged.codes = {.data = steps.spare()};
     staged.scales = steps.spare() + problem_.columns;
     quantize_block_row(problem, staged, 0);

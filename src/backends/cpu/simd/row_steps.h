@@ -7,7 +7,7 @@
 #include "backends/cpu/simd/functions.h"
 #include "backends/cpu/simd/numbers.h"
 #include "backends/cpu/simd/spans.h"
-#include "ops/prologue.h"
+#include "ops/expert_input.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
@@ -24,7 +24,7 @@ class RowSteps {
   RowSteps(const Prologue::Problem& problem, const Prologue::Operands& operands, std::int64_t row,
            float* buffers)
       : problem_(problem),
-        input_(operands.input),
+        input_(input_of_row(problem, operands.input, row)),
         values_(buffers, problem.input_columns()),
         spare_(buffers + buffer_floats(problem)) {
     const std::byte* source = input_.values.row(problem.rows.gathered ? input_.gather[row] : row);
@@ -53,6 +53,9 @@ class RowSteps {
   }
 
   [[nodiscard]] std::span<float> values() const { return values_; }
+
+  /// The number from which the row's scale follows.
+  [[nodiscard]] const Given& given() const { return input_.given; }
 
   /// The buffer that does not hold the values.
   [[nodiscard]] std::byte* spare() const { return reinterpret_cast<std::byte*>(spare_); }
@@ -91,8 +94,9 @@ class RowSteps {
 
   void gate(Activation activation, const std::byte* up_row) {
     const float* up = read_second(up_row);
-    update_rounded(
-        [=](Floats x, std::int64_t column) { return activate(activation, x) * load(up + column); });
+    update_rounded([=, clamped = problem_.clamped_gate](Floats x, std::int64_t column) {
+      return apply_gate(activation, clamped, x, load(up + column));
+    });
   }
 
   void add(const std::byte* residual_row) {
@@ -151,7 +155,7 @@ class RowSteps {
   }
 
   const Prologue::Problem& problem_;
-  const Input& input_;
+  Input input_;
   std::span<float> values_;
   float* spare_;
 };

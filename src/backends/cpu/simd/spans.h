@@ -93,13 +93,5 @@ HWY_INLINE Floats divide_or_zero(Floats values, Floats divisors) {
   return hn::IfThenZeroElse(divisors == splat(0.0F), values / divisors);
 }
 
-/// These two leave NaN as it is, which `Max` and `Min` do on some instruction sets only.
-HWY_INLINE Floats no_less_than(float bound, Floats values) {
-  return hn::IfThenElse(values < splat(bound), splat(bound), values);
-}
-HWY_INLINE Floats no_more_than(float bound, Floats values) {
-  return hn::IfThenElse(values > splat(bound), splat(bound), values);
-}
-
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
 HWY_AFTER_NAMESPACE();

@@ -15,51 +15,65 @@ namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 /// The rows that one pass over a panel serves.
 inline constexpr int kStreamedRows = 4;
 
-template <class Product>
+/// While a task has `kWideRows` left, a pass serves so many instead.
+template <class Product, int kWideRows>
 class StreamedProduct {
  public:
   using Block = typename Product::Block;
   using Word = typename Block::Word;
 
-  [[nodiscard]] static std::int64_t scratch_bytes(const Matmul::Problem& problem) {
+  [[nodiscard]] static ProductLoop::Needs needs(const Matmul::Problem& problem) {
     const Panels panels(problem.weight);
-    const std::int64_t input_sums =
-        panels.zero_points == ZeroPoints::none ? 0 : problem.rows.count * panels.groups;
-    return Activations<Block>::bytes(problem) + input_sums * std::int64_t{sizeof(Word)};
+    const std::int64_t input_sums = panels.zero_points == ZeroPoints::none ? 0 : panels.groups;
+    return {.bytes_per_row = Activations<Block>::bytes_per_row(problem) +
+                             round_up(input_sums * std::int64_t{sizeof(Word)}, kCacheLine),
+            .streams = true};
   }
 
-  StreamedProduct(const Matmul::Problem& problem, const Matmul::Operands& operands,
-                  const Execution& execution)
-      : rows_(problem.rows.count),
-        panels_(problem.weight),
-        weight_(operands.weight),
-        activations_(problem, operands, execution),
-        input_sums_(
-            reinterpret_cast<Word*>(execution.scratch + Activations<Block>::bytes(problem))),
-        finisher_(problem, operands) {}
+  explicit StreamedProduct(const Share& share)
+      : share_(share),
+        rows_(share.rows),
+        panels_(share.panels),
+        weight_(share.weight()),
+        activations_(share),
+        input_sums_(reinterpret_cast<Word*>(
+            share.staged + share.rows * Activations<Block>::bytes_per_row(share.problem))),
+        finisher_(share) {}
 
-  void run(int threads) const {
+  void stage(std::int64_t row) const {
+    activations_.stage(share_, row);
     if constexpr (kTakesZeros) {
       if (panels_.zero_points != ZeroPoints::none) {
-        parallel_stream(threads, rows_, [&](std::int64_t row) { sum_inputs(row); });
+        sum_inputs(row);
       }
     }
-    parallel_stream(threads, ceil_div(rows_, kBandRows) * pairs(), [&](std::int64_t task) {
-      const std::int64_t first = task / pairs() * kBandRows;
-      const std::int64_t end = std::min(rows_, first + kBandRows);
-      for (std::int64_t row = first; row < end; row += kStreamedRows) {
-        with_constant<kStreamedRows>(std::min<std::int64_t>(kStreamedRows, end - row),
-                                     [&](auto rows) { pass<rows>(row, task % pairs()); });
-      }
-    });
+  }
+
+  [[nodiscard]] std::int64_t tasks() const { return ceil_div(rows_, kBandRows) * pairs(); }
+
+  void run(std::int64_t task, std::byte* /*workspace*/) const {
+    const std::int64_t first = task / pairs() * kBandRows;
+    const std::int64_t end = std::min(rows_, first + kBandRows);
+    std::int64_t row = first;
+    for (; row + kWideRows <= end; row += kWideRows) {
+      pass<kWideRows>(row, task % pairs());
+    }
+    for (; row < end; row += kStreamedRows) {
+      with_constant<kStreamedRows>(std::min<std::int64_t>(kStreamedRows, end - row),
+                                   [&](auto rows) { pass<rows>(row, task % pairs()); });
+    }
   }
 
  private:
   /// A core reads faster from two places at once than from one, so a task takes a panel from each
   /// half of the weight.
   static constexpr std::int64_t kStreams = 2;
+  static constexpr std::int64_t kBlockBytes = BlockStrip<Product>::kBlockBytes;
+  /// The streams take turns by runs. Shorter ones can cost a fifth of the memory's speed.
+  static constexpr std::int64_t kRunBlocks = ceil_div(kPrefetchDistance, kBlockBytes);
   /// The rows of a task. They and its panels stay in the L2 cache.
-  static constexpr std::int64_t kBandRows = 64;
+  static constexpr std::int64_t kBandRows = 72;
+  static_assert(kBandRows % kWideRows == 0);
   static constexpr bool kTakesZeros = !std::is_same_v<Block, IntegerBlock>;
 
   template <int kRows>
@@ -100,12 +114,14 @@ class StreamedProduct {
     for (std::int64_t group = 0, block = 0; group < panels.groups; ++group) {
       const std::byte* header = cells;
       cells += panels.header_bytes;
-      for (const std::int64_t end = panels.group_end(group); block < end; ++block) {
-        const Block* blocks = &activations.block(first_row, block);
+      for (const std::int64_t end = panels.group_end(group); block < end;) {
+        const std::span<const Block> run(&activations.block(first_row, block),
+                                         run_blocks(block, end));
         for (std::int64_t stream = 0; stream < streams; ++stream) {
-          add_block<kRows>(blocks, cells + stream * stream_bytes, sums[stream][0].channels.data());
+          add_run<kRows>(run, cells + stream * stream_bytes, sums[stream][0].channels.data());
         }
-        cells += BlockStrip<Product>::kBlockBytes;
+        block += std::ssize(run);
+        cells += std::ssize(run) * kBlockBytes;
       }
       for (std::int64_t stream = 0; stream < streams; ++stream) {
         prefetch(cells + stream * stream_bytes, kPrefetchDistance, panels.header_bytes);
@@ -125,13 +141,32 @@ class StreamedProduct {
     }
   }
 
+  /// A run stays within a group of the weight and a chunk of the activations.
+  [[nodiscard]] static std::int64_t run_blocks(std::int64_t block, std::int64_t group_end) {
+    static_assert(Activations<Block>::kChunkBlocks % kRunBlocks == 0);
+    return std::min(kRunBlocks - block % kRunBlocks, group_end - block);
+  }
+
   template <int kRows>
-  static HWY_INLINE void add_block(const Block* blocks, const std::byte* cells, Word* sums) {
+  static HWY_INLINE void add_run(std::span<const Block> run, const std::byte* cells, Word* sums) {
+    if constexpr (Product::kHoldsSums) {
+      add_blocks<kRows>(run, cells, sums);
+    } else {
+      for (const Block& block : run) {
+        add_blocks<kRows>({&block, 1}, cells, sums);
+        cells += kBlockBytes;
+      }
+    }
+  }
+
+  template <int kRows>
+  static HWY_INLINE void add_blocks(std::span<const Block> run, const std::byte* cells,
+                                    Word* sums) {
     for (std::int64_t strip = 0; strip < kPanelStrips; ++strip) {
       // Keeps the compiler from saving broadcast activations on the stack for the next strip, which
       // costs more than broadcasting them again.
       std::atomic_signal_fence(std::memory_order_seq_cst);
-      Product::template add<kRows>(blocks, {cells, strip}, sums + strip * kStripLanes);
+      Product::template add<kRows>(run, {cells, strip}, sums + strip * kStripLanes);
     }
   }
 
@@ -162,6 +197,7 @@ class StreamedProduct {
     }
   }
 
+  const Share& share_;
   std::int64_t rows_;
   Panels panels_;
   const std::byte* weight_;
@@ -170,38 +206,10 @@ class StreamedProduct {
   Finisher finisher_;
 };
 
-/// The kernel for a `Choice`, which has a `kName`, a `refusal` and `with_product(problem, body)`.
-template <class Choice>
-class StreamedKernel final : public Kernel<Matmul> {
- public:
-  [[nodiscard]] std::string_view name() const override { return Choice::kName; }
-
-  [[nodiscard]] Refusal refusal(const Problem& problem,
-                                const Hardware& /*hardware*/) const override {
-    if (const Refusal reason = Choice::refusal(problem)) {
-      return reason;
-    }
-    const WeightSpec& weight = problem.weight;
-    if (weight.element != DType::e2m1 && Panels(weight).block_columns != kBlockColumns) {
-      return "takes groups of 16 only in e2m1";
-    }
-    return refuse_prologue(problem);
-  }
-
-  [[nodiscard]] std::int64_t scratch_bytes(const Problem& problem,
-                                           const Hardware& /*hardware*/) const override {
-    return Choice::with_product(problem, [&]<class Product>(Product) {
-      return StreamedProduct<Product>::scratch_bytes(problem);
-    });
-  }
-
-  void run(const Problem& problem, const Operands& operands,
-           const Execution& execution) const override {
-    Choice::with_product(problem, [&]<class Product>(Product) {
-      StreamedProduct<Product>(problem, operands, execution).run(execution.hardware.processors);
-    });
-  }
-};
+template <class Product, int kWideRows = kStreamedRows>
+[[nodiscard]] const ProductLoop& streamed_loop() {
+  return LoopOf<StreamedProduct<Product, kWideRows>>::instance();
+}
 
 }  // namespace narrowgauge::cpu::NARROWGAUGE_ISA
 HWY_AFTER_NAMESPACE();

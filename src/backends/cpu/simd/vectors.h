@@ -107,6 +107,14 @@ HWY_INLINE Floats first_lanes(std::int64_t count, Floats values, float rest) {
   return hn::IfThenElse(mask, values, splat(rest));
 }
 
+/// These two leave NaN as it is, which `Max` and `Min` do on some instruction sets only.
+HWY_INLINE Floats no_less_than(float bound, Floats values) {
+  return hn::IfThenElse(values < splat(bound), splat(bound), values);
+}
+HWY_INLINE Floats no_more_than(float bound, Floats values) {
+  return hn::IfThenElse(values > splat(bound), splat(bound), values);
+}
+
 HWY_INLINE float sum_of(Floats values) {
   return hn::GetLane(hn::SumOfLanes(kF32, values));
 }

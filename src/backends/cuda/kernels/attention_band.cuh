@@ -161,28 +161,33 @@ class Band {
     }
   }
 
-  /// Calls `take(row, channel, quad)` on those of the band's results that the tile has rows for.
-  /// A run of quads shares the work on their row's address and normaliser, but takes registers.
-  template <int kRunQuads = 1, int kCount, class Take>
-  __device__ void hand_over(const float (&sums)[kCount], const Tile& tile, int first_row,
+  /// Where a band's sums belong in a tile.
+  struct Origin {
+    int row;
+    int channel = 0;
+  };
+
+  /// Those of the band's results that the tile has rows for; see `store_results`.
+  template <int kCount, class Take>
+  __device__ void hand_over(const float (&sums)[kCount], const Tile& tile, Origin origin,
                             Take take) const {
-    const int first_channel = lane_index() % 2 * 8 + lane_index() % 4 / 2 * 4;
+    // Wide rows leave too few registers to trade them whole.
+    constexpr int kQuads = kCount / 8;
+    constexpr int kRunQuads = kQuads <= 8 ? kQuads : 4;
+    const int lane_channel = origin.channel + lane_index() % 2 * 8 + lane_index() % 4 / 2 * 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int row = first_row + lane_row(half);
+      const int row = origin.row + lane_row(half);
       const RunningSoftmax softmax = whole_softmax(half);
 #pragma unroll
-      for (int run = 0; run < kCount / 8; run += kRunQuads) {
-        Vector<float, 4> quads[kRunQuads];
+      for (int first = 0; first < kQuads; first += kRunQuads) {
+        Quads<kRunQuads> run = {.first_channel = lane_channel + first * 16};
 #pragma unroll
         for (int quad = 0; quad < kRunQuads; ++quad) {
-          quads[quad] = trade(&sums[(run + quad) * 8 + 2 * half]);
+          run.sums[quad] = trade(&sums[(first + quad) * 8 + 2 * half]);
         }
         if (row < tile.rows) {
-#pragma unroll
-          for (int quad = 0; quad < kRunQuads; ++quad) {
-            take(row, (run + quad) * 16 + first_channel, PartialQuad{quads[quad], softmax});
-          }
+          take(row, softmax, run);
         }
       }
     }

@@ -12,7 +12,9 @@ class FmaAttention {
  public:
   using Params = AttentionParams;
   static constexpr int kThreads = 256;
-  static constexpr int kBlocksPerSm = Config::kChannels <= 128 ? 2 : 1;
+  /// Wide heads and a mask's patterns need more registers than two blocks would have.
+  static constexpr int kBlocksPerSm =
+      Config::kChannels <= 128 && !MaskHook<Config>::kPatternsNewKeys ? 2 : 1;
 
   static __device__ void run(const Params& params) {
     allow_next_kernel();

@@ -91,7 +91,11 @@ class LatentAttention {
         Softmax::mask(tile, first_row, first_key, scores);
       }
       const auto factors = softmax.exponentiate(tile, scores, scales);
-      const auto weights = [&](int key) { return Softmax::template operand<T>(scores, key); };
+      const auto weights = [&](int key) {
+        Words packed = Softmax::template operand<T>(scores, key);
+        pin(packed.items);
+        return packed;
+      };
       streams.weights.send(factors, weights(0), weights(16), weights(32), weights(48));
       // The summers release the keys, once they have used them as values.
       streams.keys.advance();
@@ -134,20 +138,19 @@ class LatentAttention {
     __device__ void hand_over(const Tile& tile, int first_row, Take take) const {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        const auto take_own = [&](int row, int column, const PartialQuad& quad) {
-          const int channel = first_channel_ + slab * kSlabChannels + column;
-          if (kChannels == 2 * kGroupChannels || channel >= first_own_channel_) {
-            take(row, channel, quad);
-          }
-        };
-        softmax_.template hand_over<kSlabChannels / 16>(sums_[slab], tile, first_row, take_own);
+        const int channel = first_channel_ + slab * kSlabChannels;
+        if (kChannels == 2 * kGroupChannels || channel >= first_own_channel_) {
+          softmax_.hand_over(sums_[slab], tile, {.row = first_row, .channel = channel}, take);
+        }
       }
     }
 
    private:
     /// Of one product, which may not need more registers than a thread has at launch.
-    static constexpr int kSlabChannels = kGroupChannels % 128 == 0 ? 128 : 64;
+    static constexpr int kSlabChannels = kChannels % 256 == 0 ? 128 : 64;
     static constexpr int kSlabs = kGroupChannels / kSlabChannels;
+    static_assert(kGroupChannels % kSlabChannels == 0 && kChannels % kSlabChannels == 0,
+                  "a slab is stored by one group, so the line that both sum must be a slab");
 
     __device__ void add_step(Streams& streams) {
       typename Softmax::Factors factors;

@@ -67,8 +67,9 @@ class MergeParts {
     if (channel < Config::kChannels) {
       quad = parts.template merged<8>(split.parts, row, channel);
     }
-    store_results<typename Config::Element, kThreads>(tile,
-                                                      [&](auto take) { take(row, channel, quad); });
+    store_results<typename Config::Element, kThreads>(tile, [&](auto take) {
+      take(row, quad.softmax, Quads<1>{channel, {quad.sums}});
+    });
   }
 };
 

@@ -9,6 +9,13 @@ namespace narrowgauge::device {
 
 constexpr float kLog2E = 1.44269504F;
 
+/// What a thread has of a row's weighted sum of values: four of every 16 channels.
+template <int kCount>
+struct Quads {
+  int first_channel;
+  Vector<float, 4> sums[kCount];
+};
+
 /// Four channels of a row's weighted sum of values, over some of its keys.
 struct PartialQuad {
   Vector<float, 4> sums = {};
@@ -68,77 +75,90 @@ struct Partials {
   }
 };
 
-/// Adds what does not come from the tile's keys: a learned sink, and an earlier call's result, of
-/// which `earlier` are the same four channels.
-template <class Tile>
-__device__ inline PartialQuad completed(const Tile& tile, int row, PartialQuad result,
-                                        const Vector<float, 4>& earlier = {}) {
-  const AttentionParams& params = tile.params;
-  if constexpr (Tile::Cache::kStaticScales) {
-    const float value_scale = params.value_scales[tile.head];
-#pragma unroll
-    for (float& sum : result.sums.items) {
-      sum *= value_scale;
-    }
-  }
-  if constexpr (Tile::kLearnedSinks) {
-    const float sink = __ldg(params.score.sinks + tile.query(row).head);
-    result.merge({.softmax = {.largest = sink * kLog2E, .sum = 1}});
-  }
-  if constexpr (Tile::kMergesLogSums) {
-    result.merge({earlier, {.largest = tile.log_sum_of(row) * kLog2E, .sum = 1}});
-  }
-  return result;
-}
+/// A row's softmax with what does not come from the tile's keys: a learned sink, and an earlier
+/// call's result.
+struct CompletedSoftmax {
+  RunningSoftmax softmax;
+  /// What the sums over the tile's keys count for in it, and what the earlier output does.
+  float own_weight = 1;
+  float earlier_weight = 0;
 
-template <class T, class Tile>
-__device__ inline void store_output(const Tile& tile, int row, int channel,
-                                    const PartialQuad& of_keys) {
-  T* const output = tile.template output_of<T>(row) + channel;
-  const int remaining = tile.params.value_size - channel;
-  Vector<float, 4> earlier = {};
-  if constexpr (Tile::kMergesLogSums) {
-#pragma unroll
-    for (int index = 0; index < 4; ++index) {
-      earlier[index] = index < remaining ? to_float(output[index]) : 0.0F;
+  template <class Tile>
+  __device__ CompletedSoftmax(const Tile& tile, int row, RunningSoftmax of_keys)
+      : softmax(of_keys) {
+    if constexpr (Tile::kLearnedSinks) {
+      add(__ldg(tile.params.score.sinks + tile.query(row).head));
+    }
+    if constexpr (Tile::kMergesLogSums) {
+      earlier_weight = add(tile.log_sum_of(row));
     }
   }
 
-  const PartialQuad result = completed(tile, row, of_keys, earlier);
-  const bool saw_no_key = Tile::kMayWeighNothing && result.softmax.sum == 0;
-  const float normaliser = saw_no_key ? 0.0F : __frcp_rn(result.softmax.sum);
-  Vector<T, 4> rounded;
-#pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    rounded[index] = from_float<T>(result.sums[index] * normaliser);
+ private:
+  /// Returns the score's weight.
+  __device__ float add(float score) {
+    const float exponent = __fmul_rn(score, kLog2E);
+    own_weight *= softmax.raise(exponent);
+    const float weight = fast_exp2(exponent - softmax.offset());
+    softmax.sum += weight;
+    return weight;
   }
+};
 
-  if (remaining >= 4 && reinterpret_cast<u64>(output) % sizeof(rounded) == 0) {
-    *reinterpret_cast<Vector<T, 4>*>(output) = rounded;
+template <class T, class Tile, int kCount>
+__device__ inline void store_output(const Tile& tile, int row, RunningSoftmax of_keys,
+                                    const Quads<kCount>& quads) {
+  const CompletedSoftmax completed(tile, row, of_keys);
+  const bool saw_no_key = Tile::kMayWeighNothing && completed.softmax.sum == 0;
+  const float normaliser = saw_no_key ? 0.0F : __frcp_rn(completed.softmax.sum);
+  const float value_scale = Tile::Cache::kStaticScales ? tile.params.value_scales[tile.head] : 1;
+  const float own_factor = completed.own_weight * normaliser * value_scale;
+  const float earlier_factor = completed.earlier_weight * normaliser;
+
+  T* const output = tile.template output_of<T>(row) + quads.first_channel;
+  const int remaining = tile.params.value_size - quads.first_channel;
+  const auto rounded = [&](int quad, int index) {
+    const float own = quads.sums[quad][index] * own_factor;
+    if constexpr (Tile::kMergesLogSums) {
+      return from_float<T>(own + to_float(output[quad * 16 + index]) * earlier_factor);
+    }
+    return from_float<T>(own);
+  };
+
+  using Rounded = Vector<T, 4>;
+  if (remaining % 4 == 0 && reinterpret_cast<u64>(output) % sizeof(Rounded) == 0) {
+#pragma unroll
+    for (int quad = 0; quad < kCount; ++quad) {
+      if (quad * 16 < remaining) {
+        *reinterpret_cast<Rounded*>(output + quad * 16) = {rounded(quad, 0), rounded(quad, 1),
+                                                           rounded(quad, 2), rounded(quad, 3)};
+      }
+    }
     return;
   }
 #pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    if (index < remaining) {
-      output[index] = rounded[index];
+  for (int number = 0; number < 4 * kCount; ++number) {
+    if (const int offset = number / 4 * 16 + number % 4; offset < remaining) {
+      output[offset] = rounded(number / 4, number % 4);
     }
   }
 }
 
-/// `results(take)` calls `take(row, channel, quad)` on this thread's share of a tile's results.
+/// `results(take)` calls `take(row, softmax, quads)` on this thread's share of a tile's results.
+/// Finding a row and its normaliser takes far longer than storing a quad, so it gives many at once.
 template <class T, int kThreads, class Tile, class Results>
 __device__ inline void store_results(const Tile& tile, Results results) {
-  results([&](int row, int channel, const PartialQuad& quad) {
-    store_output<T>(tile, row, channel, quad);
+  results([&](int row, RunningSoftmax of_keys, const auto& quads) {
+    store_output<T>(tile, row, of_keys, quads);
   });
   if constexpr (Tile::kMergesLogSums) {
     // Every channel of a row has to have read the earlier logarithm.
     synchronize_first<kThreads>();
   }
   if constexpr (Tile::kWritesLogSums) {
-    results([&](int row, int channel, const PartialQuad& quad) {
-      if (channel == 0) {
-        const RunningSoftmax softmax = completed(tile, row, quad).softmax;
+    results([&](int row, RunningSoftmax of_keys, const auto& quads) {
+      if (quads.first_channel == 0) {
+        const RunningSoftmax softmax = CompletedSoftmax(tile, row, of_keys).softmax;
         tile.log_sum_of(row) = (softmax.largest + log2f(softmax.sum)) * (1 / kLog2E);
       }
     });
@@ -153,7 +173,8 @@ __device__ inline auto shared_out(const Tile& tile, QuadAt quad_at) {
     for (int quad = threadIdx.x; quad < tile.rows * kRowQuads; quad += kThreads) {
       const int row = quad / kRowQuads;
       const int channel = quad % kRowQuads * 4;
-      take(row, channel, quad_at(row, channel));
+      const PartialQuad result = quad_at(row, channel);
+      take(row, result.softmax, Quads<1>{channel, {result.sums}});
     }
   };
 }
@@ -168,10 +189,13 @@ __device__ inline void finish_keyless_tile(const Tile& tile) {
 template <int kRows, int kChannels, class Tile, class Results>
 __device__ inline Partials<kRows, kChannels> store_part(const Tile& tile, Results results) {
   const auto parts = Partials<kRows, kChannels>{tile.params.partials}.from(tile.meeting.first_part);
-  results([&](int row, int channel, const PartialQuad& quad) {
-    parts.quad(tile.meeting.part, row, channel) = quad.sums;
-    if (channel == 0) {
-      parts.softmax(tile.meeting.part, row) = quad.softmax;
+  results([&]<int kCount>(int row, RunningSoftmax softmax, const Quads<kCount>& quads) {
+#pragma unroll
+    for (int quad = 0; quad < kCount; ++quad) {
+      parts.quad(tile.meeting.part, row, quads.first_channel + quad * 16) = quads.sums[quad];
+    }
+    if (quads.first_channel == 0) {
+      parts.softmax(tile.meeting.part, row) = softmax;
     }
   });
   return parts;
@@ -188,8 +212,10 @@ __device__ inline void finish_tile(const Tile& tile, Results results) {
 
   const auto of_blocks = store_part<kRows, kChannels>(tile, results);
   if (arrives_last(tile.params.counters + tile.meeting.counter, tile.splits)) {
+    // The fewer its rows, the more parts a tile has.
+    constexpr int kBatch = kRows <= 16 ? 16 : 8;
     const auto merged = [&](int row, int channel) {
-      return of_blocks.template merged<8>(tile.splits, row, channel);
+      return of_blocks.template merged<kBatch>(tile.splits, row, channel);
     };
     store_results<T, kThreads>(tile, shared_out<kThreads, kChannels>(tile, merged));
   }

@@ -67,8 +67,6 @@ struct AttentionParams {
   const float* value_scales;
   int value_size;
   int sequences;
-  /// Query heads per key/value head.
-  int group;
   int row_tiles;
   /// The fewest keys that are worth a block of their own.
   int min_split_keys;

@@ -77,6 +77,7 @@ struct WgmmaAttentionShape {
   static constexpr int kStages = 2;
   static constexpr int kLineChannels = kLineBytes / 2;
   static constexpr int kRingBarrierBytes = kStages * 2 * 8;
+  static constexpr int kQueueBytes = 32;
   /// A step's scales are in use after its keys have been released, and arrive before them.
   static constexpr int kScaleStages = 2 * kStages;
 
@@ -112,9 +113,10 @@ struct WgmmaAttentionShape {
   [[nodiscard]] constexpr int barriers_offset() const {
     return scales_offset() + kScaleStages * cache.scale_bytes(keys);
   }
-  [[nodiscard]] constexpr int shared_bytes() const {
+  [[nodiscard]] constexpr int queue_offset() const {
     return barriers_offset() + (fp8 ? 4 : 3) * kRingBarrierBytes;
   }
+  [[nodiscard]] constexpr int shared_bytes() const { return queue_offset() + kQueueBytes; }
 
  private:
   static constexpr int lines_of(int size) { return (size + kLineChannels - 1) / kLineChannels; }

@@ -8,6 +8,12 @@
 // How queries, keys and values reach the shared memory of `WgmmaAttention`.
 namespace narrowgauge::device {
 
+/// By a whole warp. Without the shuffle, the assembler may read it anew from a slow register at
+/// every barrier.
+__device__ inline u32 shared_memory_start() {
+  return __shfl_sync(kWholeWarp, shared_address(dynamic_shared_memory()), 0);
+}
+
 /// A thread's place in a ring of operands. A stage is columns of swizzled lines, each of which has
 /// a line for every row.
 template <int kStages, int kStageRows, int kRowLines>
@@ -53,11 +59,6 @@ class Stream : public Ring<kStages, 1> {
   }
 
  private:
-  /// Without the shuffle, the assembler may read it anew from a slow register at every barrier.
-  static __device__ u32 shared_memory_start() {
-    return __shfl_sync(kWholeWarp, shared_address(dynamic_shared_memory()), 0);
-  }
-
   int first_stage_;
 };
 
@@ -77,6 +78,7 @@ template <int kBoxKeys, class Tile, class Target, class CopyAlso>
 __device__ inline void copy_cache(const Tile& tile, const TensorMap& map, Target& stream,
                                   CopyAlso copy_also) {
   const int box = lane_index();
+#pragma unroll 1
   for (int step = tile.first_step; step < tile.end_step; step = tile.step_after(step)) {
     const int row = box_row<kBoxKeys>(tile, step, box);
     const Barrier filled = stream.wait_until_free();

@@ -27,6 +27,8 @@ struct AttentionTile {
   using Mask = MaskHook<Config>;
   using Cache = CacheHook<Config>;
   static constexpr int kStepKeys = kKeys;
+  /// Query heads per key/value head. As a constant, it spares each tile many divisions.
+  static constexpr int kGroup = Config::kGroup;
   static constexpr bool kLearnedSinks = Config::kLearnedSinks;
   static constexpr bool kWritesLogSums = Config::kWritesLogSums;
   static constexpr bool kMergesLogSums = Config::kMergesLogSums;
@@ -77,7 +79,7 @@ struct AttentionTile {
     cached = batch.cached[sequence];
     first_row = place.row_tile * kRows;
     added = batch.first_token[sequence + 1] - first_token;
-    rows = min(kRows, added * params.group - first_row);
+    rows = min(kRows, added * kGroup - first_row);
     shared_keys = Mask::shared_keys(params.mask, sequence, cached, added);
     key_begin = first_key(0);
     key_end = last_key(rows - 1) + 1;
@@ -90,21 +92,26 @@ struct AttentionTile {
   }
 
   /// With the steps that fall to this block.
-  __device__ explicit AttentionTile(const AttentionParams& params, u32 number = blockIdx.x)
-      : AttentionTile(params, place_of(params, number)) {
+  __device__ explicit AttentionTile(const AttentionParams& params)
+      : AttentionTile(params, place_of(params, blockIdx.x)) {
     split_by_grid();
   }
 
   /// Keeps only the steps that fall to this block's row of the grid.
   __device__ void split_by_grid() {
+    if (gridDim.y == 1) {
+      return;
+    }
     const int useful_splits = (key_end - key_begin) / params.min_split_keys;
-    splits = max(1, min(static_cast<int>(gridDim.y), useful_splits));
+    const int most_splits = max(1, min(static_cast<int>(gridDim.y), useful_splits));
+    // More parts than the longest of them calls for would only lengthen the merge.
+    const int part_steps = max(ceil_div(steps(), most_splits), 1);
+    splits = max(ceil_div(steps(), part_steps), 1);
     meeting = {.counter = static_cast<int>(blockIdx.x),
                .first_part = static_cast<int>(blockIdx.x * gridDim.y),
                .part = static_cast<int>(blockIdx.y)};
-    const int all_steps = steps();
-    end_step = first_step + all_steps * (blockIdx.y + 1) / splits;
-    first_step += all_steps * blockIdx.y / splits;
+    first_step += part_steps * meeting.part;
+    end_step = min(end_step, first_step + part_steps);
   }
 
   __device__ int steps() const { return end_step - first_step; }
@@ -114,7 +121,7 @@ struct AttentionTile {
   /// Such a tile has no step, and its rows are for `finish_keyless_tile`.
   __device__ bool is_keyless() const { return Config::kCross && key_end == 0; }
 
-  __device__ int index(int row) const { return cached + (first_row + row) / params.group; }
+  __device__ int index(int row) const { return cached + (first_row + row) / kGroup; }
 
   /// A row of the tile sees the keys from its first to its last. Neither falls as rows rise.
   __device__ int first_key(int row) const {
@@ -152,8 +159,8 @@ struct AttentionTile {
   __device__ bool skips(int step) const {
     Query earliest = query(0);
     earliest.index = Config::kCustomNewKeys ? cached : earliest.index;
-    earliest.head = head * params.group;
-    return Mask::template hides_all<kKeys>(params.mask, earliest, params.group, first_key_of(step));
+    earliest.head = head * kGroup;
+    return Mask::template hides_all<kKeys>(params.mask, earliest, kGroup, first_key_of(step));
   }
 
   /// The next that is not skipped, or else `end_step`.
@@ -169,9 +176,9 @@ struct AttentionTile {
     const int own_row = first_row + min(row, rows - 1);
     return {.sequence = sequence,
             .cached = cached,
-            .token = first_token + own_row / params.group,
-            .index = places().of(cached + own_row / params.group),
-            .head = head * params.group + own_row % params.group};
+            .token = first_token + own_row / kGroup,
+            .index = places().of(cached + own_row / kGroup),
+            .head = head * kGroup + own_row % kGroup};
   }
 
   __device__ Places<Config> places() const {
@@ -203,7 +210,7 @@ struct AttentionTile {
 
   __device__ float& log_sum_of(int row) const {
     const Query own = query(row);
-    return params.log_sums[i64{own.token} * params.batch.key_value_heads * params.group + own.head];
+    return params.log_sums[i64{own.token} * params.batch.key_value_heads * kGroup + own.head];
   }
 
   /// A key's number in the cache, and that of its value and scales. No card has room for 2^31. Its
@@ -215,14 +222,14 @@ struct AttentionTile {
  private:
   template <class T>
   __device__ T* head_in(const StridedRows& matrix, int row, int size) const {
-    const int token = first_token + (first_row + row) / params.group;
-    const int query_head = head * params.group + (first_row + row) % params.group;
+    const int token = first_token + (first_row + row) / kGroup;
+    const int query_head = head * kGroup + (first_row + row) % kGroup;
     return matrix.row<T>(token) + query_head * size;
   }
 
   /// Allowing each sequence one tile more than its share spares the host a table of tiles.
   static __device__ int first_tile(const AttentionParams& params, int sequence) {
-    return params.batch.first_token[sequence] * params.group / kRows + sequence;
+    return params.batch.first_token[sequence] * kGroup / kRows + sequence;
   }
 
   static __device__ int sequence_of_tile(const AttentionParams& params, int index) {

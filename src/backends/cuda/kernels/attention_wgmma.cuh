@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention_fp8.cuh"
+#include "attention_queue.cuh"
 #include "attention_streams.cuh"
 
 namespace narrowgauge::device {
@@ -30,6 +31,7 @@ class WgmmaAttention {
   static constexpr int kChannels = Streams::kChannels;
   static constexpr int kConsumerWarps = 2 * kGroupWarps;
   static constexpr int kConsumerThreads = kConsumerWarps * kWarpSize;
+  static constexpr int kQueueOffset = Streams::kShape.queue_offset();
 
  public:
   using Params = WgmmaAttentionParams;
@@ -40,52 +42,41 @@ class WgmmaAttention {
     allow_next_kernel();
     Streams streams;
     streams.initialize(kConsumerWarps);
+    TileQueue<Tile, kQueueOffset> queue(params.attention);
+    queue.initialize(kThreads / kWarpSize);
     wait_for_previous_kernel();
 
     const int warp = warp_index();
     if (warp >= kConsumerWarps) {
       shrink_registers_to<40>();
-      for_each_tile(params.attention, [&](const Tile& tile) {
+      const int producer = warp - kConsumerWarps;
+      queue.for_each(/*is_dealer=*/producer == 0, [&](const Tile& tile) {
         if (!tile.is_keyless()) {
-          streams.fetch(params, tile, warp - kConsumerWarps);
+          streams.fetch(params, tile, producer);
         }
       });
       // A barrier may still await this thread's last copies.
       wait_for_all_copies();
     } else {
       grow_registers_to<232>();
-      const Turns turns(warp / kGroupWarps);
-      for_each_tile(params.attention, [&](const Tile& tile) {
+      const int group = warp / kGroupWarps;
+      const Turns turns(group);
+      queue.for_each(/*is_dealer=*/false, [&](const Tile& tile) {
         if (tile.is_keyless()) {
           finish_keyless_tile<T, kConsumerThreads, kChannels>(tile);
         } else {
-          WgmmaAttention(tile, streams, warp).attend(turns);
+          WgmmaAttention(tile, streams, group).attend(turns);
         }
       });
     }
   }
 
  private:
-  /// Tiles shorten as their numbers rise, so the blocks take them back and forth.
-  template <class Work>
-  static __device__ void for_each_tile(const AttentionParams& params, Work work) {
-    const u32 tiles = params.row_tiles * params.batch.key_value_heads;
-#pragma unroll 1
-    for (u32 round = 0; round * gridDim.x < tiles; ++round) {
-      const u32 place = round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
-      if (const u32 number = round * gridDim.x + place; number < tiles) {
-        if (const Tile tile(params, number); !tile.is_idle()) {
-          work(tile);
-        }
-      }
-    }
-  }
-
-  __device__ WgmmaAttention(const Tile& tile, Streams& streams, int warp)
+  __device__ WgmmaAttention(const Tile& tile, Streams& streams, int group)
       : tile_(tile),
         streams_(streams),
-        group_(warp / kGroupWarps),
-        first_row_(warp * 16),
+        group_(group),
+        first_row_(threadIdx.x / kWarpSize * 16),
         common_keys_(tile, first_row_, first_row_ + 15) {}
 
   __device__ void attend(const Turns& turns) {
@@ -125,7 +116,7 @@ class WgmmaAttention {
     prepare_values(Tile::Mask::kMaySkip ? weighed : tile_.end_step - 1);
     add_values();
     finish_tile<T, kConsumerThreads, Streams::kRows, kChannels>(
-        tile_, [&](auto take) { softmax_.hand_over(sums_, tile_, first_row_, take); });
+        tile_, [&](auto take) { softmax_.hand_over(sums_, tile_, {.row = first_row_}, take); });
   }
 
   __device__ void round_queries() {

@@ -12,9 +12,12 @@ __device__ inline bool arrives_last(u32* counter, u32 blocks) {
   __syncthreads();
   bool last = false;
   if (threadIdx.x == 0) {
-    __threadfence();
-    last = atomicInc(counter, blocks - 1) == blocks - 1;
-    __threadfence();
+    u32 before;
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
+    last = before == blocks - 1;
   }
   return __syncthreads_or(last) != 0;
 }
@@ -37,6 +40,34 @@ __device__ inline u64 reduce_full_block(u64 value, Combine combine) {
   }
   __syncthreads();
   return over_warp(of_warp[lane_index()]);
+}
+
+struct PrefixSum {
+  /// Over the threads before this one.
+  int before;
+  int total;
+};
+
+template <int kThreads>
+__device__ inline PrefixSum prefix_sum(int value) {
+  int up_to_lane = value;
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int below = __shfl_up_sync(kWholeWarp, up_to_lane, distance);
+    up_to_lane += lane_index() >= distance ? below : 0;
+  }
+  __shared__ int of_warp[kThreads / kWarpSize];
+  const int warp = threadIdx.x / kWarpSize;
+  __syncthreads();  // The previous call's values may still be in use.
+  if (lane_index() == kWarpSize - 1) {
+    of_warp[warp] = up_to_lane;
+  }
+  __syncthreads();
+
+  const int warp_total = lane_index() < kThreads / kWarpSize ? of_warp[lane_index()] : 0;
+  const int before_warp = __reduce_add_sync(kWholeWarp, lane_index() < warp ? warp_total : 0);
+  return {.before = before_warp + up_to_lane - value,
+          .total = __reduce_add_sync(kWholeWarp, warp_total)};
 }
 
 /// Combines each of `values` over each team of `kTeamWarps` neighbouring warps; all of the team get

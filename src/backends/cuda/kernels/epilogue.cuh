@@ -1,6 +1,6 @@
 #pragma once
 
-#include "matmul_params.h"
+#include "expert_views.cuh"
 #include "memory.cuh"
 #include "threads.cuh"
 
@@ -33,6 +33,18 @@ struct GeluTanh {
   }
 };
 
+/// gpt-oss's form of SwiGLU.
+struct ClampedGate {
+  float limit;
+  float alpha;
+
+  __device__ float of(float gate, float linear) const {
+    const float g = MinOrNan()(gate, limit);
+    const float u = MinOrNan()(MaxOrNan()(linear, -limit), limit);
+    return __fmul_rn(u + 1.0F, times_sigmoid(g, alpha * g));
+  }
+};
+
 /// What quantized activations bring for a whole token.
 struct TokenTerms {
   float scale = 1.0F;
@@ -42,8 +54,7 @@ struct TokenTerms {
 };
 
 template <class Config>
-__device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int token) {
-  const int row = min(token, params.tokens - 1);
+__device__ inline TokenTerms load_row_terms(const EpilogueParams& params, int row) {
   const i64 index = row * params.token_stride;
   TokenTerms terms;
   if constexpr (Config::kTokenScales) {
@@ -56,6 +67,11 @@ __device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int 
     terms.sum = params.token_sums[row];
   }
   return terms;
+}
+
+template <class Config>
+__device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int token) {
+  return load_row_terms<Config>(params, input_row<Config>(params, token));
 }
 
 /// Turns the sums of an even channel and the next into outputs, token by token. Channels and tokens
@@ -111,7 +127,9 @@ class Epilogue {
   __device__ Pair activate(Vector<Total, 2> sums, TokenTerms token) const {
     const float even = dequantize(sums[0], token, 0);
     const float odd = dequantize(sums[1], token, 1);
-    if constexpr (Config::kGated) {
+    if constexpr (Config::kClampedGating) {
+      return {capped(ClampedGate{params_.gate_limit, params_.gate_alpha}.of(even, odd)), 0.0F};
+    } else if constexpr (Config::kGated) {
       return {capped(Activation::of(even) * odd), 0.0F};
     } else {
       return {capped(Activation::of(even)), capped(Activation::of(odd))};

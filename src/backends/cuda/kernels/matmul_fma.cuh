@@ -2,6 +2,7 @@
 
 #include "epilogue.cuh"
 #include "mma.cuh"
+#include "search.cuh"
 #include "weight_format.cuh"
 
 namespace narrowgauge::device {
@@ -33,6 +34,37 @@ struct FmaMatmul {
     const int first_token = blockIdx.x % token_groups * kTokens;
     const int first_channel = blockIdx.x / token_groups * kStripChannels + warp_index() * kChannels;
 
+    if constexpr (Config::kExperts) {
+      multiply_experts(params, first_token, first_channel);
+    } else {
+      multiply(params, first_token, first_channel);
+    }
+  }
+
+ private:
+  /// Each expert that has some of the warp's tokens takes a turn.
+  static __device__ void multiply_experts(const Params& params, int first_token,
+                                          int first_channel) {
+    const ExpertParams& experts = params.experts;
+    const int end_token = first_token + kTokens;
+    for (int token = first_token; token < end_token;) {
+      const int index = first_at_least(experts.ends, 0, experts.count, token + 1);
+      if (index == experts.count) {
+        return;
+      }
+      token = max(token, experts.starts[index]);
+      const Expert expert = {.index = index, .end = min(end_token, experts.ends[index])};
+      if (token < expert.end) {
+        const Params part = {.input = params.input,
+                             .weight = weight_of<Config>(params, index),
+                             .epilogue = epilogue_of<Config>(params, expert)};
+        multiply(part, token, first_channel);
+      }
+      token = expert.end;
+    }
+  }
+
+  static __device__ void multiply(const Params& params, int first_token, int first_channel) {
     Sums sums = {};
     accumulate(params, first_token, first_channel, sums);
 
@@ -46,16 +78,20 @@ struct FmaMatmul {
     }
   }
 
- private:
   static __device__ void accumulate(const Params& params, int first_token, int first_channel,
                                     Sums& sums) {
     const i64 first_tile = i64{first_channel / kPanelChannels} * params.weight.blocks;
+    int rows[kTokens];
+#pragma unroll
+    for (int t = 0; t < kTokens; ++t) {
+      rows[t] = input_row<Config>(params.epilogue, first_token + t);
+    }
 #pragma unroll 2
     for (int k = lane_index(); k < params.input.columns; k += kWarpSize) {
       Total inputs[kTokens];
 #pragma unroll
       for (int t = 0; t < kTokens; ++t) {
-        inputs[t] = input_at(params, min(first_token + t, params.epilogue.tokens - 1), k);
+        inputs[t] = input_at(params, rows[t], k);
       }
       const u8* tile =
           params.weight.tiles + (first_tile + k / Format::kColumns) * Format::kTileBytes;

@@ -16,6 +16,8 @@ struct EpilogueParams {
   const float* channel_scales;
   /// Multiplies every channel's scale.
   float sum_factor;
+  /// With `kGathers`, each token's row of the input, which also indexes its scales and sums.
+  const i32* gather;
   const float* token_scales;
   const i32* token_zeros;
   i64 token_stride;
@@ -34,12 +36,33 @@ struct EpilogueParams {
   bool aligned_pairs;
   float softcap;
   float inverse_softcap;
+  /// With `kClampedGating`.
+  float gate_limit;
+  float gate_alpha;
+};
+
+/// With `kExperts`. Expert e has the tokens from `starts[e]` up to `ends[e]`, which an earlier
+/// launch may have written.
+struct ExpertParams {
+  const i32* starts;
+  const i32* ends;
+  i32 count;
+  /// From one expert's packed weight to the next.
+  i64 weight_bytes;
 };
 
 struct MatmulParams {
   InputParams input;
   WeightParams weight;
   EpilogueParams epilogue;
+  ExpertParams experts;
+};
+
+/// Neighbouring tokens of one expert, which the few-rows kernel multiplies together.
+struct alignas(8) TokenBatch {
+  i32 first_token;
+  u16 expert;
+  u16 tokens;
 };
 
 /// The shared memory of the few-rows kernel, in bytes. The partial sums and the warps'
@@ -51,9 +74,13 @@ struct FewRowsLayout {
   /// The rows as they arrive: the same place, unless they are to be quantized.
   i64 input_offset;
   i64 input_row_bytes;
+  /// With experts, room for a `TokenBatch` for each token.
+  i64 batch_offset;
 };
 
 struct FewRowsMatmulParams {
+  static constexpr int kMaxExperts = 1024;
+
   MatmulParams matmul;
   FewRowsLayout shared;
 };
@@ -65,8 +92,18 @@ struct TileGrid {
   u32 band;
 };
 
+/// The tiled matmul's table of experts is whole runs of so many entries.
+constexpr int kExpertRun = 32;
+
+struct ExpertTiles {
+  i32 start;
+  i32 end;
+  /// Of this expert and of those before it in its run.
+  u32 tiles_so_far;
+};
+
 struct TiledMatmulParams {
-  /// Unused by the portable kernel.
+  /// Unused by the portable kernel, and if the rows are gathered.
   TensorMap activations;
   MatmulParams matmul;
   TileGrid grid;

@@ -4,6 +4,7 @@
 #include "producers.cuh"
 #include "split_epilogue.cuh"
 #include "tile_epilogue.cuh"
+#include "tile_schedule.cuh"
 #include "wgmma_loop.cuh"
 
 namespace narrowgauge::device {
@@ -14,13 +15,17 @@ namespace narrowgauge::device {
 /// Producers fill a ring; consumers multiply and store. With enough tiles, blocks are persistent
 /// and take them whole. With `kSplit`, a cluster has one tile and shares out its K. On Hopper that
 /// is TMA and `wgmma`; `kPortable` does the same with what sm_80 has.
+///
+/// With `kExperts` only the schedule differs, and with `kGathers` the producers.
 template <class Config>
 class TiledMatmul {
   static constexpr bool kPortable = Config::kPortable != 0;
 
   using Team = Consumers<Config>;
   using Peers = typename Team::Peers;
-  using Producer = Select<kPortable, PortableProducer<Config>, BulkProducer<Config>>;
+  using Schedule = Select<Config::kExperts != 0, ExpertSchedule<Config>, DenseSchedule<Config>>;
+  using Producer =
+      Select<kPortable || Config::kGathers, PiecewiseProducer<Config>, BulkProducer<Config>>;
   using Loop = Select<kPortable, MmaLoop<Config>, WgmmaLoop<Config>>;
   using Finish = Select<Config::kSplit != 0, SplitEpilogue<Config>, TileEpilogue<Config>>;
 
@@ -33,6 +38,7 @@ class TiledMatmul {
   static __device__ void run(const Params& params) {
     allow_next_kernel();
     typename Stages<Config>::template Cursor<>().initialize(Producer::kArrivals, Team::kSliceWarps);
+    Schedule::prepare(params);
 
     const int warp = warp_index();
     if (warp >= Team::kWarps) {
@@ -52,42 +58,39 @@ class TiledMatmul {
   static constexpr int kConsumerGroups = Team::kWarps / kGroupWarps;
   static constexpr bool kTradesRegisters = !kPortable && kConsumerGroups > 1;
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kProducerRegisters = kConsumerGroups == 2 ? 24 : 32;
   static constexpr int kConsumerRegisters =
-      kLaunchRegisters + (kLaunchRegisters - kProducerRegisters) / kConsumerGroups;
-
-  /// Tiles are numbered through a band of token tiles at a time, so that those running together
-  /// share both operands in L2.
-  static __device__ TileCorner corner_of(u32 tile, const TileGrid& grid) {
-    const u32 band_tiles = grid.band * grid.channel_tiles;
-    const u32 band_start = tile / band_tiles * grid.band;
-    const u32 height = min(grid.band, grid.token_tiles - band_start);
-    const u32 in_band = tile % band_tiles;
-    return {.channel = static_cast<int>(in_band / height) * Team::kTileChannels,
-            .token = static_cast<int>(band_start + in_band % height) * Config::kTokens};
-  }
+      (kLaunchRegisters + (kLaunchRegisters - Producer::kRegisters) / kConsumerGroups) / 8 * 8;
+  static constexpr int kProducerRegisters =
+      kLaunchRegisters - (kConsumerRegisters - kLaunchRegisters) * kConsumerGroups;
 
   template <class Work>
   static __device__ void for_each_job(const Params& params, Work work) {
-    const int blocks = params.matmul.weight.blocks;
+    Schedule schedule(params);
     if constexpr (Config::kSplit) {
-      const int first = blocks * Peers::rank() / Peers::size();
-      const int end = blocks * (Peers::rank() + 1) / Peers::size();
-      work(Job{corner_of(Peers::index(), params.grid), first, end - first});
+      if (schedule.advance(Peers::index())) {
+        work(own_part_of(schedule.job()));
+      }
     } else {
-      const u32 tiles = params.grid.channel_tiles * params.grid.token_tiles;
 #pragma unroll 1
-      for (u32 tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-        work(Job{corner_of(tile, params.grid), 0, blocks});
+      for (bool more = schedule.advance(blockIdx.x); more; more = schedule.advance(gridDim.x)) {
+        work(schedule.job());
       }
     }
+  }
+
+  static __device__ Job own_part_of(Job job) {
+    const int end = job.blocks * (Peers::rank() + 1) / Peers::size();
+    job.first_block = job.blocks * Peers::rank() / Peers::size();
+    job.blocks = end - job.first_block;
+    return job;
   }
 
   static __device__ void consume(const Params& params, Team team) {
     Loop loop(team);
     for_each_job(params, [&](Job job) {
       wait_for_previous_kernel();
-      const Finish epilogue(params.matmul.epilogue, job.corner);
+      const EpilogueParams outputs = epilogue_of<Config>(params.matmul, job.expert);
+      Finish epilogue(outputs, job.corner);
       typename Team::Sums sums;
       loop.run(sums, ceil_div(job.blocks - team.slice, Config::kSlices));
       Team::Layout::arrange(sums);

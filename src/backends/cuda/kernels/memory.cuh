@@ -26,6 +26,13 @@ __device__ inline Words load_streaming(const void* address) {
   return words;
 }
 
+/// Leaves no copy in L1, so it suits a word that another launch may still change.
+__device__ inline i32 load_uncached(const i32* address) {
+  i32 word;
+  asm volatile("ld.relaxed.gpu.global.b32 %0, [%1];" : "=r"(word) : "l"(address) : "memory");
+  return word;
+}
+
 #define NARROWGAUGE_IF(instruction) "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p " instruction "; }"
 
 /// A predicated global load, or zero. Unlike an `if`, it never costs a branch.

@@ -69,8 +69,8 @@ class Prologue {
     }
 
     using Scaling = typename Config::Scaling;
-    constexpr bool kForEachRow =
-        kSame<Scaling, Computed> || kSame<Scaling, Bounded> || Config::kExpands;
+    constexpr bool kForEachRow = kSame<Scaling, Computed> || kSame<Scaling, Bounded> ||
+                                 Config::kExpands || Config::kByExpert;
     if (!kForEachRow && row != 0) {
       return;
     }

@@ -50,6 +50,11 @@ struct InputParams {
   i64 residual_row_bytes;
   const i32* order;
   const float* multipliers;
+  /// With `kByExpert`, which of the orders, multipliers and given numbers each row takes.
+  const i32* row_experts;
+  i32 stacked_columns;
+  float gate_limit;
+  float gate_alpha;
   float clamp_low;
   float clamp_high;
   ScalingParams scaling;

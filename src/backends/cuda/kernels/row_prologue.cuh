@@ -32,11 +32,7 @@ class RowPrologue {
  public:
   static constexpr bool kQuantizes = kPresent<Element>;
 
-  __device__ RowPrologue(const InputParams& input, Row row) : input_(input), row_(row) {
-    if constexpr (!kSame<Scaling, Computed> && !kMeasuresTensor) {
-      given_ = given_number(input.scaling);
-    }
-  }
+  __device__ RowPrologue(const InputParams& input, Row row) : input_(input), row_(row) {}
 
   /// A prefetch reads nothing, so these can be on their way before the previous kernel has ended.
   static __device__ void prefetch_parameters(const InputParams& input) {
@@ -44,16 +40,22 @@ class RowPrologue {
       prefetch<NormParameter>(input.norm_weight, input.source_columns);
       prefetch<NormParameter>(input.norm_bias, input.source_columns);
     }
-    if constexpr (Config::kReorders) {
+    if constexpr (Config::kReorders && !Config::kByExpert) {
       prefetch<i32>(input.order, input.columns);
     }
-    if constexpr (Config::kMultiplies) {
+    if constexpr (Config::kMultiplies && !Config::kByExpert) {
       prefetch<f32>(input.multipliers, input.columns);
     }
   }
 
   /// Takes a row through every step but the last, and keeps it, padded with zeros.
   __device__ void load(int row, u8* residual_sum = nullptr) {
+    if constexpr (Config::kByExpert) {
+      expert_ = input_.row_experts[row];
+    }
+    if constexpr (!kSame<Scaling, Computed> && !kMeasuresTensor) {
+      given_ = given_number(input_.scaling, expert_);
+    }
     const i64 source_row = input_.gather == nullptr ? row : input_.gather[row];
     source_ = input_.values + source_row * input_.row_bytes;
 
@@ -99,6 +101,12 @@ class RowPrologue {
 
  private:
   __device__ Size size() const { return Size{input_.columns}; }
+
+  /// The loaded row's part of the column orders or multipliers.
+  template <class T>
+  __device__ const T* own(const T* stacked) const {
+    return stacked + i64{expert_} * input_.stacked_columns;
+  }
 
   template <class T>
   static __device__ void prefetch(const void* array, int count) {
@@ -158,10 +166,18 @@ class RowPrologue {
     return terms;
   }
 
+  __device__ float gated(float gate, float up) const {
+    if constexpr (Config::kClampsGate) {
+      return ClampedGate{input_.gate_limit, input_.gate_alpha}.of(gate, up);
+    } else {
+      return __fmul_rn(Config::Gate::of(gate), up);
+    }
+  }
+
   __device__ Chunk combine(int first, const Terms& terms, u8* residual_sum) const {
     Chunk chunk = terms.values;
     if constexpr (kGates) {
-      chunk = Chunk::of([&](int i) { return __fmul_rn(Config::Gate::of(chunk[i]), terms.ups[i]); });
+      chunk = Chunk::of([&](int i) { return gated(chunk[i], terms.ups[i]); });
     }
     if constexpr (Config::kResidual) {
       chunk = Chunk::of([&](int i) { return chunk[i] + terms.residuals[i]; });
@@ -215,7 +231,7 @@ class RowPrologue {
   template <class Finish>
   __device__ void pick_columns(Finish finish) {
     const i64 column_bytes = Config::kStrided ? input_.column_bytes : sizeof(Input);
-    row_.fill([&](int first) { return Order::load(input_.order, first, size()); },
+    row_.fill([&](int first) { return Order::load(own(input_.order), first, size()); },
               [&](int first, const Order& order) {
                 const auto column_at = [&](int i) {
                   return first + i < input_.columns ? static_cast<int>(order.piece(i)) : -1;
@@ -233,7 +249,7 @@ class RowPrologue {
 
   __device__ void multiply() {
     row_.transform([&](int first, Chunk chunk) {
-      const auto multipliers = Packed<f32, kChunk>::load(input_.multipliers, first, size());
+      const auto multipliers = Packed<f32, kChunk>::load(own(input_.multipliers), first, size());
       return Chunk::of([&](int i) { return __fmul_rn(chunk[i], multipliers[i]); });
     });
   }
@@ -338,6 +354,7 @@ class RowPrologue {
   const InputParams& input_;
   Row row_;
   const u8* source_ = nullptr;
+  int expert_ = 0;
   float given_ = 1.0F;
 };
 

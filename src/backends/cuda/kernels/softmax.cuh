@@ -15,6 +15,10 @@ __device__ inline float fast_exp2(float exponent) {
   return power;
 }
 
+__device__ inline float sigmoid(float x) {
+  return 1.0F / (1.0F + expf(-x));
+}
+
 struct Larger {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
   __device__ u64 operator()(u64 a, u64 b) const { return max(a, b); }

@@ -4,6 +4,9 @@
 
 namespace narrowgauge::device {
 
+/// One barrier says that a stage is full, and another that it is free.
+constexpr int kStageBarrierBytes = 16;
+
 /// What one stage of the tiled matmul's ring holds, in bytes. The host plans by it.
 struct StageShape {
   WeightTile weights;

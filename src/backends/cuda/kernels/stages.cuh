@@ -1,6 +1,7 @@
 #pragma once
 
 #include "consumers.cuh"
+#include "expert_views.cuh"
 #include "stage_shape.h"
 #include "weight_format.cuh"
 
@@ -15,7 +16,8 @@ struct TileCorner {
 /// A thread block's work on one tile: `blocks` along K, from `first_block`.
 struct Job {
   TileCorner corner;
-  int first_block;
+  Expert expert = {};
+  int first_block = 0;
   int blocks;
 };
 
@@ -44,6 +46,7 @@ struct Stages {
   static constexpr int kBlockScaleBytes = shape().block_scale_bytes();
   static constexpr int kScaleBytes = shape().scale_bytes();
   static constexpr int kBytes = Config::kStages * shape().bytes();
+  static constexpr int kRingBytes = kBytes + Config::kStages * kStageBarrierBytes;
 
   /// Of a row's `piece`-th 16 bytes.
   static __device__ int activation_offset(u32 row, u32 piece) {

@@ -1,26 +1,45 @@
 #pragma once
 
 #include "async_copy.cuh"
-#include "matmul_params.h"
 #include "strip.cuh"
+#include "strip_shares.cuh"
 
 namespace narrowgauge::device {
 
-/// A warp's private queue of strips, `kDepth` ahead of their use. The block takes every
-/// `gridDim.x`-th strip. On each, all its warps take the same number of turns, and in turn t warp w
-/// has block `t * kWarps + w` along K, or idles if there is none.
-template <class Format, int kWarps, int kDepth>
+/// A warp's place in its block. Teams of `kTeamWarps` take the strips of a run in rotation. On a
+/// strip, all of a team take the same number of turns, and in turn t member m has block
+/// `t * kTeamWarps + m` along K. A warp idles through the turns in which it has no block or strip.
+template <class Config>
+struct StripTeams {
+  static constexpr int kTeamWarps = Config::kTeamWarps;
+  static constexpr int kTeams = Config::kWarps / kTeamWarps;
+
+  int warp = warp_index();
+
+  __device__ int team() const { return kTeams == 1 ? 0 : warp / kTeamWarps; }
+  __device__ int member() const { return kTeams == 1 ? warp : warp % kTeamWarps; }
+};
+
+/// A warp's private queue of the strips in its block's `Share`, `kDepth` turns ahead of their use.
+template <class Config, class Share>
 class StripQueue {
+  using Format = WeightFormat<Config>;
+  using Teams = StripTeams<Config>;
+
+  static constexpr int kDepth = Config::kDepth;
   static constexpr int kSlotBytes = Format::kCodeBytes + Format::kSideBytes;
   static_assert(Format::kSideBytes <= kWarpSize * sizeof(Words));
 
  public:
-  __device__ StripQueue(const WeightParams& weight, int strips, u8* slots)
-      : weight_(weight),
-        strips_(strips),
-        warp_(warp_index()),
-        slots_(slots + warp_ * kDepth * kSlotBytes),
-        next_strip_(blockIdx.x) {
+  __device__ StripQueue(const MatmulParams& params, const Share& share, u8* slots)
+      : params_(params), share_(share), slots_(slots + teams_.warp * kDepth * kSlotBytes) {}
+
+  /// From the start of the share. No earlier copies may be under way.
+  __device__ void fill() {
+    head_ = 0;
+    run_index_ = 0;
+    next_turn_start_ = 0;
+    enter(share_.run(0));
 #pragma unroll
     for (int i = 0; i < kDepth; ++i) {
       refill_head();
@@ -52,30 +71,44 @@ class StripQueue {
     }
   }
 
+  __device__ void enter(const StripRun& run) {
+    weight_ = weight_of<Config>(params_, run.expert);
+    next_strip_ = run.first_strip;
+    end_strip_ = run.end_strip;
+  }
+
   __device__ void refill_head() {
-    const u32 block = next_turn_start_ + warp_;
-    if (next_strip_ < strips_ && block < weight_.blocks) {
-      const u32 tile = next_strip_ / kPanelStrips * weight_.blocks + block;
+    const u32 strip = next_strip_ + teams_.team() * Share::stride();
+    const u32 block = next_turn_start_ + teams_.member();
+    if (strip < end_strip_ && block < weight_.blocks) {
+      const u32 tile = strip / kPanelStrips * weight_.blocks + block;
       start_copy(shared_address(slots_ + head_), weight_.tiles + u64{tile} * Format::kTileBytes,
-                 next_strip_ % kPanelStrips);
+                 strip % kPanelStrips);
     }
     close_copy_group();
 
     head_ = head_ == (kDepth - 1) * kSlotBytes ? 0 : head_ + kSlotBytes;
-    next_turn_start_ += kWarps;
+    next_turn_start_ += Teams::kTeamWarps;
     if (next_turn_start_ >= weight_.blocks) {
       next_turn_start_ = 0;
-      next_strip_ += gridDim.x;
+      next_strip_ += Teams::kTeams * Share::stride();
+      if (Config::kExperts && next_strip_ >= end_strip_) {
+        enter(share_.run(++run_index_));
+      }
     }
   }
 
-  const WeightParams& weight_;
-  u32 strips_;
-  int warp_;
+  const MatmulParams& params_;
+  const Share& share_;
+  const Teams teams_;
   u8* slots_;
-  int head_ = 0;
+  int head_;
+  int run_index_;
+  WeightParams weight_;
+  /// The first team's.
   u32 next_strip_;
-  int next_turn_start_ = 0;
+  u32 end_strip_;
+  int next_turn_start_;
 };
 
 }  // namespace narrowgauge::device

@@ -27,27 +27,53 @@ class TileEpilogue {
       : params_(params), corner_(corner) {
     if (threadIdx.x < Team::kTileChannels && corner.channel + threadIdx.x < params.channels) {
       prefetch_to_l2(params.channel_scales + corner.channel + threadIdx.x);
+      if (Config::kExperts && params.bias != nullptr) {
+        prefetch_to_l2(params.bias + corner.channel + threadIdx.x);
+      }
     }
 #pragma unroll
     for (int i = 0; i < kLaneTokens; ++i) {
-      terms_[i] = load_token_terms<Config>(params, corner.token + i * kWarpSize + lane_index());
+      rows_[i] = input_row<Config>(params, corner.token + i * kWarpSize + lane_index());
+    }
+    if constexpr (!Config::kGathers) {
+      load_terms();
+    }
+  }
+
+  __device__ void store(const Sums& sums, Team team) {
+    // Any earlier, the main loop would have waited for the gathered rows' numbers.
+    if constexpr (Config::kGathers) {
+      load_terms();
+    }
+    store_from<0>(sums, team);
+  }
+
+ private:
+  __device__ void load_terms() {
+#pragma unroll
+    for (int i = 0; i < kLaneTokens; ++i) {
+      terms_[i] = load_row_terms<Config>(params_, rows_[i]);
     }
   }
 
   /// Recurses, so that the scales of all the thread's channels are on their way at once.
-  template <int kPair = 0>
-  __device__ void store(const Sums& sums, Team team) const {
+  template <int kPair>
+  __device__ void store_from(const Sums& sums, Team team) const {
     const Epilogue<Config> epilogue(params_, corner_.channel + team.channel(kPair));
     if constexpr (kPair + 1 < Layout::kOwnPairs) {
-      store<kPair + 1>(sums, team);
+      store_from<kPair + 1>(sums, team);
     }
     store_pair<kPair>(sums, team, epilogue);
   }
 
- private:
   template <int kPair>
   __device__ void store_pair(const Sums& sums, Team team, const Epilogue<Config>& epilogue) const {
     const bool is_joined = !Config::kGated && __all_sync(kWholeWarp, epilogue.is_joined());
+    int first_token = corner_.token;
+    if constexpr (Config::kGated && Config::kPanels > 1 && WeightFormat<Config>::kDecoded) {
+      // The compiler would keep every row's offset for the next pair, and run out of registers.
+      asm volatile("" : "+r"(first_token));
+    }
 #pragma unroll
     for (int first = 0; first < kOwnTokens; first += kBatch) {
       Pair batch[kBatch];
@@ -55,7 +81,7 @@ class TileEpilogue {
       for (int i = 0; i < kBatch; ++i) {
         batch[i] = epilogue.activate(Layout::at(sums, kPair, first + i), token_terms(first + i));
       }
-      const auto token = [&](int i) { return corner_.token + team.token(first + i); };
+      const auto token = [&](int i) { return first_token + team.token(first + i); };
       if (is_joined) {
         store_batch<true>(epilogue, batch, token);
       } else {
@@ -98,6 +124,7 @@ class TileEpilogue {
 
   const EpilogueParams& params_;
   TileCorner corner_;
+  int rows_[kLaneTokens];
   TokenTerms terms_[kLaneTokens];
 };
 

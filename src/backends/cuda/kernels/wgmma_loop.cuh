@@ -47,6 +47,10 @@ class WgmmaLoop {
 #pragma unroll 1
     do {
       ring_.wait_until_filled();
+      if constexpr (Config::kGathers) {
+        // These rows came by `cp.async`, whose threads cannot wait to do this themselves.
+        show_to_tensor_cores();
+      }
 #pragma unroll
       for (int product = 0; product < Team::Layout::kProducts; ++product) {
         const Strip<Format> strip = load_strip(product);

@@ -1,5 +1,6 @@
 #include "backends/cuda/matmul/common.h"
 
+#include <algorithm>
 #include <array>
 
 #include "backends/cuda/kernel_lists.h"
@@ -10,7 +11,8 @@ namespace {
 /// Input that arrives quantized is only copied.
 Prologue::Problem prologue_of(const Matmul::Problem& problem) {
   if (problem.input_quantized()) {
-    return {.rows = problem.rows, .columns = problem.weight.k, .input = problem.input};
+    const Rows rows = {.count = problem.rows.count, .gathered = problem.rows.gathered};
+    return {.rows = rows, .columns = problem.weight.k, .input = problem.input};
   }
   return problem.prologue();
 }
@@ -41,8 +43,11 @@ std::vector<Program::Constant> matmul_constants(const Matmul::Problem& problem,
       {"kTokenGroups", has_token_groups ? 1 : 0},
       {"Activation", activation_tag(problem.epilogue.activation)},
       {"kGated", problem.epilogue.gated ? 1 : 0},
+      {"kClampedGating", problem.epilogue.clamped_gate ? 1 : 0},
       {"kCapped", problem.epilogue.softcap ? 1 : 0},
       {"Output", problem.output},
+      {"kExperts", problem.rows.experts != 0 ? 1 : 0},
+      {"kGathers", problem.product_gathers() ? 1 : 0},
   };
   std::vector<Program::Constant> constants = prologue_constants(prologue_of(problem));
   constants.reserve(constants.size() + common.size() + own.size());
@@ -54,6 +59,9 @@ std::vector<Program::Constant> matmul_constants(const Matmul::Problem& problem,
 device::MatmulParams matmul_params(const Matmul::Problem& problem,
                                    const Matmul::Operands& operands) {
   const PackedGeometry geometry(problem.weight);
+  const ClampedGate gate = problem.epilogue.clamped_gate.value_or(ClampedGate{});
+  device::InputParams input = input_params(prologue_of(problem), operands.input);
+  input.gather = problem.rows.gathered ? operands.input.gather : nullptr;
   const device::WeightParams weight = {
       .tiles = device_bytes(operands.weight),
       .panels = static_cast<int>(geometry.panels),
@@ -63,6 +71,7 @@ device::MatmulParams matmul_params(const Matmul::Problem& problem,
       .channel_scales =
           reinterpret_cast<const float*>(operands.weight + geometry.channel_scales_offset()),
       .sum_factor = 1,
+      .gather = input.gather,
       .token_scales = operands.input_scales.scales,
       .token_zeros = operands.input_scales.zeros,
       .token_stride = operands.input_scales.token_stride,
@@ -81,14 +90,22 @@ device::MatmulParams matmul_params(const Matmul::Problem& problem,
                        has_aligned_pairs(operands.residual, problem.output),
       .softcap = problem.epilogue.softcap.value_or(1),
       .inverse_softcap = 1 / problem.epilogue.softcap.value_or(1),
+      .gate_limit = gate.limit,
+      .gate_alpha = gate.alpha,
   };
-  return {input_params(prologue_of(problem), operands.input), weight, epilogue};
+  const device::ExpertParams experts = {
+      .starts = operands.ranges.starts,
+      .ends = operands.ranges.ends,
+      .count = static_cast<int>(problem.rows.experts),
+      .weight_bytes = operands.expert_bytes,
+  };
+  return {input, weight, epilogue, experts};
 }
 
 Refusal size_refusal(const Matmul::Problem& problem) {
   const std::int64_t input_row_bytes = bytes_of(problem.input, problem.weight.k);
-  if (problem.rows.count > kMaxExtent || problem.weight.n > kMaxExtent ||
-      input_row_bytes > kMaxExtent) {
+  const std::int64_t rows = std::max(problem.rows.count, problem.rows.sources);
+  if (rows > kMaxExtent || problem.weight.n > kMaxExtent || input_row_bytes > kMaxExtent) {
     return "more than 2^30 rows, channels or bytes in a row";
   }
   return std::nullopt;

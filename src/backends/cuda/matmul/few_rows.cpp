@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backends/cuda/launch.h"
+#include "backends/cuda/matmul/row_spread.h"
 
 namespace narrowgauge::cuda {
 namespace {
@@ -14,13 +15,42 @@ constexpr std::int64_t kMaxTokens = 8;
 /// Each block copies all the rows before it starts. Past this size, streaming them is faster.
 constexpr std::int64_t kMaxStagedBytes = 96 << 10;
 
+/// Each block lists all the experts' rows before it starts.
+constexpr std::int64_t kMaxExpertRows = 256;
+static_assert(kMaxExperts <= device::FewRowsMatmulParams::kMaxExperts);
+
+/// With more tokens, the tiled kernels gather experts' rows faster.
+constexpr std::int64_t kMaxSources = 4;
+
 constexpr int kWarps = 16;
 
 /// On each multiprocessor: what memory delivers to it during its latency, with some to spare.
 constexpr int kBytesInFlight = 64 << 10;
 
+/// As many as have a thread for each pair of outputs, and 16 KiB for their partial sums.
 int round_strips(const FewRowsPlan& plan) {
-  return 16 / plan.tokens;
+  return std::min(64, 256 / plan.team_warps) / plan.tokens;
+}
+
+/// The most rows that can meet one weight, unless a token names an expert twice.
+std::int64_t most_rows(const Rows& rows) {
+  return rows.sources != 0 ? std::min(rows.count, rows.sources) : rows.count;
+}
+
+/// The rows of a busy expert, if the routes are even. One with more than a block holds is still
+/// right, but its weight is read again.
+std::int64_t usual_rows(const Rows& rows) {
+  return std::min(RowSpread(rows).busiest_rows(), most_rows(rows));
+}
+
+/// Experts can be so narrow that K has fewer blocks than there are warps. This is the largest team
+/// whose members have two turns on a strip, and seldom idle.
+int team_warps_for(std::int64_t blocks) {
+  int warps = kWarps;
+  while (warps > 2 && (blocks <= warps || round_up(blocks, warps) * 9 > blocks * 10)) {
+    warps /= 2;
+  }
+  return warps;
 }
 
 device::FewRowsLayout shared_layout(const Matmul::Problem& problem, const FewRowsPlan& plan) {
@@ -31,7 +61,7 @@ device::FewRowsLayout shared_layout(const Matmul::Problem& problem, const FewRow
 
   device::FewRowsLayout layout = {};
   layout.operand_offset =
-      std::int64_t{round_strips(plan)} * kWarps * plan.tokens * device::kStripChannels * 4;
+      std::int64_t{round_strips(plan)} * plan.team_warps * plan.tokens * device::kStripChannels * 4;
   const std::int64_t slot_bytes = geometry.tile.bytes() / device::kPanelStrips;
   layout.operand_offset += slot_bytes * plan.depth * kWarps;
   layout.operand_row_bytes = bytes_of(problem.operand(), columns) + stagger;
@@ -41,7 +71,25 @@ device::FewRowsLayout shared_layout(const Matmul::Problem& problem, const FewRow
     layout.input_offset += plan.tokens * layout.operand_row_bytes;
     layout.input_row_bytes = bytes_of(problem.input, columns);
   }
+  layout.batch_offset = layout.input_offset + plan.tokens * layout.input_row_bytes;
   return layout;
+}
+
+Refusal rows_refusal(const Matmul::Problem& problem) {
+  const Rows& rows = problem.rows;
+  if (rows.experts == 0) {
+    return rows.count > kMaxTokens ? Refusal("more than 8 rows") : std::nullopt;
+  }
+  if (rows.gathered && rows.sources > kMaxSources) {
+    return "gathers from more than 4 rows";
+  }
+  if (rows.count > kMaxExpertRows || usual_rows(rows) > kMaxTokens) {
+    return "more than 256 rows, or likely more than 8 for an expert";
+  }
+  if (rows.count * problem.weight.n > kMaxExtent) {
+    return "more than 2^30 outputs";
+  }
+  return std::nullopt;
 }
 
 class FewRowsKernel final : public Kernel<Matmul> {
@@ -52,14 +100,15 @@ class FewRowsKernel final : public Kernel<Matmul> {
     if (const Refusal refusal = tensor_core_refusal(problem)) {
       return refusal;
     }
-    if (problem.rows.count > kMaxTokens) {
-      return "more than 8 rows";
+    if (const Refusal refusal = rows_refusal(problem)) {
+      return refusal;
     }
     if (problem.has_prologue() && !can_fuse(problem.prologue())) {
       return "cannot run this prologue itself";
     }
     const std::int64_t row_bytes = bytes_of(problem.operand(), problem.weight.k);
-    if (problem.rows.count * row_bytes > kMaxStagedBytes ||
+    const std::int64_t weights = std::max<std::int64_t>(problem.rows.experts, 1);
+    if (ceil_div(problem.rows.count, weights) * row_bytes > kMaxStagedBytes ||
         shared_bytes(problem, plan_few_rows(problem, hardware)) > shared_budget(hardware)) {
       return "the rows are too long to copy into every block";
     }
@@ -80,34 +129,46 @@ class FewRowsKernel final : public Kernel<Matmul> {
 }  // namespace
 
 FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardware) {
-  const auto rows = static_cast<unsigned>(std::min(problem.rows.count, kMaxTokens));
-  const device::WeightTile tile = PackedGeometry(problem.weight).tile;
+  const auto rows = static_cast<unsigned>(std::min(most_rows(problem.rows), kMaxTokens));
+  const PackedGeometry geometry(problem.weight);
+  const device::WeightTile tile = geometry.tile;
   // With 4-bit codes, a longer queue delays the first product by more than it saves later.
   const int bytes_in_flight = tile.code_bits == 4 ? kBytesInFlight / 2 : kBytesInFlight;
-  FewRowsPlan plan = {.tokens = static_cast<int>(std::bit_ceil(rows)),
-                      .depth = bytes_in_flight / kWarps / tile.code_bytes()};
-  while (plan.depth > 1 && shared_bytes(problem, plan) > shared_budget(hardware)) {
+  FewRowsPlan plan = {
+      .tokens = static_cast<int>(std::bit_ceil(rows)),
+      .depth = bytes_in_flight / kWarps / tile.code_bytes(),
+      .team_warps = problem.rows.experts != 0 ? team_warps_for(geometry.blocks) : kWarps};
+  const auto fits = [&] { return shared_bytes(problem, plan) <= shared_budget(hardware); };
+  while (!fits() && plan.tokens / 2 >= usual_rows(problem.rows)) {
+    plan.tokens /= 2;
+  }
+  // Rather than run on a queue of one, experts leave their prologue to a pass of its own.
+  const int least_depth = problem.rows.experts != 0 ? 2 : 1;
+  while (plan.depth > least_depth && !fits()) {
     --plan.depth;
   }
   return plan;
 }
 
 std::int64_t shared_bytes(const Matmul::Problem& problem, const FewRowsPlan& plan) {
-  const device::FewRowsLayout layout = shared_layout(problem, plan);
-  return layout.input_offset + plan.tokens * layout.input_row_bytes;
+  const std::int64_t batches = problem.rows.experts != 0 ? problem.rows.count : 0;
+  return shared_layout(problem, plan).batch_offset +
+         batches * std::int64_t{sizeof(device::TokenBatch)};
 }
 
 Program program_of(const Matmul::Problem& problem, const FewRowsPlan& plan) {
   return {"matmul_few_rows.cuh", "FewRowsMatmul",
           matmul_constants(problem, {{"kTokens", plan.tokens},
                                      {"kWarps", kWarps},
+                                     {"kTeamWarps", plan.team_warps},
                                      {"kDepth", plan.depth},
                                      {"kRoundStrips", round_strips(plan)}})};
 }
 
 void run_plan(const Matmul::Problem& problem, const FewRowsPlan& plan,
               const Matmul::Operands& operands, const Execution& execution) {
-  const std::int64_t strips = ceil_div(problem.weight.n, device::kStripChannels);
+  const std::int64_t most_batches = problem.rows.experts != 0 ? problem.rows.count : 1;
+  const std::int64_t strips = most_batches * ceil_div(problem.weight.n, device::kStripChannels);
 
   // Blocks start wherever the previous launch leaves room. Two on one multiprocessor and none on
   // another would take almost twice as long, so each claims over half of the shared memory.

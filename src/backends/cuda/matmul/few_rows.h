@@ -8,6 +8,7 @@ namespace narrowgauge::cuda {
 struct FewRowsPlan {
   int tokens = 1;
   int depth = 4;
+  int team_warps = 16;
 };
 
 [[nodiscard]] FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardware);

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "backends/cuda/launch.h"
 #include "backends/cuda/matmul/common.h"
 
@@ -7,7 +9,8 @@ namespace {
 constexpr int kWarpChannels = 4;
 
 int tokens_per_block(const Matmul::Problem& problem) {
-  return problem.rows.count <= 2 ? 1 : 8;
+  const std::int64_t weights = std::max<std::int64_t>(problem.rows.experts, 1);
+  return problem.rows.count <= 2 * weights ? 1 : 8;
 }
 
 Program program_of(const Matmul::Problem& problem) {

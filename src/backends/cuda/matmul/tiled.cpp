@@ -4,6 +4,7 @@
 
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/launch.h"
+#include "backends/cuda/matmul/row_spread.h"
 
 namespace narrowgauge::cuda {
 namespace {
@@ -94,7 +95,7 @@ Program program_of(const Matmul::Problem& problem, const TiledPlan& plan) {
 void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
               const Matmul::Operands& operands, const Execution& execution) {
   const std::int64_t channel_tiles = ceil_div(problem.weight.n, plan.tile.channels());
-  const std::int64_t token_tiles = ceil_div(problem.rows.count, plan.tile.tokens);
+  const std::int64_t token_tiles = RowSpread(problem.rows).most_tiles(plan.tile.tokens);
   const std::int64_t band = std::min<std::int64_t>(token_tiles, kBandTokens / plan.tile.tokens);
 
   device::TiledMatmulParams params = {
@@ -105,7 +106,7 @@ void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
                .band = static_cast<unsigned>(band)},
   };
   params.matmul.epilogue.sum_factor = 1.0F / static_cast<float>(gain_of(problem, plan));
-  if (plan.instructions == Instructions::hopper) {
+  if (plan.instructions == Instructions::hopper && !problem.product_gathers()) {
     encode_tensor_map({.matrix = operands.input.values,
                        .rows = problem.rows.count,
                        .column_bytes = bytes_of(problem.input, problem.weight.k),
@@ -118,7 +119,7 @@ void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
                                   ? tiles * plan.cluster
                                   : std::min<std::int64_t>(tiles, execution.hardware.processors);
   const LaunchShape shape = {
-      .grid = {blocks}, .shared_bytes = plan.stages * plan.stage_bytes, .cluster = plan.cluster};
+      .grid = {blocks}, .shared_bytes = plan.shared_bytes, .cluster = plan.cluster};
   launch(program_of(problem, plan), shape, &params, execution);
 }
 

@@ -27,6 +27,8 @@ struct TiledPlan {
   int cluster = 1;
   int stages = 0;
   std::int64_t stage_bytes = 0;
+  /// The ring, and the table of experts behind it.
+  std::int64_t shared_bytes = 0;
 
   [[nodiscard]] bool is_split() const { return tile.slices * cluster > 1; }
 };

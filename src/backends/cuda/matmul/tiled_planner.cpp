@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backends/cuda/kernels/stage_shape.h"
+#include "backends/cuda/matmul/row_spread.h"
 #include "backends/cuda/matmul/tiled.h"
 
 // Which tile a problem gets. The constants, in clock cycles, are fitted to `tune_matmul` on an
@@ -70,7 +71,8 @@ class Planner {
       : problem_(problem),
         hardware_(hardware),
         instructions_(instructions),
-        geometry_(problem.weight) {}
+        geometry_(problem.weight),
+        spread_(problem.rows) {}
 
   [[nodiscard]] std::vector<TiledPlan> plans() const {
     std::vector<TiledPlan> plans;
@@ -79,10 +81,16 @@ class Planner {
         continue;
       }
       const std::int64_t bytes = stage_bytes(tile);
-      const auto room = std::min<std::int64_t>(hardware_.shared_memory_bytes / bytes, kMaxStages);
+      const auto room = std::min<std::int64_t>(
+          (hardware_.shared_memory_bytes - table_bytes()) / bytes, kMaxStages);
       const int stages = static_cast<int>(room) / tile.slices * tile.slices;
       for (int cluster = 1; cluster <= (is_portable() ? 1 : kMaxCluster); ++cluster) {
-        const TiledPlan plan = {instructions_, tile, cluster, stages, bytes};
+        const TiledPlan plan = {.instructions = instructions_,
+                                .tile = tile,
+                                .cluster = cluster,
+                                .stages = stages,
+                                .stage_bytes = bytes,
+                                .shared_bytes = stages * bytes + table_bytes()};
         if (stages >= 2 * tile.slices && (stages > 2 || is_portable()) &&
             (!plan.is_split() || can_split(plan))) {
           plans.push_back(plan);
@@ -94,10 +102,12 @@ class Planner {
 
   [[nodiscard]] double cycles(const TiledPlan& plan) const {
     constexpr double kMemoryBytesPerCycle = 12.8;  // to each multiprocessor
-    const double memory = static_cast<double>(geometry_.channel_scales_offset()) /
-                          hardware_.processors / kMemoryBytesPerCycle;
-    const auto waves =
-        static_cast<double>(ceil_div(tile_count(plan.tile) * plan.cluster, hardware_.processors));
+    const double weight_bytes =
+        spread_.active_experts() * static_cast<double>(geometry_.channel_scales_offset());
+    const double memory = weight_bytes / hardware_.processors / kMemoryBytesPerCycle;
+    const double tiles =
+        spread_.expected_tiles(plan.tile.tokens) * static_cast<double>(channel_tiles(plan.tile));
+    const double waves = std::ceil(tiles * plan.cluster / hardware_.processors);
     const auto blocks = static_cast<double>(ceil_div(geometry_.blocks, plan.cluster));
     return overlapped({memory, waves * blocks * block_cycles(plan)}) + waves * finish_cycles(plan);
   }
@@ -109,13 +119,14 @@ class Planner {
     return is_portable() ? std::span<const TileShape>(kPortableTiles) : kHopperTiles;
   }
 
-  /// A narrow tile is for a problem that it covers in one go.
+  /// A narrow tile is for a problem, or a typical expert, that it covers in one go.
   [[nodiscard]] bool suits_rows(const TileShape& tile) const {
-    const std::int64_t rows = round_up(problem_.rows.count, 16);
-    if (is_portable()) {
-      return tile.tokens >= std::min<std::int64_t>(rows, 32) && tile.tokens < 2 * rows;
-    }
-    return rows <= 64 ? tile.tokens == rows : tile.tokens >= 64 && tile.tokens < 2 * rows;
+    const std::int64_t typical = round_up(spread_.typical_rows(), 16);
+    const std::int64_t busiest = round_up(spread_.busiest_rows(), 16);
+    const std::int64_t least = std::min<std::int64_t>(typical, is_portable() ? 32 : 64);
+    const bool has_exact_fit = !is_portable() && busiest <= 64;
+    return tile.tokens >= least &&
+           (has_exact_fit ? tile.tokens <= busiest : tile.tokens < 2 * busiest);
   }
 
   [[nodiscard]] bool suits_scales(const TileShape& tile) const {
@@ -152,13 +163,18 @@ class Planner {
     const std::int64_t processors = hardware_.processors * (plan.cluster > 2 ? 85 : 100) / 100;
     const bool parts_fit_ring =
         plan.tile.tokens <= 128 && (plan.tile.panels == 1 || plan.tile.token_rows);
-    return parts_fit_ring && tile_count(plan.tile) * plan.cluster <= processors &&
+    const std::int64_t tiles = spread_.most_tiles(plan.tile.tokens) * channel_tiles(plan.tile);
+    return parts_fit_ring && tiles * plan.cluster <= processors &&
            std::int64_t{plan.cluster} * plan.tile.slices <= geometry_.blocks;
   }
 
-  [[nodiscard]] std::int64_t tile_count(const TileShape& tile) const {
-    return ceil_div(problem_.rows.count, tile.tokens) *
-           ceil_div(problem_.weight.n, tile.channels());
+  [[nodiscard]] std::int64_t channel_tiles(const TileShape& tile) const {
+    return ceil_div(problem_.weight.n, tile.channels());
+  }
+
+  [[nodiscard]] std::int64_t table_bytes() const {
+    return round_up(problem_.rows.experts, device::kExpertRun) *
+           std::int64_t{sizeof(device::ExpertTiles)};
   }
 
   [[nodiscard]] std::int64_t row_bytes() const {
@@ -166,7 +182,6 @@ class Planner {
   }
 
   [[nodiscard]] std::int64_t stage_bytes(const TileShape& tile) const {
-    constexpr int kBarrierBytes = 16;
     const device::StageShape stage = {
         .weights = geometry_.tile,
         .operand_bytes = bit_width(problem_.operand()) / 8,
@@ -176,20 +191,21 @@ class Planner {
         .token_rows = tile.token_rows,
         .token_scales = problem_.token_group_columns() != 0,
     };
-    return stage.bytes() + kBarrierBytes;
+    return stage.bytes() + device::kStageBarrierBytes;
   }
 
   /// One block along K is bound by what the groups issue together, by the latency of one group's
   /// instructions, or by the copies from L2.
   [[nodiscard]] double block_cycles(const TiledPlan& plan) const {
     constexpr double kStepLatency = 72;
-    constexpr double kCopyBytesPerCycle = 83;
+    // Over experts, all multiprocessors draw on L2 at once, and for long.
+    const double copy_bytes_per_cycle = problem_.rows.experts == 0 ? 83 : 42;
     const TileShape& tile = plan.tile;
     const double steps = static_cast<double>(row_bytes()) / 32 * tile.panels;
     const double step_issue =
         token_cycles(tile) * tile.tokens + (geometry_.tile.is_decoded() ? 23 : 0);
     return overlapped({steps * tile.groups * step_issue, steps * kStepLatency / tile.slices,
-                       static_cast<double>(plan.stage_bytes) / kCopyBytesPerCycle});
+                       static_cast<double>(plan.stage_bytes) / copy_bytes_per_cycle});
   }
 
   /// What each of a tile's tokens adds to one step.
@@ -217,6 +233,7 @@ class Planner {
   const Hardware& hardware_;
   Instructions instructions_;
   PackedGeometry geometry_;
+  RowSpread spread_;
 };
 
 }  // namespace

@@ -1,0 +1,168 @@
+"""Time the projections of one block, or any shape, in each scheme."""
+
+import argparse
+import dataclasses
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+from narrowgauge import _bench, _core, _scheme
+from narrowgauge._bench import linear
+from narrowgauge._cli import loading, output
+from narrowgauge._cli.bench import comparison
+from narrowgauge._cli.bench.chart import Bar, Chart
+from narrowgauge._cli.output import Report
+from narrowgauge._errors import InvalidArgument
+
+_GPU_ROWS = (1, 16, 64, 256, 4096)
+_HOST_ROWS = (1, 16, 256)
+_FLOOR_LABEL = "floor: reading the weights"
+_PEER = "peer"
+
+# For a scheme and a subject's label, the seconds at each number of rows, summed over some shapes.
+_Sums = dict[tuple[str, str], list[float | None]]
+
+
+def _shape(text: str) -> linear.Shape:
+    extents = loading.positive_integers(text)
+    if len(extents) != 2:
+        raise argparse.ArgumentTypeError(f"must be two numbers, N,K, but is {text!r}")
+    return extents[0], extents[1]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    shapes = parser.add_mutually_exclusive_group()
+    shapes.add_argument(
+        "--model",
+        choices=_core.random_model_names(),
+        help="whose block to time (default: llama-3.1-8b on a GPU, llama-3.2-1b on a CPU)",
+    )
+    shapes.add_argument(
+        "--shape",
+        type=_shape,
+        action="append",
+        metavar="N,K",
+        help="a weight's outputs and inputs; may be repeated",
+    )
+    flag = parser.add_argument
+    flag(
+        "--scheme",
+        type=loading.names,
+        action="extend",
+        metavar="S,...",
+        help=f"any of {', '.join(_core.Scheme.names())} (default: all)",
+    )
+    flag(
+        "--rows",
+        type=loading.positive_integers,
+        action="extend",
+        metavar="M,...",
+        help="rows of input (default: 1,16,64,256,4096 on a GPU, 1,16,256 on a CPU)",
+    )
+    flag("--kernel", help="force a kernel; `inspect` shows their names")
+    flag("--per-shape", action="store_true", help="show each shape as well as their sum")
+    comparison.add_peers_flag(parser, "time torch's products too, and on a GPU Humming's")
+    loading.add_compute_flags(parser)
+
+
+def measure(arguments: argparse.Namespace) -> Report:
+    names = list(dict.fromkeys(arguments.scheme or _core.Scheme.names()))
+    schemes = [_scheme.native_scheme(n, arguments.group_size, arguments.weight_only) for n in names]
+    run = comparison.Comparison(arguments)
+    device, context = run.device, run.context
+    shapes = arguments.shape or linear.block_shapes(arguments.model or _bench.default_model(device))
+    workload = linear.Workload(
+        shapes=list(dict.fromkeys(shapes)),
+        rows=sorted(set(arguments.rows or (_HOST_ROWS if device.is_host else _GPU_ROWS))),
+        dtype=run.dtype,
+        math=arguments.math,
+    )
+
+    distinct_schemes = {scheme.name: scheme for scheme in schemes}.values()
+    cases = list(linear.make_cases(workload, distinct_schemes, arguments.kernel))
+    _core.prepare_linear(context, cases)
+    measurements: list[linear.Measurement] = []
+    for case in tqdm(cases, desc="timing", unit="weight", leave=False, disable=None):
+        measurements += linear.measure_case(context, case)
+    ours = [each for each in measurements if each.subject == linear.OURS]
+    if all(each.refusal for each in ours):
+        raise InvalidArgument(ours[0].refusal)
+    if arguments.peers:
+        output.note("timing the peers")
+        measurements += linear.measure_peers(device, workload, names, context.hardware.processors)
+
+    return {
+        **output.device_fields(device, context.hardware),
+        **dataclasses.asdict(workload),
+        "schemes": {scheme.name: output.scheme_fields(scheme) for scheme in schemes},
+        "forced_kernel": arguments.kernel,
+        "per_shape": arguments.per_shape,
+        "measurements": [dataclasses.asdict(each) for each in measurements],
+    }
+
+
+def lines(report: Report) -> Iterator[str]:
+    device = output.device_label(report)
+    yield f"Microseconds a call on {device}, with {report['dtype']} input and output."
+    for title, sums in _sections(report):
+        yield ""
+        yield title
+        yield from _table(sums, report["rows"])
+
+    refused = (each for each in report["measurements"] if each["refusal"])
+    reasons = dict.fromkeys(f"- {_label(each)}: {each['refusal']}" for each in refused)
+    if reasons:
+        yield ""
+        yield from reasons
+
+
+def _label(measurement: Report) -> str:
+    subject: str = measurement["subject"]
+    if subject == linear.FLOOR:
+        return _FLOOR_LABEL
+    return f"{subject}, input already quantized" if measurement["prequantized"] else subject
+
+
+def _sections(report: Report) -> Iterator[tuple[str, _Sums]]:
+    shapes = report["shapes"]
+    alone = [[shape] for shape in shapes] if report["per_shape"] and len(shapes) > 1 else []
+    for section in [*alone, shapes]:
+        title = "N x K = " + " + ".join("{} x {}".format(*shape) for shape in section)
+        measurements = [each for each in report["measurements"] if each["shape"] in section]
+        yield title, _sums(measurements, report["rows"])
+
+
+def _sums(measurements: list[Report], row_counts: list[int]) -> _Sums:
+    by_subject: dict[tuple[str, str], list[Report]] = {}
+    for each in measurements:
+        by_subject.setdefault((each["scheme"] or _PEER, _label(each)), []).append(each)
+
+    def total(own: list[Report], rows: int) -> float | None:
+        seconds = [each["seconds"] for each in own if each["rows"] == rows]
+        return None if None in seconds or not seconds else sum(seconds)
+
+    return {key: [total(own, rows) for rows in row_counts] for key, own in by_subject.items()}
+
+
+def _table(sums: _Sums, row_counts: list[int]) -> list[str]:
+    heading = ("scheme", "", *(f"M={rows}" for rows in row_counts))
+    body = [(*key, *map(output.microseconds, seconds)) for key, seconds in sums.items()]
+    return output.table([heading, *body], text_columns=2)
+
+
+def charts(report: Report) -> Iterator[Chart]:
+    kernel = f", on {report['forced_kernel']}" if report["forced_kernel"] else ""
+    for title, sums in _sections(report):
+        panels = {f"M={rows}": _bars(sums, index) for index, rows in enumerate(report["rows"])}
+        yield Chart(f"Linear, {title}, {report['math']} math{kernel}", panels)
+
+
+def _bars(sums: _Sums, index: int) -> dict[str, Bar]:
+    bars = {}
+    for (scheme, label), seconds in sums.items():
+        if scheme == _PEER:
+            bars[label] = Bar(seconds[index], is_peer=True)
+        elif label != _FLOOR_LABEL:
+            floor = sums[scheme, _FLOOR_LABEL][index]
+            bars[label.replace(linear.OURS, scheme)] = Bar(seconds[index], floor)
+    return bars

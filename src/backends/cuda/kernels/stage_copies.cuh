@@ -1,0 +1,221 @@
+#pragma once
+
+#include "async_copy.cuh"
+#include "stages.cuh"
+
+// The ways in which the parts of a stage reach shared memory. Each is made for one job, and its
+// `copy` starts on one block along K. Bulk copies are one thread's work, and arrive at the stage's
+// barrier for themselves. Threads that share out `cp.async` copies arrive after all of them.
+namespace narrowgauge::device {
+
+/// Where the panels of a job's weights lie.
+template <class Config>
+class JobPanels {
+ public:
+  static constexpr int kCount = Consumers<Config>::kTilePanels;
+
+  __device__ JobPanels(const MatmulParams& params, Job job)
+      : weight_(weight_of<Config>(params, job.expert.index)),
+        first_(job.corner.channel / kPanelChannels) {}
+
+  /// Past the last panel, that one is read again; the epilogue drops the results.
+  __device__ const u8* tile_at(int panel, int block) const {
+    const u32 tile = min(first_ + panel, weight_.panels - 1) * weight_.blocks + block;
+    return weight_.tiles + u64{tile} * WeightFormat<Config>::kTileBytes;
+  }
+
+ private:
+  WeightParams weight_;
+  int first_;
+};
+
+template <class Config>
+class BulkWeights {
+  using Shared = Stages<Config>;
+  using Panels = JobPanels<Config>;
+
+  static constexpr int kPanelBytes =
+      Config::kTokenRows ? Shared::kPanelBytes : WeightFormat<Config>::kTileBytes;
+
+ public:
+  __device__ BulkWeights(const TiledMatmulParams& params, Job job) : panels_(params.matmul, job) {}
+
+  __device__ void copy(int block, Stage<Config> stage, Barrier filled) const {
+    filled.arrive_expecting(Panels::kCount * kPanelBytes + Shared::kBlockScaleBytes);
+#pragma unroll
+    for (int panel = 0; panel < Panels::kCount; ++panel) {
+      const u8* tile = panels_.tile_at(panel, block);
+      copy_bulk(shared_address(stage.weights(panel)), tile, kPanelBytes, filled);
+      if (Config::kTokenRows && panel % Config::kPanels == 0) {
+        copy_bulk(shared_address(stage.block_scales(panel)), tile + kPanelBytes, sizeof(Words),
+                  filled);
+      }
+    }
+  }
+
+ private:
+  Panels panels_;
+};
+
+/// Rows of the next expert may come along. Their sums are never stored.
+template <class Config>
+class BulkActivations {
+  using Shared = Stages<Config>;
+
+ public:
+  __device__ BulkActivations(const TiledMatmulParams& params, Job job)
+      : map_(params.activations), first_token_(job.corner.token) {}
+
+  __device__ void copy(int block, Stage<Config> stage, Barrier filled) const {
+    filled.arrive_expecting(Shared::kActivationBytes);
+#pragma unroll
+    for (int box = 0; box < Shared::kBoxes; ++box) {
+      const int column_byte = (block * Shared::kBoxes + box) * kLineBytes;
+      copy_box(shared_address(stage.activations()) + box * Shared::kBoxBytes, map_,
+               {.row = first_token_, .column_byte = column_byte}, filled);
+    }
+  }
+
+ private:
+  const TensorMap& map_;
+  int first_token_;
+};
+
+/// By a warp group.
+template <class Config>
+class PiecewiseWeights {
+  static constexpr int kTileBytes = WeightFormat<Config>::kTileBytes;
+
+ public:
+  __device__ PiecewiseWeights(const TiledMatmulParams& params, Job job)
+      : panels_(params.matmul, job) {}
+
+  __device__ void copy(int block, Stage<Config> stage) const {
+    const int own = threadIdx.x % kGroupThreads * sizeof(Words);
+#pragma unroll
+    for (int panel = 0; panel < JobPanels<Config>::kCount; ++panel) {
+      const u8* tile = panels_.tile_at(panel, block);
+#pragma unroll
+      for (int start = 0; start < kTileBytes; start += kGroupThreads * sizeof(Words)) {
+        if (start + own < kTileBytes) {
+          copy_async(shared_address(stage.weights(panel)) + own + start, tile + own + start);
+        }
+      }
+    }
+  }
+
+ private:
+  JobPanels<Config> panels_;
+};
+
+/// By a warp group, eight threads to a line, from rows that may lie anywhere. Zeros stand in for
+/// what lies past the last token or column.
+template <class Config>
+class PiecewiseActivations {
+  using Shared = Stages<Config>;
+
+  static constexpr int kPieceBytes = sizeof(Words);
+  static constexpr int kLinePieces = kLineBytes / kPieceBytes;
+  static constexpr int kLinesAtOnce = kGroupThreads / kLinePieces;
+  static constexpr int kOwnLines = Config::kTokens / kLinesAtOnce;
+
+ public:
+  __device__ PiecewiseActivations(const TiledMatmulParams& params, Job job)
+      : input_(params.matmul.input) {
+    const EpilogueParams tokens = epilogue_of<Config>(params.matmul, job.expert);
+    const int first_token = job.corner.token + first_line();
+    tokens_left_ = tokens.tokens - first_token;
+#pragma unroll
+    for (int i = 0; i < kOwnLines; ++i) {
+      rows_[i] = input_row<Config>(tokens, first_token + i * kLinesAtOnce);
+    }
+  }
+
+  __device__ void copy(int block, Stage<Config> stage) {
+#pragma unroll
+    for (int box = 0; box < Shared::kBoxes; ++box) {
+      const int piece = box * kLinePieces + threadIdx.x % kLinePieces;
+      const int column_byte = block * Shared::kBoxes * kLineBytes + piece * kPieceBytes;
+      const int bytes_left = input_.columns * sizeof(typename Config::Input) - column_byte;
+      const u8* column = input_.values + (bytes_left > 0 ? column_byte : 0);
+      u8* pieces = stage.activations() + Shared::activation_offset(first_line(), piece);
+      if (bytes_left <= 0 || bytes_left >= kPieceBytes) {
+        copy_whole(pieces, column, bytes_left > 0 ? tokens_left_ : 0);
+      } else {
+        copy_partly(pieces, column, bytes_left);
+      }
+    }
+  }
+
+ private:
+  static __device__ int first_line() {
+    return threadIdx.x % kGroupThreads / kLinePieces;
+  }
+
+  __device__ const u8* source(const u8* column, int own) {
+    // Keeps the compiler from holding every row's offset, in twice the registers.
+    asm volatile("" : "+r"(rows_[own]));
+    return column + rows_[own] * input_.row_bytes;
+  }
+
+  __device__ void copy_whole(u8* pieces, const u8* column, int tokens_left) {
+#pragma unroll
+    for (int i = 0; i < kOwnLines; ++i) {
+      copy_or_zero_async(shared_address(pieces) + i * kLinesAtOnce * kLineBytes, source(column, i),
+                         i * kLinesAtOnce < tokens_left);
+    }
+  }
+
+  /// `cp.async` would touch all 16 bytes, past the end of the last row.
+  __device__ void copy_partly(u8* pieces, const u8* column, int bytes) {
+#pragma unroll 1
+    for (int byte = 0; byte < kPieceBytes; ++byte) {
+#pragma unroll
+      for (int i = 0; i < kOwnLines; ++i) {
+        pieces[i * kLinesAtOnce * kLineBytes + byte] = byte < bytes ? *source(column + byte, i) : 0;
+      }
+    }
+  }
+
+  const InputParams& input_;
+  /// From this thread's first line on.
+  int tokens_left_;
+  u32 rows_[kOwnLines];
+};
+
+/// A block's scale of each token, if there are such, by `kThreads` threads.
+template <class Config, int kThreads>
+class PiecewiseTokenScales {
+  static constexpr int kOwnTokens = ceil_div(Config::kTokens, kThreads);
+
+ public:
+  __device__ PiecewiseTokenScales(const TiledMatmulParams& params, Job job)
+      : params_(params.matmul.epilogue) {
+    const EpilogueParams tokens = epilogue_of<Config>(params.matmul, job.expert);
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      rows_[i] = input_row<Config>(tokens, job.corner.token + token(i));
+    }
+  }
+
+  __device__ void copy(int block, Stage<Config> stage) const {
+    const float* scales = params_.token_scales + block * params_.group_stride;
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      if (Config::kTokenGroups && token(i) < Config::kTokens) {
+        copy_word_async(shared_address(stage.token_scales() + token(i)),
+                        scales + rows_[i] * params_.token_stride);
+      }
+    }
+  }
+
+ private:
+  static __device__ int token(int own) {
+    return own * kThreads + threadIdx.x % kThreads;
+  }
+
+  const EpilogueParams& params_;
+  u32 rows_[kOwnTokens];
+};
+
+}  // namespace narrowgauge::device

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/matrix.h"
+#include "narrowgauge/context.h"
+#include "narrowgauge/parallel.h"
+
+// Collectives on rows of scratch, in a context's stream.
+namespace narrowgauge {
+
+[[nodiscard]] inline Matrix from_row(const Matrix& rows, std::int64_t row) {
+  return {rows.row(row), rows.row_bytes};
+}
+
+[[nodiscard]] inline Matrix from_column(const Matrix& rows, std::int64_t column, DType dtype) {
+  return {rows.data + bytes_of(dtype, column), rows.row_bytes};
+}
+
+/// Rows of one length, which travel with their padding.
+struct ExchangedRows {
+  Matrix sent;
+  Matrix received;
+  /// So many come from each rank.
+  std::int64_t rows = 0;
+};
+
+/// Every rank gets the same rows.
+void all_gather_rows(Context& context, Collectives& group, const ExchangedRows& exchanged);
+
+/// Each rank gets rows of its own.
+void all_to_all_rows(Context& context, Collectives& group, const ExchangedRows& exchanged);
+
+}  // namespace narrowgauge
