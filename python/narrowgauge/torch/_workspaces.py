@@ -1,0 +1,120 @@
+"""The context that a call runs on, and where its scratch comes from.
+
+On a GPU, scratch is torch's for the length of one call, like that of any of its own operations. So
+it comes from the right pool while a CUDA graph is captured, and nothing stays behind in that pool.
+What must last are a context's counters. They are the driver's, which cannot allocate during a
+capture, so contexts are made ahead for streams that are first seen in one.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+
+import torch
+
+from narrowgauge import _contexts, _core
+from narrowgauge._errors import DeviceError
+
+# As many as torch's pool has streams. Each takes 16 KiB.
+_SPARE_CONTEXTS = 32
+_DEFAULT_STREAM = 0
+_ALIGNMENT = 256
+
+
+def allocate(device: torch.device, size: int) -> torch.Tensor:
+    """So many bytes of torch's, aligned as the library needs. A GPU's always are."""
+    if device.type == "cuda":
+        return torch.empty(size, dtype=torch.uint8, device=device)
+    memory = torch.empty(size + _ALIGNMENT - 1, dtype=torch.uint8, device=device)
+    return memory.narrow(0, -memory.data_ptr() % _ALIGNMENT, size)
+
+
+class Workspace:
+    """Gives its context for the length of one call."""
+
+    may_keep_tensors = True
+    """Whether a tensor that a call makes may serve later calls."""
+
+    def __init__(self, context: _core.Context) -> None:
+        self._context = context
+
+    def __enter__(self) -> _core.Context:
+        return self._context
+
+    def __exit__(self, *_error: object) -> None:
+        pass
+
+
+class _Borrowing(Workspace):
+    """On one stream, with scratch that goes back to torch after each call."""
+
+    def __init__(self, context: _core.Context, device: torch.device, stream: int) -> None:
+        super().__init__(context)
+        make = functools.partial(allocate, device)
+        self._stream, self._allocator = stream, _core.HostedAllocator(make)
+        _core.rebind(context, stream, self._allocator)
+        # On any other stream, it might belong to a graph's pool, or be filled only by a replay.
+        self.may_keep_tensors = stream == _DEFAULT_STREAM
+
+    def __exit__(self, *_error: object) -> None:
+        _core.rebind(self._context, self._stream, self._allocator)
+
+
+class _Host(threading.local):
+    """A thread keeps its scratch, which is cheaper than faulting it in for each call."""
+
+    def __init__(self) -> None:
+        self._by_threads: dict[int, Workspace] = {}
+
+    def current(self) -> Workspace:
+        threads = torch.get_num_threads()
+        if (workspace := self._by_threads.get(threads)) is None:
+            context = _contexts.current(_core.Device.named("cpu"), threads)
+            workspace = self._by_threads[threads] = Workspace(context)
+        return workspace
+
+
+class _Gpu:
+    """A workspace for each thread and stream, kept for good, since graphs point into it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._index = device.index
+        self._workspaces: dict[tuple[int, int], Workspace] = {}
+        self._spares: list[_core.Context] = []
+        self._lock = threading.Lock()
+        self._restock()
+
+    def current(self) -> Workspace:
+        key = threading.get_ident(), torch._C._cuda_getCurrentRawStream(self._index)
+        if (workspace := self._workspaces.get(key)) is None:
+            workspace = self._workspaces[key] = _Borrowing(self._take(), self._device, key[1])
+        return workspace
+
+    def _take(self) -> _core.Context:
+        with self._lock:
+            self._restock()
+            return self._spares.pop()
+
+    def _restock(self) -> None:
+        with torch.cuda.device(self._device):
+            is_capturing = torch.cuda.is_current_stream_capturing()
+        if is_capturing and not self._spares:
+            raise DeviceError(
+                f"the first call on this stream of {self._device} cannot be captured in a CUDA "
+                "graph; run it once before the capture"
+            )
+        while not is_capturing and len(self._spares) <= _SPARE_CONTEXTS:
+            context = _core.Context(_core.Device.named(str(self._device)), stream=_DEFAULT_STREAM)
+            # Its counters are zeroed on the default stream, which others do not wait for.
+            context.synchronize()
+            self._spares.append(context)
+
+
+_devices: dict[torch.device, _Host | _Gpu] = {torch.device("cpu"): _Host()}
+
+
+def on(device: torch.device) -> Callable[[], Workspace]:
+    """What gives the workspace of the calling thread and its current stream."""
+    found = _devices.get(device) or _devices.setdefault(device, _Gpu(device))
+    return found.current
