@@ -10,8 +10,17 @@ def test_the_support_table_is_current(capsys):
     assert f"\n\n{capsys.readouterr().out}\n" in (DOCS / "formats.md").read_text(encoding="utf-8")
 
 
-def test_the_examples_of_the_cache_run():
-    text = (DOCS / "cache.md").read_text(encoding="utf-8")
-    names = {}
+def run_examples(page):
+    """Gives the names that they define."""
+    text, names = (DOCS / page).read_text(encoding="utf-8"), {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), names)
-    assert names["cache"].length(1) == 129
+    return names
+
+
+def test_the_examples_of_the_cache_run():
+    assert run_examples("cache.md")["cache"].length(1) == 129
+
+
+def test_the_examples_of_the_mixture_run():
+    names = run_examples("moe.md")
+    assert names["y"].shape == names["best_only"].shape == (2, 5, 256)
