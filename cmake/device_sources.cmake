@@ -6,11 +6,14 @@ if(CMAKE_SCRIPT_MODE_FILE)
   foreach(path IN LISTS FILES)
     cmake_path(GET path FILENAME name)
     file(READ "${path}" text)
-    string(APPEND entries "    {\"${name}\", R\"device_source(${text})device_source\"},\n")
+    string(APPEND entries "    {\"${name}\", R\"device_source(${text})device_source\"sv},\n")
   endforeach()
   file(WRITE "${OUTPUT}" "#include \"backends/cuda/source.h\"
 
 namespace narrowgauge::cuda {
+
+// A literal brings its length; counting so many characters would exceed clang's limit on steps.
+using namespace std::string_view_literals;
 
 constexpr SourceFile kFiles[] = {
 ${entries}};
