@@ -7,6 +7,7 @@ find_package(nanobind 3 CONFIG REQUIRED)
 # In split mode the extension uses only the stable ABI, so one wheel serves every Python version.
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend ${binding_sources})
+narrowgauge_compile_by_folder(_core ${binding_sources})
 target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_core PRIVATE NARROWGAUGE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE narrowgauge)

@@ -12,8 +12,8 @@ namespace {
 using Adapters = std::vector<AdaptedRows>;
 
 template <class Layer, class Input>
-void forward(const Layer& layer, Context& context, const AttentionStep& step, const Input& x,
-             const Tensor& y, const Adapters& adapters, bool skip) {
+void forward_attention(const Layer& layer, Context& context, const AttentionStep& step,
+                       const Input& x, const Tensor& y, const Adapters& adapters, bool skip) {
   layer.forward(context, step, x, y, {.adapters = adapters, .skip = skip});
 }
 
@@ -33,8 +33,8 @@ nb::class_<Layer> bind_layer(nb::module_& module, const char* name) {
   return nb::class_<Layer>(module, name)
       .def(nb::init<const AttentionOptions&, const AttentionWeights&>(), WithoutGil())
       .def("attention", &Layer::attention, nb::rv_policy::copy)
-      .def("forward", forward<Layer, Tensor>, WithoutGil())
-      .def("forward", forward<Layer, QuantizedTensor>, WithoutGil())
+      .def("forward", forward_attention<Layer, Tensor>, WithoutGil())
+      .def("forward", forward_attention<Layer, QuantizedTensor>, WithoutGil())
       .def("prepare", &Layer::prepare, WithoutGil());
 }
 

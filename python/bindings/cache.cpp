@@ -16,10 +16,10 @@ namespace narrowgauge::python {
 namespace {
 
 template <class T>
-using Array = std::optional<nb::ndarray<const T, nb::c_contig, nb::device::cpu>>;
+using OptionalArray = std::optional<nb::ndarray<const T, nb::c_contig, nb::device::cpu>>;
 
 template <class T>
-std::span<const T> span_of(const Array<T>& array) {
+std::span<const T> span_of(const OptionalArray<T>& array) {
   return array ? std::span(array->data(), array->size()) : std::span<const T>();
 }
 
@@ -30,13 +30,13 @@ struct BatchSequence {
   std::int64_t planned_length = 0;
   std::int64_t prefix_length = 0;
   std::int64_t cached = 0;
-  Array<std::int32_t> positions;
-  Array<std::uint8_t> key_mask;
-  Array<std::uint8_t> mask;
-  Array<std::uint32_t> packed_mask;
-  Array<std::int32_t> parents;
-  Array<std::uint8_t> vision;
-  Array<std::int32_t> pages;
+  OptionalArray<std::int32_t> positions;
+  OptionalArray<std::uint8_t> key_mask;
+  OptionalArray<std::uint8_t> mask;
+  OptionalArray<std::uint32_t> packed_mask;
+  OptionalArray<std::int32_t> parents;
+  OptionalArray<std::uint8_t> vision;
+  OptionalArray<std::int32_t> pages;
 
   [[nodiscard]] AttentionBatch::Sequence view() const {
     const AttentionBatch::PageList list = {.cached = cached, .pages = span_of(pages)};

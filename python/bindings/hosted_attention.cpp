@@ -5,6 +5,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "layers/dispatch.h"
+#include "layers/flag_bits.h"
 
 namespace narrowgauge::python {
 namespace {
@@ -75,7 +76,6 @@ class AttendCall {
 
   /// A dense row of whole words for each query, or else for each sequence.
   void set_bits(Address bits, bool for_each_query) {
-    constexpr std::int64_t kWordBits = 32;
     const BitRows rows = {.data = pointer_at<std::uint32_t>(bits),
                           .row_words = ceil_div(keys_, kWordBits)};
     if (for_each_query) {

@@ -29,8 +29,8 @@ void make_linear(Linear* layer, const QuantizedWeight& weight, Device device,
 }
 
 template <class Input>
-void forward(const Linear& layer, Context& context, const Input& x, const Tensor& y,
-             const std::vector<AdapterRun>& adapters) {
+void forward_linear(const Linear& layer, Context& context, const Input& x, const Tensor& y,
+                    const std::vector<AdapterRun>& adapters) {
   layer.forward(context, x, y, adapters);
 }
 
@@ -50,8 +50,8 @@ void bind_linear(nb::module_& module) {
       .def_prop_ro("out_features", &Linear::out_features)
       .def_prop_ro("in_features", &Linear::in_features)
       .def("input_form", &Linear::input_form)
-      .def("forward", forward<Tensor>, WithoutGil())
-      .def("forward", forward<QuantizedTensor>, WithoutGil())
+      .def("forward", forward_linear<Tensor>, WithoutGil())
+      .def("forward", forward_linear<QuantizedTensor>, WithoutGil())
       .def("prepare", &Linear::prepare, WithoutGil())
       .def("explain", &Linear::explain);
 }

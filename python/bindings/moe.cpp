@@ -76,9 +76,9 @@ void bind_adapters(nb::module_& module) {
            nb::arg("adapter").none());
 }
 
-void forward(const Moe& layer, Context& context, const Tensor& x, const Tensor& y,
-             const std::optional<MoeRoutes>& given, const std::optional<MoeRoutes>& chosen,
-             const std::vector<MoeAdapterRun>& adapters) {
+void forward_mixture(const Moe& layer, Context& context, const Tensor& x, const Tensor& y,
+                     const std::optional<MoeRoutes>& given, const std::optional<MoeRoutes>& chosen,
+                     const std::vector<MoeAdapterRun>& adapters) {
   layer.forward(context, x, y,
                 {.given_routes = given, .chosen_routes = chosen, .adapters = adapters});
 }
@@ -98,7 +98,7 @@ void bind_moe(nb::module_& module) {
       .def(nb::init<const MoeExperts&, Device, const MoeOptions&>(), WithoutGil())
       .def_prop_ro("experts", &Moe::experts)
       .def_prop_ro("hidden_size", &Moe::hidden_size)
-      .def("forward", forward, WithoutGil())
+      .def("forward", forward_mixture, WithoutGil())
       .def("prepare", &Moe::prepare, WithoutGil())
       .def("explain", &Moe::explain);
 }

@@ -34,7 +34,7 @@ void bind_quantized_tensor(nb::module_& module) {
   module.def("scale_shapes", scale_shapes);
 }
 
-void bind_options(nb::module_& module) {
+void bind_operation_options(nb::module_& module) {
   nb::enum_<Activation>(module, "Activation")
       .value("identity", Activation::identity)
       .value("relu", Activation::relu)
@@ -73,7 +73,7 @@ void bind_options(nb::module_& module) {
 
 void bind_operations(nb::module_& module) {
   bind_quantized_tensor(module);
-  bind_options(module);
+  bind_operation_options(module);
 
   using Floats = const Tensor&;
   using Codes = const QuantizedTensor&;

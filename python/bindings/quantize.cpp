@@ -32,7 +32,7 @@ void bind_recipe(nb::module_& module) {
       .def_rw("cache_codes", &Recipe::cache_codes);
 }
 
-void bind_options(nb::module_& module) {
+void bind_quantize_options(nb::module_& module) {
   nb::class_<OutputOptions>(module, "OutputOptions")
       .def_rw("folder", &OutputOptions::folder)
       .def_rw("force", &OutputOptions::force)
@@ -58,7 +58,7 @@ void bind_options(nb::module_& module) {
 
 void bind_quantize(nb::module_& module) {
   bind_recipe(module);
-  bind_options(module);
+  bind_quantize_options(module);
 
   nb::class_<QuantizerReport>(module, "QuantizerReport")
       .def_ro("device", &QuantizerReport::device)

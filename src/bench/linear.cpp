@@ -13,9 +13,6 @@ namespace narrowgauge::bench {
 namespace {
 
 constexpr std::uint64_t kWeightSeed = 1;
-constexpr std::uint64_t kInputSeed = 2;
-/// In elements, so that rows of every type start on a 16-byte boundary.
-constexpr std::int64_t kRowAlignment = 16;
 
 Matmul::Problem problem_of(const LinearCase& linear, std::int64_t rows) {
   check_size("the weight", linear.out_features, linear.in_features);
@@ -49,12 +46,6 @@ std::vector<LinearTiming> choose_kernels(const LinearCase& linear, const Hardwar
   return timings;
 }
 
-Tensor random_input(Context& context, const LinearCase& linear, std::int64_t rows) {
-  const Tensor values =
-      random_matrix(rows, round_up(linear.in_features, kRowAlignment), kInputSeed);
-  return upload(convert(values, linear.dtype), context.device());
-}
-
 /// The copies of one packed weight, and the calls that are timed on them.
 class LinearBench {
  public:
@@ -64,7 +55,8 @@ class LinearBench {
         weights_(projection, projection.packed_bytes(), &Projection::clone) {}
 
   void measure(LinearTiming& timing) {
-    const Tensor input = random_input(context_, linear_, timing.rows);
+    const Tensor input =
+        random_input(timing.rows, linear_.in_features, linear_.dtype, context_.device());
     const Tensor output = context_.allocate(linear_.dtype, {timing.rows, linear_.out_features});
     const Matrix output_rows = as_matrix(output, "bench: the output");
     const CallShape shape = {

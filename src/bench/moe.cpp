@@ -15,11 +15,8 @@ namespace {
 
 constexpr std::uint64_t kRouterSeed = 1;
 constexpr std::uint64_t kExpertSeed = 2;
-constexpr std::uint64_t kInputSeed = 3;
 /// Calls on fewer tokens take turns through so many, and so have different routes.
 constexpr std::int64_t kMinInputTokens = 1024;
-/// In elements, so that rows of every type start on a 16-byte boundary.
-constexpr std::int64_t kRowAlignment = 16;
 constexpr Epilogue kSwiGlu = {.activation = Activation::silu, .gated = true};
 
 Routing routing_of(const MoeCase& moe) {
@@ -92,9 +89,7 @@ std::int64_t bytes_in_use(const MoeCase& moe, std::int64_t tokens, Device device
 double layer_seconds(Context& context, const MoeCase& moe, const RoutedMlp& layer,
                      std::int64_t tokens) {
   const std::int64_t turns = ceil_div(kMinInputTokens, tokens);
-  const Tensor values =
-      random_matrix(turns * tokens, round_up(moe.hidden_size, kRowAlignment), kInputSeed);
-  const Tensor input = upload(convert(values, moe.dtype), context.device());
+  const Tensor input = random_input(turns * tokens, moe.hidden_size, moe.dtype, context.device());
   const Tensor output = context.allocate(moe.dtype, {tokens, moe.hidden_size});
   const Matrix input_rows = as_matrix(input, "bench: the input");
 

@@ -7,7 +7,9 @@
 
 #include "core/check.h"
 #include "core/matrix.h"
+#include "formats/numbers.h"
 #include "layers/context_impl.h"
+#include "model/random_model.h"
 
 namespace narrowgauge::bench {
 namespace {
@@ -39,6 +41,13 @@ void check_size(std::string_view what, std::int64_t rows, std::int64_t columns) 
   constexpr std::int64_t kMaxElements = std::int64_t{1} << 31;
   require(rows > 0 && columns > 0 && rows <= kMaxElements / columns, "bench: ", what,
           " must have 1 to 2^31 elements, but is ", rows, " x ", columns);
+}
+
+Tensor random_input(std::int64_t rows, std::int64_t columns, DType dtype, Device device) {
+  constexpr std::uint64_t kSeed = 3;
+  constexpr std::int64_t kAlignedColumns = 16;
+  const Tensor values = random_matrix(rows, round_up(columns, kAlignedColumns), kSeed);
+  return upload(convert(values, dtype), device);
 }
 
 std::int64_t cold_copies(std::int64_t bytes) {

@@ -15,6 +15,10 @@ namespace narrowgauge::bench {
 /// Throws, naming `what`, if a matrix is empty or too large to make up.
 void check_size(std::string_view what, std::int64_t rows, std::int64_t columns);
 
+/// Its rows are padded, so that each starts on a 16-byte boundary.
+[[nodiscard]] Tensor random_input(std::int64_t rows, std::int64_t columns, DType dtype,
+                                  Device device);
+
 /// How many copies of an operand to rotate through, so that none is still cached on its next turn.
 [[nodiscard]] std::int64_t cold_copies(std::int64_t bytes);
 

@@ -5,7 +5,7 @@
 #include "core/check.h"
 #include "formats/join.h"
 #include "formats/weight_draft.h"
-#include "layers/packed_weights.h"
+#include "formats/weight_spec.h"
 
 namespace narrowgauge {
 namespace {

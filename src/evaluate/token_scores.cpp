@@ -48,7 +48,7 @@ double divergence(const Softmax& p, const Softmax& q) {
   return std::max(weighted_gap / p.total - (p.log_total() - q.log_total()), 0.0);
 }
 
-struct Score {
+struct TokenScore {
   double surprise = 0;
   double reference_surprise = 0;
   double divergence = 0;
@@ -65,11 +65,11 @@ double percentile_99(std::vector<double> values) {
 
 void TokenScores::add(std::span<const std::int32_t> targets, const Tensor& logits,
                       const std::optional<Tensor>& reference) {
-  std::vector<Score> scores(targets.size());
+  std::vector<TokenScore> scores(targets.size());
   const Workload rows = {.items = std::ssize(targets), .item_cost = columns_of(logits)};
   parallel_for(rows, [&](std::int64_t row) {
     const Softmax q(row_of(logits, row));
-    Score& score = scores[row];
+    TokenScore& score = scores[row];
     score.surprise = q.surprise(targets[row]);
     if (reference) {
       const Softmax p(row_of(*reference, row));
@@ -78,7 +78,7 @@ void TokenScores::add(std::span<const std::int32_t> targets, const Tensor& logit
       score.matches = p.likeliest == q.likeliest;
     }
   });
-  for (const Score& score : scores) {
+  for (const TokenScore& score : scores) {
     ++tokens_;
     surprise_ += score.surprise;
     if (reference) {

@@ -183,6 +183,13 @@ Shape blocks_of(const Block& block, std::int64_t n, std::int64_t k) {
           block.columns == Block::kWhole ? 1 : ceil_div(k, block.columns)};
 }
 
+Scheme expert_scheme(Scheme scheme) {
+  if (std::optional<Quantization>& format = scheme.activations) {
+    (format->outer_block ? *format->outer_block : format->block).rows = 1;
+  }
+  return scheme;
+}
+
 Shape scale_shape(const WeightSpec& spec) {
   return spec.scheme.weights ? blocks_of(spec.scheme.weights->block, spec.n, spec.k)
                              : Shape{spec.n, 0};

@@ -53,6 +53,10 @@ void validate(const Scheme& scheme);
 /// The same, and that the type and the extents suit the scheme.
 void validate(const WeightSpec& spec);
 
+/// The scheme under which experts run: a scale computed for a whole tensor of activations is
+/// computed for each token, so that no token changes another.
+[[nodiscard]] Scheme expert_scheme(Scheme scheme);
+
 /// `[blocks along N, blocks along K]`.
 [[nodiscard]] Shape scale_shape(const WeightSpec& spec);
 

@@ -6,8 +6,10 @@
 // Writes the rows that `BitRows` reads.
 namespace narrowgauge {
 
+constexpr std::int64_t kWordBits = 32;
+
 inline void set_bit(std::span<std::uint32_t> words, std::int64_t bit) {
-  words[bit / 32] |= std::uint32_t{1} << bit % 32;
+  words[bit / kWordBits] |= std::uint32_t{1} << bit % kWordBits;
 }
 
 /// Sets the bit of each flag that is not 0, and leaves the others alone.

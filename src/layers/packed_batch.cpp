@@ -14,7 +14,6 @@ namespace {
 using Sequence = AttentionBatch::Sequence;
 
 constexpr std::int64_t kMaxWords = std::int64_t{1} << 28;
-constexpr std::int64_t kWordBits = 32;
 constexpr std::uint32_t kAllBits = ~std::uint32_t{0};
 
 void grow(std::vector<std::int32_t>& words, std::int64_t count) {

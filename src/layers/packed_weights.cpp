@@ -241,13 +241,6 @@ WeightSpec packed_spec(const WeightSpec& spec, Math math) {
   return canonical(changed);
 }
 
-Scheme expert_scheme(Scheme scheme) {
-  if (std::optional<Quantization>& format = scheme.activations) {
-    (format->outer_block ? *format->outer_block : format->block).rows = 1;
-  }
-  return scheme;
-}
-
 PackedWeights PackedWeights::single(const Single& single, Device device) {
   const ExpertWeight& given = single.given;
   const CanonicalWeight weight =

@@ -27,10 +27,6 @@ using ReleaseRows = std::function<void(const Tensor& rows)>;
 /// What back ends see of a weight whose groups are even.
 [[nodiscard]] WeightSpec packed_spec(const WeightSpec& spec, Math math);
 
-/// The scheme under which experts run: a scale computed for a whole tensor of activations is
-/// computed for each token, so that no token changes another.
-[[nodiscard]] Scheme expert_scheme(Scheme scheme);
-
 /// All that a product reads of one weight, or of a stack of experts' weights, on a device. See
 /// `Matmul::Operands` and `Input` for how a stack is laid out.
 struct PackedWeights {

@@ -4,11 +4,10 @@
 #include <bit>
 
 #include "core/arithmetic.h"
+#include "layers/flag_bits.h"
 
 namespace narrowgauge {
 namespace {
-
-constexpr std::int64_t kWordBits = 32;
 
 std::int64_t index_in_sequence(const DeviceBatch& batch, std::int64_t row) {
   const std::int32_t sequence = batch.tables.sequence_of[row];
@@ -21,15 +20,14 @@ std::int64_t index_in_sequence(const DeviceBatch& batch, std::int64_t row) {
 std::vector<std::uint32_t> sink_bits(const Window& window, const DeviceBatch& batch,
                                      std::int64_t sequence) {
   std::vector<std::uint32_t> words(ceil_div(batch.traits.shape.max_keys, kWordBits));
-  const auto set = [&words](std::int64_t key) { words[key / kWordBits] |= 1U << key % kWordBits; };
   const std::int64_t cached = batch.tables.cached[sequence];
   for (std::int64_t key = 0; key < std::min(cached, window.sink_tokens); ++key) {
-    set(key);
+    set_bit(words, key);
   }
   const std::int64_t first_row = batch.tables.first_token[sequence];
   for (std::int64_t row = first_row; row < batch.tables.first_token[sequence + 1]; ++row) {
     if (index_in_sequence(batch, row) < window.sink_tokens) {
-      set(cached + row - first_row);
+      set_bit(words, cached + row - first_row);
     }
   }
   return words;

@@ -57,7 +57,6 @@ std::int64_t block_pairs_of(const BlockView& view) {
 
 /// A warp reads neighbouring elements: of different blocks if they are wide enough side by side.
 int lanes_of(const BlockView& view) {
-  constexpr std::int64_t kWarpLanes = 32;
   constexpr std::int64_t kPairsPerLane = 4;
   const std::int64_t lanes =
       std::min(view.block_size() / kPairsPerLane, kWarpLanes / ceil_div(view.inner, 2));

@@ -27,7 +27,6 @@ struct Teams {
   std::int64_t block_threads = 256;
 
   explicit Teams(const CacheAppend::Problem& problem) : threads(ceil_div(problem.heads.size, 2)) {
-    constexpr std::int64_t kWarpLanes = 32;
     const bool normalizes_heads =
         problem.norm && !has_norm_over(problem, HeadNorm::Span::all_heads);
     if (normalizes_heads || problem.cache.token_scales) {

@@ -20,6 +20,8 @@
 // else it reads before then is only a guess, to be checked afterwards.
 namespace narrowgauge::cuda {
 
+constexpr std::int64_t kWarpLanes = 32;
+
 struct Grid {
   std::int64_t x = 1;
   std::int64_t y = 1;

@@ -21,7 +21,6 @@ std::string_view norm_tag(const std::optional<Norm>& norm) {
 }
 
 constexpr std::int64_t kChunkBytes = 16;
-constexpr int kWarpLanes = 32;
 
 std::int64_t working_row_bytes(const Prologue::Problem& problem) {
   return round_up(bytes_of(problem.input, problem.columns), kChunkBytes);

@@ -12,8 +12,6 @@ namespace {
 
 using device::RouteParams;
 
-constexpr std::int64_t kWarpLanes = 32;
-
 /// How many of so many numbers a lane holds. Powers of two keep the programs few.
 std::int64_t lane_share(std::int64_t count) {
   const auto least = static_cast<std::uint64_t>(ceil_div(count, kWarpLanes));

@@ -4,17 +4,17 @@ namespace narrowgauge {
 namespace {
 
 /// `below` ratios under 1 and `above` over it, `step` apart.
-struct Sweep {
+struct RatioSteps {
   float step = 0;
   int below = 0;
   int above = 0;
 };
 
-std::vector<float> ratios_of(const Sweep& sweep) {
+std::vector<float> ratios_of(const RatioSteps& steps) {
   std::vector<float> ratios;
-  for (int index = -sweep.below; index <= sweep.above; ++index) {
+  for (int index = -steps.below; index <= steps.above; ++index) {
     if (index != 0) {
-      ratios.push_back(1 + static_cast<float>(index) * sweep.step);
+      ratios.push_back(1 + static_cast<float>(index) * steps.step);
     }
   }
   return ratios;
