@@ -34,6 +34,11 @@ target_include_directories(narrowgauge PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURC
                                        PRIVATE src)
 target_link_libraries(narrowgauge PRIVATE OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
+include(cmake/unity.cmake)
+# Each file of the reference has its own `Problem` and `Operands`.
+list(FILTER sources EXCLUDE REGEX /src/backends/reference/)
+narrowgauge_compile_by_folder(narrowgauge ${sources})
+
 include(cmake/dependencies.cmake)
 include(cmake/cpu_targets.cmake)
 include(cmake/device_sources.cmake)

@@ -15,10 +15,7 @@ include_directories("${root}/include" "${root}/src")
 link_libraries(nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX)
 
 include(parsers.cmake)
-file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE "${root}/src" "${root}/src/*.cpp")
-list(FILTER sources INCLUDE REGEX "^(${parser_paths})")
-list(TRANSFORM sources PREPEND "${root}/src/")
-add_library(parsers STATIC ${sources})
+add_library(parsers STATIC ${parser_sources})
 
 foreach(target safetensors config readers)
   add_executable(${target} ${target}_fuzzer.cpp)
