@@ -24,3 +24,13 @@ def test_the_examples_of_the_cache_run():
 def test_the_examples_of_the_mixture_run():
     names = run_examples("moe.md")
     assert names["y"].shape == names["best_only"].shape == (2, 5, 256)
+
+
+def test_the_examples_of_attention_run():
+    names = run_examples("attention.md")
+    assert names["next_tokens"].shape == (2, 256)
+    assert names["new_text"].shape == (2, 7, 128)
+
+
+def test_the_example_of_adapters_runs():
+    assert run_examples("adapters.md")["y"].shape == (10, 768)
