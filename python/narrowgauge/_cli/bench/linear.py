@@ -9,18 +9,13 @@ from tqdm import tqdm
 from narrowgauge import _bench, _core, _scheme
 from narrowgauge._bench import linear
 from narrowgauge._cli import loading, output
-from narrowgauge._cli.bench import comparison
-from narrowgauge._cli.bench.chart import Bar, Chart
+from narrowgauge._cli.bench import by_scheme, comparison
+from narrowgauge._cli.bench.chart import Chart
 from narrowgauge._cli.output import Report
 from narrowgauge._errors import InvalidArgument
 
 _GPU_ROWS = (1, 16, 64, 256, 4096)
 _HOST_ROWS = (1, 16, 256)
-_FLOOR_LABEL = "floor: reading the weights"
-_PEER = "peer"
-
-# For a scheme and a subject's label, the seconds at each number of rows, summed over some shapes.
-_Sums = dict[tuple[str, str], list[float | None]]
 
 
 def _shape(text: str) -> linear.Shape:
@@ -107,7 +102,7 @@ def lines(report: Report) -> Iterator[str]:
     for title, sums in _sections(report):
         yield ""
         yield title
-        yield from _table(sums, report["rows"])
+        yield from by_scheme.table(sums, _sizes(report), floor="reading the weights")
 
     refused = (each for each in report["measurements"] if each["refusal"])
     reasons = dict.fromkeys(f"- {_label(each)}: {each['refusal']}" for each in refused)
@@ -116,14 +111,16 @@ def lines(report: Report) -> Iterator[str]:
         yield from reasons
 
 
+def _sizes(report: Report) -> list[str]:
+    return [f"M={rows}" for rows in report["rows"]]
+
+
 def _label(measurement: Report) -> str:
     subject: str = measurement["subject"]
-    if subject == linear.FLOOR:
-        return _FLOOR_LABEL
     return f"{subject}, input already quantized" if measurement["prequantized"] else subject
 
 
-def _sections(report: Report) -> Iterator[tuple[str, _Sums]]:
+def _sections(report: Report) -> Iterator[tuple[str, by_scheme.Seconds]]:
     shapes = report["shapes"]
     alone = [[shape] for shape in shapes] if report["per_shape"] and len(shapes) > 1 else []
     for section in [*alone, shapes]:
@@ -132,10 +129,10 @@ def _sections(report: Report) -> Iterator[tuple[str, _Sums]]:
         yield title, _sums(measurements, report["rows"])
 
 
-def _sums(measurements: list[Report], row_counts: list[int]) -> _Sums:
+def _sums(measurements: list[Report], row_counts: list[int]) -> by_scheme.Seconds:
     by_subject: dict[tuple[str, str], list[Report]] = {}
     for each in measurements:
-        by_subject.setdefault((each["scheme"] or _PEER, _label(each)), []).append(each)
+        by_subject.setdefault((each["scheme"] or by_scheme.PEER, _label(each)), []).append(each)
 
     def total(own: list[Report], rows: int) -> float | None:
         seconds = [each["seconds"] for each in own if each["rows"] == rows]
@@ -144,25 +141,8 @@ def _sums(measurements: list[Report], row_counts: list[int]) -> _Sums:
     return {key: [total(own, rows) for rows in row_counts] for key, own in by_subject.items()}
 
 
-def _table(sums: _Sums, row_counts: list[int]) -> list[str]:
-    heading = ("scheme", "", *(f"M={rows}" for rows in row_counts))
-    body = [(*key, *map(output.microseconds, seconds)) for key, seconds in sums.items()]
-    return output.table([heading, *body], text_columns=2)
-
-
 def charts(report: Report) -> Iterator[Chart]:
     kernel = f", on {report['forced_kernel']}" if report["forced_kernel"] else ""
     for title, sums in _sections(report):
-        panels = {f"M={rows}": _bars(sums, index) for index, rows in enumerate(report["rows"])}
+        panels = by_scheme.panels(sums, _sizes(report))
         yield Chart(f"Linear, {title}, {report['math']} math{kernel}", panels)
-
-
-def _bars(sums: _Sums, index: int) -> dict[str, Bar]:
-    bars = {}
-    for (scheme, label), seconds in sums.items():
-        if scheme == _PEER:
-            bars[label] = Bar(seconds[index], is_peer=True)
-        elif label != _FLOOR_LABEL:
-            floor = sums[scheme, _FLOOR_LABEL][index]
-            bars[label.replace(linear.OURS, scheme)] = Bar(seconds[index], floor)
-    return bars

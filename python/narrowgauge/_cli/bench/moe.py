@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from tqdm import tqdm
 
 from narrowgauge import _bench, _core, _scheme
-from narrowgauge._bench import linear, moe
+from narrowgauge._bench import moe
 from narrowgauge._cli import loading, output
-from narrowgauge._cli.bench import comparison
-from narrowgauge._cli.bench.chart import Bar, Chart
+from narrowgauge._cli.bench import by_scheme, comparison
+from narrowgauge._cli.bench.chart import Chart
 from narrowgauge._cli.output import Report
 
 _SCHEMES = ("none", "w8a8-fp8", "w4a16")
@@ -18,10 +18,6 @@ _GPU_MODELS = ("mixtral-8x7b", "qwen3-30b")
 _HOST_MODELS = ("qwen3-30b",)
 _GPU_TOKENS = (1, 16, 256, 4096)
 _HOST_TOKENS = (1, 16)
-_PEER = "peer"
-
-# For a scheme and a subject, the seconds at each number of tokens.
-_Seconds = dict[tuple[str, str], list[float | None]]
 
 
 def _shape(text: str) -> moe.Shape:
@@ -104,47 +100,28 @@ def lines(report: Report) -> Iterator[str]:
     for title, seconds in _sections(report):
         yield ""
         yield title
-        yield from _table(seconds, report["tokens"])
+        yield from by_scheme.table(seconds, _sizes(report), floor="reading the experts in use")
     if report["missing_peer"]:
         yield f"- torch: {report['missing_peer']}"
 
 
-def _sections(report: Report) -> Iterator[tuple[str, _Seconds]]:
+def _sizes(report: Report) -> list[str]:
+    return [f"T={tokens}" for tokens in report["tokens"]]
+
+
+def _sections(report: Report) -> Iterator[tuple[str, by_scheme.Seconds]]:
     for shape in report["shapes"]:
-        seconds: _Seconds = {}
+        seconds: by_scheme.Seconds = {}
         for each in report["measurements"]:
             if each["shape"] == shape:
-                key = each["scheme"] or _PEER, each["subject"]
+                key = each["scheme"] or by_scheme.PEER, each["subject"]
                 seconds.setdefault(key, []).append(each["seconds"])
         yield "{} experts, {} a token, H = {}, F = {}".format(*shape), seconds
 
 
-def _table(seconds: _Seconds, token_counts: list[int]) -> list[str]:
-    labels = {linear.FLOOR: "floor: reading the experts in use"}
-    heading = ("scheme", "", *(f"T={tokens}" for tokens in token_counts))
-    body = [
-        (scheme, labels.get(subject, subject), *map(output.microseconds, cells))
-        for (scheme, subject), cells in seconds.items()
-    ]
-    return output.table([heading, *body], text_columns=2)
-
-
 def charts(report: Report) -> Iterator[Chart]:
-    missing = {"torch": Bar(None, is_peer=True)} if report["missing_peer"] else {}
+    missing: by_scheme.Seconds = {}
+    if report["missing_peer"]:
+        missing[by_scheme.PEER, "torch"] = [None] * len(report["tokens"])
     for title, seconds in _sections(report):
-        panels = {
-            f"T={tokens}": {**_bars(seconds, index), **missing}
-            for index, tokens in enumerate(report["tokens"])
-        }
-        yield Chart(title, panels)
-
-
-def _bars(seconds: _Seconds, index: int) -> dict[str, Bar]:
-    bars = {}
-    for (scheme, subject), cells in seconds.items():
-        if subject == linear.OURS:
-            bars[scheme] = Bar(cells[index], seconds[scheme, linear.FLOOR][index])
-        elif subject != linear.FLOOR:
-            label = subject if scheme == _PEER else f"{scheme}: {subject}"
-            bars[label] = Bar(cells[index], is_peer=True)
-    return bars
+        yield Chart(title, by_scheme.panels(seconds | missing, _sizes(report)))
