@@ -12,17 +12,13 @@
 #include "core/parallel.h"
 #include "formats/limits.h"
 #include "formats/weight_draft.h"
+#include "formats/weight_part.h"
 
 namespace narrowgauge {
 namespace {
 
-struct Range {
-  std::int64_t first = 0;
-  std::int64_t count = 0;
-};
-
 /// The inputs of `range`, which may go past the last. It starts a group, unless there is act-order.
-void select_inputs(WeightDraft& draft, WeightSpec spec, const Range& range) {
+void select_inputs(WeightDraft& draft, WeightSpec spec, const Interval& range) {
   const std::int64_t k = spec.k;
   spec.k = range.count;
   validate(spec);
@@ -36,22 +32,21 @@ void select_inputs(WeightDraft& draft, WeightSpec spec, const Range& range) {
       spec.scheme.weights && spec.scheme.weights->zero_points == ZeroPoints::offset;
   const bool pads_a_group = !spec.has_group_scales() || draft.tensors.groups ||
                             (range.first < k && k % spec.group_size() != 0);
-  if (has_offsets && pads_a_group && range.first + range.count > k &&
-      !draft.tensors.input_multipliers) {
+  if (has_offsets && pads_a_group && range.end() > k && !draft.tensors.input_multipliers) {
     draft.tensors.input_multipliers = Tensor::allocate(DType::f32, {k});
     store_row(*draft.tensors.input_multipliers, 0, std::vector(k, 1.0F));
   }
   draft.select_columns(index_range(range.first, range.count, k));
 }
 
-void select_outputs(WeightDraft& draft, WeightSpec spec, const Range& range) {
+void select_outputs(WeightDraft& draft, WeightSpec spec, const Interval& range) {
   const std::int64_t n = spec.n;
   spec.n = range.count;
   validate(spec);
   draft.select_rows(index_range(range.first, range.count, n));
 }
 
-Range range_of(const Shard& shard, std::int64_t extent, std::int64_t unit = 1) {
+Interval range_of(const Shard& shard, std::int64_t extent, std::int64_t unit = 1) {
   require(0 <= shard.rank && shard.rank < shard.ranks && shard.ranks <= kMaxExtent,
           "shard: needs 0 <= rank < ranks <= 2^30, got rank ", shard.rank, " of ", shard.ranks);
   require(1 <= shard.multiple && shard.multiple <= kMaxExtent,
