@@ -19,6 +19,13 @@ struct ExpertRanges {
   const std::int32_t* ends = nullptr;
 };
 
+/// Whether `Route` ranks the experts by their logits, and not by their scores.
+[[nodiscard]] inline bool ranks_logits(const Routing& routing, bool has_selection_bias) {
+  const bool is_plain_softmax =
+      routing.score == RouterScore::softmax && routing.groups == 1 && !has_selection_bias;
+  return is_plain_softmax || routing.score == RouterScore::sparse_mixer;
+}
+
 /// Chooses each token's experts, unless the caller has, and sorts the slots into rows.
 ///
 /// All arithmetic is fp32. A softmax without a selection bias or groups is ranked by its logits,

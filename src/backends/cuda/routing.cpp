@@ -6,6 +6,7 @@
 #include "backends/cuda/kernel_lists.h"
 #include "backends/cuda/kernels/routing_params.h"
 #include "backends/cuda/launch.h"
+#include "backends/cuda/single_launch.h"
 
 namespace narrowgauge::cuda {
 namespace {
@@ -78,8 +79,6 @@ Program place_program(const RoutePlan& plan) {
 device::RouterParams router_params(const Route::Problem& problem, const Route::Operands& operands) {
   const Routing routing = problem.routing.value_or(Routing{});
   const std::int64_t group_size = problem.experts / routing.groups;
-  const bool is_plain_softmax = routing.score == RouterScore::softmax && routing.groups == 1 &&
-                                operands.selection_bias == nullptr;
   return {
       .logits = strided_rows(operands.logits),
       .selection_bias = operands.selection_bias,
@@ -88,7 +87,7 @@ device::RouterParams router_params(const Route::Problem& problem, const Route::O
       .group_size = static_cast<int>(group_size),
       .kept_groups = static_cast<int>(routing.kept_groups),
       .adds_second = routing.group_rank == GroupRank::best_two && group_size > 1,
-      .ranks_scores = !is_plain_softmax && routing.score != RouterScore::sparse_mixer,
+      .ranks_scores = !ranks_logits(routing, operands.selection_bias != nullptr),
       .renormalize = routing.renormalize,
       .factor = routing.factor,
       .mixer_epsilon = routing.mixer_epsilon,
@@ -144,14 +143,9 @@ class CountingSortKernel final : public Kernel<Route> {
   }
 };
 
-class BisectKernel final : public Kernel<NarrowRoutes> {
+class BisectKernel final : public SingleLaunch<NarrowRoutes> {
  public:
   [[nodiscard]] std::string_view name() const override { return "cuda.bisect"; }
-
-  [[nodiscard]] std::vector<Program> programs(const Problem& /*problem*/,
-                                              const Hardware& /*hardware*/) const override {
-    return {program()};
-  }
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
@@ -165,11 +159,11 @@ class BisectKernel final : public Kernel<NarrowRoutes> {
         .end_token = operands.end_token,
     };
     const Grid grid = {.x = ceil_div(problem.experts, device::NarrowRoutesParams::kThreads)};
-    launch(program(), {.grid = grid}, &params, execution);
+    launch(program(problem), {.grid = grid}, &params, execution);
   }
 
  private:
-  static Program program() {
+  [[nodiscard]] Program program(const Problem& /*problem*/) const override {
     return {.header = "narrow_routes.cuh", .kernel = "NarrowRoutes", .constants = {}};
   }
 };

@@ -25,7 +25,7 @@ class TokenRouter {
     const std::span<float> scores(score_buffer.data(), experts_);
     const std::span<float> keys(key_buffer.data(), experts_);
     read_floats(logits, DType::f32, scores);
-    if (ranks_logits()) {
+    if (ranks_logits(routing_, selection_bias_ != nullptr)) {
       write_keys(scores, keys);
       write_scores(scores);
     } else {
@@ -53,11 +53,6 @@ class TokenRouter {
   static constexpr float kOut = std::numeric_limits<float>::quiet_NaN();
 
   [[nodiscard]] bool is_mixer() const { return routing_.score == RouterScore::sparse_mixer; }
-
-  [[nodiscard]] bool ranks_logits() const {
-    return is_mixer() || (routing_.score == RouterScore::softmax && selection_bias_ == nullptr &&
-                          routing_.groups == 1);
-  }
 
   static HWY_INLINE Floats nan_as_lowest(Floats x) {
     return hn::IfThenElse(hn::IsNaN(x), splat(-kInfinity), x);

@@ -172,15 +172,6 @@ class Share {
     start_ = -static_cast<int>(distance % cost);
   }
 
-  static __device__ i64 sum_up_to_lane(i64 value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const i64 below = __shfl_up_sync(kWholeWarp, value, distance);
-      value += lane_index() >= distance ? below : 0;
-    }
-    return value;
-  }
-
   const AttentionParams& params_;
   /// In steps, as are `least_cost_` and `start_`.
   int length_ = kNoLine;

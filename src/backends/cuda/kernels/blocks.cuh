@@ -50,12 +50,7 @@ struct PrefixSum {
 
 template <int kThreads>
 __device__ inline PrefixSum prefix_sum(int value) {
-  int up_to_lane = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int below = __shfl_up_sync(kWholeWarp, up_to_lane, distance);
-    up_to_lane += lane_index() >= distance ? below : 0;
-  }
+  const int up_to_lane = sum_up_to_lane(value);
   __shared__ int of_warp[kThreads / kWarpSize];
   const int warp = threadIdx.x / kWarpSize;
   __syncthreads();  // The previous call's values may still be in use.

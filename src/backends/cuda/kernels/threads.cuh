@@ -50,6 +50,17 @@ __device__ inline float reduce_lanes(float value, Combine combine) {
   return value;
 }
 
+/// Over this lane and those before it.
+template <class T>
+__device__ inline T sum_up_to_lane(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T below = __shfl_up_sync(kWholeWarp, value, distance);
+    value += lane_index() >= distance ? below : 0;
+  }
+  return value;
+}
+
 /// Lets the next launch start as soon as there is room for it.
 __device__ inline void allow_next_kernel() {
 #if __CUDA_ARCH__ >= 900

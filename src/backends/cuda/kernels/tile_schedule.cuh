@@ -98,15 +98,6 @@ class ExpertSchedule {
     return ceil_div<u32>(end - start, Config::kTokens);
   }
 
-  static __device__ u32 sum_up_to_lane(u32 value) {
-#pragma unroll
-    for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const u32 before = __shfl_up_sync(kWholeWarp, value, distance);
-      value += lane_index() >= distance ? before : 0;
-    }
-    return value;
-  }
-
   /// The first of the run's experts whose tiles reach past this one.
   __device__ int owner() const {
     int expert = run_start_;
