@@ -35,6 +35,14 @@ struct Matrix {
   }
 };
 
+[[nodiscard]] inline Matrix from_row(const Matrix& rows, std::int64_t row) {
+  return {rows.row(row), rows.row_bytes};
+}
+
+[[nodiscard]] inline Matrix from_column(const Matrix& rows, std::int64_t column, DType dtype) {
+  return {rows.data + bytes_of(dtype, column), rows.row_bytes};
+}
+
 /// Whether a tensor on one device can be used as it is on the other.
 [[nodiscard]] constexpr bool share_memory(Device a, Device b) {
   return a == b || (a.is_host() && b.is_host());

@@ -25,7 +25,6 @@ class AttentionSplit {
  public:
   AttentionSplit(const AttentionOptions& options, Device device);
 
-  [[nodiscard]] const Parallel& parallel() const { return parallel_; }
   [[nodiscard]] const Heads& whole_heads() const { return whole_; }
   /// Those of its own rows.
   [[nodiscard]] const Heads& projected_heads() const { return projected_; }

@@ -9,14 +9,6 @@
 // Collectives on rows of scratch, in a context's stream.
 namespace narrowgauge {
 
-[[nodiscard]] inline Matrix from_row(const Matrix& rows, std::int64_t row) {
-  return {rows.row(row), rows.row_bytes};
-}
-
-[[nodiscard]] inline Matrix from_column(const Matrix& rows, std::int64_t column, DType dtype) {
-  return {rows.data + bytes_of(dtype, column), rows.row_bytes};
-}
-
 /// Rows of one length, which travel with their padding.
 struct ExchangedRows {
   Matrix sent;

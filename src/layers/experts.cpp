@@ -253,8 +253,7 @@ class Experts::Pass {
     const FirstProducts& products = experts_.first_;
     const Tensor& table = experts_.halving_table_;
     const Matrix first = operands.output;
-    const Matrix second = {first.data + bytes_of(call_.dtype, experts_.inner_size()),
-                           first.row_bytes};
+    const Matrix second = from_column(first, experts_.inner_size(), call_.dtype);
     const auto multiply = [&](const ExpertProjection& product, const Matrix& output) {
       operands.output = output;
       product.forward(context, up_call(), operands);

@@ -17,9 +17,7 @@ HeadProjections::HeadProjections(const PackedWeights::Stack& heads, Device devic
     : HeadProjections(PackedWeights::stack(heads, device).value()) {}
 
 HeadProjections::HeadProjections(const PackedWeights& weights)
-    : weights_(weights),
-      stack_(weights, {}),
-      offsets_(counting_to(rows_of(weights.packed), stack_.device())) {
+    : stack_(weights, {}), offsets_(counting_to(rows_of(weights.packed), stack_.device())) {
   for (std::int64_t head = 0; head < rows_of(weights.packed); ++head) {
     PackedWeights own = weights;
     own.packed = weights.packed.slice(0, head, head + 1);
@@ -28,9 +26,7 @@ HeadProjections::HeadProjections(const PackedWeights& weights)
 }
 
 HeadProjections HeadProjections::clone() const {
-  PackedWeights copy = weights_;
-  copy.packed = transfer(copy.packed, stack_.device());
-  return HeadProjections(copy);
+  return HeadProjections(stack_.clone().weights());
 }
 
 /// Each token reads all the weights again, which only a GPU makes up for with far fewer launches.

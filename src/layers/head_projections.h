@@ -13,7 +13,7 @@ struct HeadRows {
   std::int64_t head_columns = 0;
 
   [[nodiscard]] Matrix of_head(std::int64_t head, DType dtype) const {
-    return {rows.data + bytes_of(dtype, head * head_columns), rows.row_bytes};
+    return from_column(rows, head * head_columns, dtype);
   }
 
   /// With a row for each head.
@@ -45,9 +45,8 @@ class HeadProjections {
   [[nodiscard]] bool goes_by_token(std::int64_t tokens) const;
   [[nodiscard]] CallShape token_call(CallShape call) const;
 
-  PackedWeights weights_;
-  /// Both are views of those.
   Projection stack_;
+  /// Views of the stack.
   std::vector<Projection> heads_;
   /// From 0 to the number of heads, on the device: the ranges of a token's rows.
   Tensor offsets_;

@@ -53,7 +53,7 @@ class WholeRows {
     run<Prologue>(context, sending(), {.input = operands.input, .output = gathered_.own(scratch)});
     gathered_.gather(context, scratch);
 
-    Matrix next = {whole.data + bytes_of(call_.input, others_start_), whole.row_bytes};
+    Matrix next = from_column(whole, others_start_, call_.input);
     for (std::int64_t rank = 0; rank < ranks(); ++rank) {
       if (rank != split_.ranks->rank()) {
         copying(rank).run(context, gathered_.from_rank(rank, scratch), nullptr, next);

@@ -45,7 +45,7 @@ LatentDecoderAttention::Mixing LatentDecoderAttention::mix(Context& context,
   const Layout parts = layout(hidden.rows, dtype);
   std::byte* scratch = context.impl().scratch(Scratch::layer, parts.bytes);
   const Matrix compressed = parts.compressed.in(scratch);
-  const Matrix raw_keys = {compressed.data + bytes_of(dtype, query_rank()), compressed.row_bytes};
+  const Matrix raw_keys = from_column(compressed, query_rank(), dtype);
   const Matrix queries = parts.queries.in(scratch);
   const Matrix latent_keys = parts.latent_keys.in(scratch);
   const Matrix rotated = parts.rotated_queries.in(scratch);

@@ -13,10 +13,9 @@ LatentNorm::LatentNorm(const Description& description, Device device)
 void LatentNorm::forward(Context& context, const Activations& input, const Matrix& output) const {
   norm_.forward(context, input, output);
   if (following_ > 0) {
-    const std::int64_t skipped = bytes_of(input.dtype, rank_);
     rest(input.rows, input.dtype)
-        .run(context, {input.values.data + skipped, input.values.row_bytes}, nullptr,
-             {output.data + skipped, output.row_bytes});
+        .run(context, from_column(input.values, rank_, input.dtype), nullptr,
+             from_column(output, rank_, input.dtype));
   }
 }
 

@@ -70,7 +70,7 @@ void VocabularySplit::join_logits(Context& context, const Write& multiply, std::
   multiply(exchange.rows.own(scratch));
   exchange.rows.gather(context, scratch);
   for (std::int64_t rank = 0; rank < std::ssize(shares); ++rank) {
-    const Matrix place = {logits.data + bytes_of(DType::f32, shares[rank].first), logits.row_bytes};
+    const Matrix place = from_column(logits, shares[rank].first, DType::f32);
     RowCopy{rows, shares[rank].count}.run(context, exchange.rows.from_rank(rank, scratch), nullptr,
                                           place);
   }
