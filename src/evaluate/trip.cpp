@@ -25,12 +25,6 @@ std::vector<Layer> layers_of(const DecoderBlock& block, const BlockPlan& plan) {
           {.run = [&](const Pass& pass) { pass.run(block.mlp); }}};
 }
 
-void add_error(const Sweep& actual, const Sweep& reference, RelativeError& error) {
-  for (std::int64_t sequence = 0; sequence < std::ssize(actual.sequences()); ++sequence) {
-    error.add(actual.read_hidden(sequence), reference.read_hidden(sequence));
-  }
-}
-
 /// The rows that have a next token to predict, a bounded number at a time.
 std::vector<Sweep::Span> predicting_spans(const TokenSequences& sequences,
                                           std::int64_t vocabulary) {
@@ -75,8 +69,11 @@ class Trip {
     Sweep probe(model.plan(), context_, sequences_);
     auto found = tally.layers.begin();
     const auto compare = [&] {
-      add_error(probe, expected, found->own);
-      add_error(actual, expected, found->accumulated);
+      for (std::int64_t sequence = 0; sequence < std::ssize(sequences_); ++sequence) {
+        const Tensor wanted = expected.read_hidden(sequence);
+        found->own.add(probe.read_hidden(sequence), wanted);
+        found->accumulated.add(actual.read_hidden(sequence), wanted);
+      }
       context_.copy(expected.states(), probe.states());
       ++found;
     };

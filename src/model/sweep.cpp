@@ -4,6 +4,7 @@
 #include <span>
 #include <utility>
 
+#include "formats/numbers.h"
 #include "model/block_builder.h"
 #include "model/build.h"
 
@@ -62,15 +63,10 @@ Activations Sweep::hidden() const {
 }
 
 Tensor Sweep::read_hidden(std::int64_t sequence) const {
-  const Span span = whole(sequence);
-  Tensor result = Tensor::allocate(DType::f32, {span.tokens, model_.hidden_size});
-  KvCache cache = make_cache({}, span.tokens);
-  std::int64_t done = 0;
-  for_each_pass(span, cache, [&](const Pass& pass, const Tensor& /*rows*/) {
-    pass.read_hidden(result.slice(0, done, done + pass.tokens()));
-    done += pass.tokens();
-  });
-  return result;
+  const Tensor rows = states_.slice(0, first_rows_.at(sequence), first_rows_.at(sequence + 1));
+  const Tensor padded = Tensor::allocate(rows.dtype(), rows.shape());
+  context_.copy(rows, padded);
+  return convert(padded.slice(1, 0, model_.hidden_size), DType::f32);
 }
 
 Tensor Sweep::read_logits(const AdaptedProjection& head, const Span& span) const {
