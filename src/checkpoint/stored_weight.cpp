@@ -61,11 +61,7 @@ QuantizedWeight StoredWeight::read_part(const WeightPart& part) const {
     values.input_multipliers =
         convert(Tensor::view(input.multipliers.data(), DType::f32, {spec.k}), DType::f32);
   }
-  try {
-    return part_of(spec, values, part);
-  } catch (const InvalidArgument& error) {
-    throw CheckpointError(concat(location, ": ", error.what()));
-  }
+  return blaming(*this, [&] { return part_of(spec, values, part); });
 }
 
 std::int64_t StoredWeight::band_rows() const {

@@ -11,6 +11,7 @@
 
 #include "checkpoint/expert_stack.h"
 #include "checkpoint/mapped_file.h"
+#include "core/check.h"
 #include "formats/scale_limits.h"
 #include "formats/weight_part.h"
 
@@ -97,5 +98,15 @@ struct StoredWeight {
   void for_each_band(std::int64_t rows, const std::function<void(const QuantizedWeight&)>& visit,
                      const std::optional<WeightPart>& part = {}) const;
 };
+
+/// For work on its values, which does not know whose they are when it refuses them.
+template <class Work>
+auto blaming(const StoredWeight& weight, const Work& work) {
+  try {
+    return work();
+  } catch (const InvalidArgument& error) {
+    throw CheckpointError(concat(weight.location, ": ", error.what()));
+  }
+}
 
 }  // namespace narrowgauge

@@ -3,11 +3,14 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "checkpoint/safetensors.h"
 
 namespace narrowgauge {
+
+constexpr std::string_view kIndexFile = "model.safetensors.index.json";
 
 /// True of a broken link too, so that it is reported rather than passed over.
 [[nodiscard]] bool is_listed(const std::filesystem::path& path);

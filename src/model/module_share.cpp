@@ -20,16 +20,6 @@ Tensor floats_of(const StoredWeight& weight, const QuantizedWeight& rows) {
   return rows.scheme().weights ? weight.plain_values(rows) : rows.codes();
 }
 
-/// Scheme, type and shape are known to be good, so the values are at fault.
-template <class Work>
-auto blaming(const StoredWeight& weight, const Work& work) {
-  try {
-    return work();
-  } catch (const InvalidArgument& error) {
-    throw CheckpointError(concat(weight.location, ": ", error.what()));
-  }
-}
-
 /// Each one becomes the widest that any rank has in its place.
 void widen_among(Collectives& ranks, std::vector<Reach>& reaches, Device device) {
   const std::int64_t count = std::ssize(reaches);

@@ -26,16 +26,6 @@ std::vector<const Module*> quantized_among(std::span<const Module> modules) {
   return quantized;
 }
 
-/// The methods do not know whose values they refuse.
-template <class Work>
-auto on_behalf_of(const Module& module, const Work& work) {
-  try {
-    return work();
-  } catch (const InvalidArgument& error) {
-    throw CheckpointError(concat(module.stored.location, ": ", error.what()));
-  }
-}
-
 }  // namespace
 
 PartDraft::PartDraft(const Recipe& recipe, const WeightSource& source, DType model_type)
@@ -51,7 +41,7 @@ void PartDraft::smooth(const Site& site, InputStatistics& inputs) {
   const Module& first = site.readers.front();
   if (recipe_.smooths() && (site.norm || site.producer) && site.has_quantized_readers() &&
       rescaling_.column_scales(first).empty()) {
-    rescaling_.apply(site, on_behalf_of(first, [&] { return find_scales(site, inputs); }));
+    rescaling_.apply(site, blaming(first.stored, [&] { return find_scales(site, inputs); }));
   }
   follow_smoothing(site, inputs);
 }
@@ -67,7 +57,7 @@ void PartDraft::fix_input_scales(const Site& site, const InputStatistics& inputs
     return;
   }
   const ColumnSummary summary =
-      on_behalf_of(site.readers.front(), [&] { return inputs.summary(); });
+      blaming(site.readers.front().stored, [&] { return inputs.summary(); });
   for (const Module& reader : site.readers) {
     if (reader.format.has_input_scale) {
       // Any scale suits an input that is always zero.
@@ -84,7 +74,7 @@ void PartDraft::fix_cache_scales(const Module& value_module, const InputStatisti
     values.divide_columns(divisors.last(values.columns()));
   }
   const auto scales_of = [&](const InputStatistics& stored) {
-    const ColumnSummary summary = on_behalf_of(value_module, [&] { return stored.summary(); });
+    const ColumnSummary summary = blaming(value_module.stored, [&] { return stored.summary(); });
     return summary.is_blank() ? std::vector{1.0F}
                               : static_cache_scales(summary, recipe_.cache_codes.value(), 1);
   };
@@ -107,11 +97,11 @@ void PartDraft::round(std::span<const Module> readers, const InputStatistics& in
   std::optional<Gptq> gptq;
   if (recipe_.method == Method::gptq) {
     const GptqOptions options = {.act_order = recipe_.act_order, .clip = recipe_.clip};
-    gptq = on_behalf_of(*modules.front(), [&] { return Gptq(inputs, options); });
+    gptq = blaming(modules.front()->stored, [&] { return Gptq(inputs, options); });
   }
   for (std::size_t index = 0; index < modules.size(); ++index) {
     const WeightJob& job = jobs[index];
-    add(*modules[index], on_behalf_of(*modules[index], [&] {
+    add(*modules[index], blaming(modules[index]->stored, [&] {
       return gptq ? gptq->quantize(job) : round_alone(job, inputs);
     }));
   }
@@ -123,7 +113,7 @@ std::vector<WeightJob> PartDraft::jobs_for(const std::vector<const Module*>& mod
   for (const Module* module : modules) {
     jobs.push_back({.weight = rescaling_.values(*module), .scheme = module->format.scheme});
   }
-  on_behalf_of(*modules.front(), [&] { share_outer_scale(jobs); });
+  blaming(modules.front()->stored, [&] { share_outer_scale(jobs); });
   return jobs;
 }
 
@@ -151,12 +141,14 @@ QuantizedWeight PartDraft::round_alone(const WeightJob& job, const InputStatisti
 }
 
 void PartDraft::add(const Module& module, const QuantizedWeight& weight) {
-  WeightDraft draft(weight);
-  if (module.format.has_input_scale) {
-    const InputScale& input = input_scales_.at(module.source);
-    draft.tensors.input_scale = input.scale;
-    draft.tensors.input_zero_point = input.zero_point;
+  if (!module.format.has_input_scale) {
+    part_.modules.insert_or_assign(module.source, weight);
+    return;
   }
+  WeightDraft draft(weight);
+  const InputScale& input = input_scales_.at(module.source);
+  draft.tensors.input_scale = input.scale;
+  draft.tensors.input_zero_point = input.zero_point;
   part_.modules.insert_or_assign(module.source, draft.finish());
 }
 
@@ -164,7 +156,7 @@ void PartDraft::add_floats(const Module& module) {
   const WeightSpec& spec = module.stored.spec;
   const Tensor values =
       convert(rescaling_.values(module), spec.scheme.weights ? model_type_ : spec.element);
-  add(module, on_behalf_of(module, [&] { return quantize(values, Scheme{}); }));
+  add(module, blaming(module.stored, [&] { return quantize(values, Scheme{}); }));
 }
 
 }  // namespace narrowgauge

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
-from narrowgauge import _arrays, _core
+from narrowgauge import _arrays, _core, _values
 from narrowgauge._errors import CheckpointError, InvalidArgument
 from narrowgauge._weight import QuantizedWeight, wrap
 from narrowgauge.transformers._checkpoint import Checkpoint
@@ -198,7 +198,7 @@ class Packer:
 
     def _storable(self, wanted: _core.Scheme, inputs: int) -> _core.Scheme:
         """The scheme that `narrowgauge quantize` would use, so that the model can be saved."""
-        scheme = _core.storable_scheme(wanted, inputs, str(self._dtype).removeprefix("torch."))
+        scheme = _core.storable_scheme(wanted, inputs, _values.type_name(self._dtype))
         if _group_size(scheme) != _group_size(wanted):
             self.warnings.add(
                 f"checkpoints need whole groups, so modules of {inputs} inputs get {scheme.name} "

@@ -246,12 +246,6 @@ class CompressedTensorsReader final : public Reader {
     return by_class != named_groups_.end() ? by_class->second : nullptr;
   }
 
-  /// Scales are usually of this type.
-  static DType read_model_type(const Json& config) {
-    const std::string name = config["dtype"].or_else(config["torch_dtype"]).text("");
-    return name == "float16" || name == "float32" ? dtype_named(name) : DType::bf16;
-  }
-
   static DeclaredFormat declared(const Group& group, DType model_type) {
     DeclaredFormat format = {.scheme = {}, .modules = group.targets};
     if (!group.weights) {

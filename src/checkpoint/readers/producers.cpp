@@ -77,6 +77,11 @@ Block read_block(const Json& value) {
   return block;
 }
 
+DType read_model_type(const Json& config) {
+  const std::string name = config["dtype"].or_else(config["torch_dtype"]).text("");
+  return name == "float16" || name == "float32" ? dtype_named(name) : DType::bf16;
+}
+
 std::string read_kv_cache(const Json& scheme) {
   if (!scheme.present() || scheme.is_text()) {
     return lower_case(scheme.text(""));

@@ -75,6 +75,9 @@ std::string read_choice(const Json& value, std::initializer_list<std::string_vie
 /// `[rows, columns]`, or "ROWSxCOLUMNS".
 [[nodiscard]] Block read_block(const Json& value);
 
+/// The type of a model's floats, and usually of its scales.
+[[nodiscard]] DType read_model_type(const Json& config);
+
 /// "fp8", from that name or from the arguments of compressed-tensors; empty if it is absent.
 [[nodiscard]] std::string read_kv_cache(const Json& scheme);
 

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/tensor_files.h"
 #include "checkpoint/writers/companions.h"
 #include "checkpoint/writers/disk.h"
 #include "checkpoint/writers/layout.h"
@@ -94,7 +95,7 @@ class CheckpointWriter::Impl {
             " parts have been written");
     if (!staging_.is_complete()) {
       add(shard(plan_.parts), unreplaced_tensors());
-      staging_.add_text(staging_.files() / kShardIndex,
+      staging_.add_text(staging_.files() / kIndexFile,
                         index_of_shards(staging_.files(), plan_.parts + 1));
       copy_companions(source_, staging_);
       add_config();

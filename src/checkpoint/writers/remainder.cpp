@@ -5,6 +5,7 @@
 #include <string_view>
 #include <utility>
 
+#include "checkpoint/readers/producers.h"
 #include "checkpoint/writers/plain_tensors.h"
 #include "core/check.h"
 #include "core/matrix.h"
@@ -15,11 +16,6 @@ namespace {
 
 constexpr std::string_view kWeight = ".weight";
 constexpr std::string_view kStackBias = "_bias";
-
-DType model_type_of(const Json& config) {
-  const std::string name = config["dtype"].or_else(config["torch_dtype"]).text("");
-  return name == "float16" || name == "float32" ? dtype_named(name) : DType::bf16;
-}
 
 std::string without(const std::string& name, std::string_view ending) {
   return name.ends_with(ending) ? name.substr(0, name.size() - ending.size()) : name;
@@ -36,7 +32,7 @@ Remainder::Remainder(const std::filesystem::path& source, const OutputModules& n
                      const std::vector<PlannedModule>& planned)
     : checkpoint_(source),
       names_(names),
-      model_type_(model_type_of(read_config(source))),
+      model_type_(read_model_type(read_config(source))),
       has_head_(std::ranges::none_of(
           planned, [](const PlannedModule& module) { return is_head(module.source.name); })) {
   std::set<SourceModule> replaced;

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "checkpoint/safetensors.h"
+#include "checkpoint/tensor_files.h"
 #include "checkpoint/writers/disk.h"
 #include "core/arithmetic.h"
 #include "core/check.h"
@@ -128,7 +129,7 @@ void write_tensors(const fs::path& folder, std::vector<OutgoingTensor> tensors,
   for (std::int64_t shard = 0; shard < count; ++shard) {
     write_contents(folder / shard_name(shard, count), shards[shard]);
   }
-  write_file(folder / kShardIndex, index_of_shards(folder, count));
+  write_file(folder / kIndexFile, index_of_shards(folder, count));
 }
 
 }  // namespace narrowgauge

@@ -31,8 +31,6 @@ struct OutgoingTensor {
 
 void write_safetensors(const std::filesystem::path& path, std::vector<OutgoingTensor> tensors);
 
-constexpr std::string_view kShardIndex = "model.safetensors.index.json";
-
 /// `index` counts from 0.
 [[nodiscard]] std::string shard_name(std::int64_t index, std::int64_t shards);
 

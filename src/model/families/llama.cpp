@@ -15,8 +15,7 @@ DecoderConfig read_qwen(const Json& config, std::optional<std::int64_t> head_siz
   expect_absent(config["dual_chunk_attention_config"]);
   expect_false(config["mlp_bias"]);
 
-  const std::optional<std::int64_t> window =
-      config["use_sliding_window"].boolean(false) ? read_window(config, 4096) : std::nullopt;
+  const std::optional<std::int64_t> window = read_qwen_window(config);
   const std::int64_t full_layers = config["max_window_layers"].integer({0, kLayers.most}, 28);
   const auto slides = [&](std::int64_t layer) { return window && layer >= full_layers; };
   read_positions(decoder, {config}, {.window = window, .slides = slides});

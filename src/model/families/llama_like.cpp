@@ -36,10 +36,11 @@ std::vector<bool> read_layer_types(const Json& types, std::int64_t layers, const
     return slides;
   }
   for (const Json& type : types.items(kLayers.most)) {
-    const bool is_usual = look_up(kTypes, type).value == sliding.slides(std::ssize(slides));
+    const bool is_sliding = look_up(kTypes, type).value;
+    const bool is_usual = is_sliding == sliding.slides(std::ssize(slides));
     type.expect(sliding.heeds_layer_types || is_usual,
                 "agree with the window's settings, as this model has one mask for all layers");
-    slides.push_back(look_up(kTypes, type).value);
+    slides.push_back(is_sliding);
     type.expect(sliding.window || !slides.back(), "be full_attention, as no window is in use");
   }
   types.expect(std::ssize(slides) == layers, concat("name each of the ", layers, " layers"));
@@ -90,6 +91,10 @@ std::optional<std::int64_t> read_window(const Json& config, std::optional<std::i
     return window.integer({1, 1 << 30});
   }
   return is_null(config, "sliding_window") ? std::nullopt : fallback;
+}
+
+std::optional<std::int64_t> read_qwen_window(const Json& config) {
+  return config["use_sliding_window"].boolean(false) ? read_window(config, 4096) : std::nullopt;
 }
 
 Sliding in_every_layer(std::optional<std::int64_t> window) {

@@ -46,6 +46,8 @@ struct Sliding {
 [[nodiscard]] std::optional<std::int64_t> read_window(const Json& config,
                                                       std::optional<std::int64_t> fallback);
 
+[[nodiscard]] std::optional<std::int64_t> read_qwen_window(const Json& config);
+
 /// Every layer slides, if there is a window.
 [[nodiscard]] Sliding in_every_layer(std::optional<std::int64_t> window);
 

@@ -6,10 +6,6 @@
 namespace narrowgauge::families {
 namespace {
 
-std::optional<std::int64_t> read_qwen_window(const Json& config) {
-  return config["use_sliding_window"].boolean(false) ? read_window(config, 4096) : std::nullopt;
-}
-
 DecoderConfig read_qwen_moe(const Json& config, Defaults defaults,
                             const MixtureDefaults& mixture_defaults) {
   defaults.layers = 24;
