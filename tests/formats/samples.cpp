@@ -4,6 +4,7 @@
 #include "core/matrix.h"
 #include "formats/blocks.h"
 #include "formats/selection.h"
+#include "support/expect.h"
 
 namespace narrowgauge::test {
 
@@ -87,6 +88,22 @@ std::vector<Sample> sample_weights(Random& random) {
     }
   }
   return samples;
+}
+
+void expect_same_weight(const QuantizedWeight& actual, const QuantizedWeight& expected) {
+  using Parts = WeightTensors;
+  EXPECT_EQ(actual.scheme(), expected.scheme());
+  EXPECT_TRUE(all_equal(actual.codes(), expected.codes()));
+  for (const auto part : {&Parts::scales, &Parts::zeros, &Parts::outer_scales, &Parts::groups,
+                          &Parts::input_multipliers}) {
+    ASSERT_EQ((actual.tensors().*part).has_value(), (expected.tensors().*part).has_value());
+    if (const std::optional<Tensor>& wanted = expected.tensors().*part) {
+      EXPECT_EQ((actual.tensors().*part).value().dtype(), wanted->dtype());
+      EXPECT_TRUE(all_equal((actual.tensors().*part).value(), *wanted));
+    }
+  }
+  EXPECT_EQ(actual.tensors().input_scale, expected.tensors().input_scale);
+  EXPECT_EQ(actual.tensors().input_zero_point, expected.tensors().input_zero_point);
 }
 
 }  // namespace narrowgauge::test

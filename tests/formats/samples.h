@@ -30,4 +30,6 @@ struct Sample {
 /// Each scheme in a few random shapes, with and without act-order and input multipliers.
 [[nodiscard]] std::vector<Sample> sample_weights(Random& random);
 
+void expect_same_weight(const QuantizedWeight& actual, const QuantizedWeight& expected);
+
 }  // namespace narrowgauge::test

@@ -73,28 +73,13 @@ MoeExperts experts_in(const Scheme& scheme, std::int64_t count) {
           .down = weights(kHidden, kInner)};
 }
 
-void expect_same(const QuantizedWeight& actual, const QuantizedWeight& expected) {
-  EXPECT_EQ(actual.scheme(), expected.scheme());
-  EXPECT_TRUE(all_equal(actual.codes(), expected.codes()));
-  for (const auto part :
-       {&WeightTensors::scales, &WeightTensors::zeros, &WeightTensors::outer_scales,
-        &WeightTensors::groups, &WeightTensors::input_multipliers}) {
-    const std::optional<Tensor>& found = actual.tensors().*part;
-    const std::optional<Tensor>& wanted = expected.tensors().*part;
-    ASSERT_EQ(found.has_value(), wanted.has_value());
-    if (found && wanted) {
-      EXPECT_EQ(found->dtype(), wanted->dtype());
-      EXPECT_TRUE(all_equal(*found, *wanted));
-    }
-  }
-}
-
 void expect_unpacks(const MoeExperts& experts, Device device) {
   const Moe layer(experts, device);
   const ExpertUnpacker unpacker(experts);
   const auto expect_product = [&](Product product, const std::vector<QuantizedWeight>& given) {
     for (std::int64_t expert = 0; expert < std::ssize(given); ++expert) {
-      expect_same(unpacker.unpack(layer.impl().mlp.experts(), product, expert), given[expert]);
+      expect_same_weight(unpacker.unpack(layer.impl().mlp.experts(), product, expert),
+                         given[expert]);
     }
   };
   expect_product(Product::gate, experts.gate);

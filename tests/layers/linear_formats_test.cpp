@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "formats/numbers.h"
+#include "formats/samples.h"
 #include "layers/device_tensors.h"
 #include "layers/projection.h"
 #include "narrowgauge/weight_preparation.h"
@@ -54,21 +55,6 @@ testing::AssertionResult rows_near(const Tensor& actual, const Tensor& expected,
     }
     return fraction * std::sqrt(squares / static_cast<double>(columns_of(expected)));
   });
-}
-
-void expect_same_weight(const QuantizedWeight& actual, const QuantizedWeight& expected) {
-  using Parts = WeightTensors;
-  EXPECT_EQ(actual.scheme(), expected.scheme());
-  EXPECT_TRUE(all_equal(actual.codes(), expected.codes()));
-  for (const auto part : {&Parts::scales, &Parts::zeros, &Parts::outer_scales, &Parts::groups,
-                          &Parts::input_multipliers}) {
-    ASSERT_EQ((actual.tensors().*part).has_value(), (expected.tensors().*part).has_value());
-    if (const std::optional<Tensor>& wanted = expected.tensors().*part) {
-      EXPECT_TRUE(all_equal((actual.tensors().*part).value(), *wanted));
-    }
-  }
-  EXPECT_EQ(actual.tensors().input_scale, expected.tensors().input_scale);
-  EXPECT_EQ(actual.tensors().input_zero_point, expected.tensors().input_zero_point);
 }
 
 class LinearFormats : public ContextTest {

@@ -8,6 +8,7 @@
 #include "backends/cuda/graph.h"
 #include "device_tensors.h"
 #include "layers/moe_impl.h"
+#include "model/tiny_checkpoint.h"
 #include "support/expect.h"
 
 // The values are compared with transformers and NumPy in tests/python/test_moe*.py.
@@ -68,14 +69,10 @@ TEST_P(MoeOnDevice, AllocatesNothingOncePrepared) {
   const Moe layer = layer_in("w8a8-int8", GetParam());
   const MoeAdapter adapter(layer, lora_parts());
 
-  int allocations = 0;
-  const Allocator counting = [&](std::size_t bytes) {
-    ++allocations;
-    return runtime_of(GetParam()).allocate(static_cast<std::int64_t>(bytes));
-  };
-  Context counted(GetParam(), {.allocator = counting});
+  CountingContext counting(GetParam());
+  Context& counted = counting.context;
   const auto expect_none_from = [&](const auto& call) {
-    const int prepared = allocations;
+    const int prepared = counting.allocations;
     for (std::int64_t tokens = 0; tokens <= kTokens; ++tokens) {
       for (const std::int64_t first : {0, 1}) {
         const Tensor input = x.slice(0, 0, tokens).slice(1, first, first + kHidden);
@@ -83,7 +80,7 @@ TEST_P(MoeOnDevice, AllocatesNothingOncePrepared) {
       }
     }
     counted.synchronize();
-    EXPECT_EQ(allocations, prepared);
+    EXPECT_EQ(counting.allocations, prepared);
   };
 
   layer.prepare(counted, kTokens, bf16);

@@ -101,9 +101,8 @@ class RoundTrial final : public PlainTrial<RoundInputs> {
   }
 
   void check(const Outputs& outputs, Device /*device*/) const override {
-    const auto exactly = [](const Element& /*element*/) { return 0.0; };
-    EXPECT_TRUE(all_near(outputs[0], expected()[0], exactly));
-    EXPECT_TRUE(all_near(outputs[1], expected()[1], exactly));
+    EXPECT_TRUE(all_equal(outputs[0], expected()[0]));
+    EXPECT_TRUE(all_equal(outputs[1], expected()[1]));
   }
 
  private:

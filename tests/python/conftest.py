@@ -71,14 +71,23 @@ def command():
 
 
 @pytest.fixture
-def verify(monkeypatch, capsys):
-    """Runs `verify` in this process. Gives its status, its report and its last message."""
+def in_process(monkeypatch, capsys):
+    """Runs the command line in this process. Gives its status and what it printed."""
     monkeypatch.setattr(_cli.signal, "signal", lambda *_: None)
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["narrowgauge", "verify", "--json", *map(str, arguments)])
-        status = _cli.main()
-        printed = capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["narrowgauge", *map(str, arguments)])
+        return _cli.main(), capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def verify(in_process):
+    """Gives its status, its report and its last message."""
+
+    def run(*arguments):
+        status, printed = in_process("verify", "--json", *arguments)
         return status, json.loads(printed.out), printed.err.splitlines()[-1]
 
     return run

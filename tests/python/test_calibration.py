@@ -149,9 +149,10 @@ def test_static_scales_follow_the_smoothing(model, tmp_path, device):
     assert 127 * written[f"{attention}.v_scale"].item() == pytest.approx(
         values.abs().max().item(), 0.03
     )
+    seen = largest_inputs(peer)
     for module in (f"{attention}.q_proj", f"{attention}.o_proj"):
         largest = 127 * written[f"{module}.input_scale"].item()
-        assert largest == pytest.approx(largest_inputs(peer)[module], rel=0.03)
+        assert largest == pytest.approx(seen[module], rel=0.03)
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "nvfp4"])
@@ -205,9 +206,8 @@ def test_activations_may_have_16_bits(model, tmp_path, name, method, device):
     quantize(source, tmp_path / "16", *flags, "--dtype", "bfloat16", device=device)
     quantize(source, tmp_path / "32", *flags, device=device)
 
-    narrow, wide = (
-        relative_error(logits(tmp_path / bits), logits(source)) for bits in ("16", "32")
-    )
+    expected = logits(source)
+    narrow, wide = (relative_error(logits(tmp_path / bits), expected) for bits in ("16", "32"))
     assert narrow < 1.2 * wide
 
 

@@ -13,7 +13,7 @@ import transformers
 import checkpoints
 import mixture_families
 import oracles
-from narrowgauge import _cli, _core, _options
+from narrowgauge import _core, _options
 from narrowgauge._cli import plot
 from test_commands import assert_one_message, report
 from test_text import write_tokenizer
@@ -39,14 +39,11 @@ def text(tmp_path):
 
 
 @pytest.fixture
-def run(monkeypatch, capsys):
-    """Runs a command in this process. Gives its report, or its last message if it fails."""
-    monkeypatch.setattr(_cli.signal, "signal", lambda *_: None)
+def run(in_process):
+    """Gives a command's report, or its last message if it fails."""
 
     def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["narrowgauge", *map(str, arguments), "--json"])
-        status = _cli.main()
-        printed = capsys.readouterr()
+        status, printed = in_process(*arguments, "--json")
         return printed.err.splitlines()[-1] if status else json.loads(printed.out)
 
     return run

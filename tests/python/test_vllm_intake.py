@@ -16,12 +16,11 @@ from narrowgauge.vllm._catalogue import Catalogue
 from narrowgauge.vllm._options import Options
 from stored import AWQ, FP8, GPTQ, INT4, compressed_config, modelopt_config
 from test_mixture_checkpoints import smoothed
-from test_quantized_models import fp8, gptq, integers
+from test_quantized_models import FP8_STATIC, fp8, gptq, integers
 from vllm_models import awq, fp8_blocks, fp8_static, nvfp4
 
 N, K = 64, 256
 MODULE = "layers.0.proj"
-STATIC = {**FP8, "activation_scheme": "static"}
 BLOCKS = {**FP8, "weight_block_size": [32, 128]}
 
 PRODUCERS = {
@@ -33,7 +32,7 @@ PRODUCERS = {
     ),
     "modelopt-awq": (modelopt_config("W4A16_AWQ", group_size=32), smoothed),
     "modelopt-nvfp4": (modelopt_config("NVFP4"), nvfp4),
-    "fp8-static": (STATIC, fp8_static),
+    "fp8-static": (FP8_STATIC, fp8_static),
     "fp8-blocks": (BLOCKS, lambda *module: fp8_blocks(*module, block=(32, 128))),
     "qserve": (None, lambda _, n, k: stored.qserve(n, k, group_size=32)),
 }
@@ -182,7 +181,7 @@ def test_only_parts_that_agree_are_joined(tmp_path):
     modules = {name: fp8(name, N, K) for name in scales}
     for name, scale in scales.items():
         modules[name].tensors[".input_scale"] = np.float32(scale)
-    catalogue = catalogue_of(tmp_path, STATIC, modules)
+    catalogue = catalogue_of(tmp_path, FP8_STATIC, modules)
     parts = [filled(catalogue, *each, False).read(range(N), range(K)) for each in modules.items()]
     joined, apart = _intake.join_neighbours(parts)
     np.testing.assert_array_equal(

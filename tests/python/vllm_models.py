@@ -13,7 +13,7 @@ import quantizing
 import stored
 from stored import AWQ, FP8, GPTQ, modelopt_config
 from test_mixture_checkpoints import scrambled, smoothed
-from test_quantized_models import fp8, gptq, integers, seed_of, with_tensors
+from test_quantized_models import FP8_STATIC, fp8, gptq, integers, seed_of, with_tensors
 
 _SIZES = {"hidden_size": 128, "num_attention_heads": 4, "num_hidden_layers": 2}
 # Two ranks split the MLP's 192 channels inside a group of 64.
@@ -91,7 +91,6 @@ def unlike_parts(name, n, k):
 
 KV_SCALE = 0.03125
 _UNLIKE = {**GPTQ, "desc_act": True, "dynamic": {".*up_proj": {"bits": 8}}}
-_STATIC = {**FP8, "activation_scheme": "static"}
 _NVFP4 = modelopt_config("NVFP4", group_size=16)
 
 
@@ -130,7 +129,7 @@ CHECKPOINTS = {
     "gptq-unlike": Produced("one-kv-head", _UNLIKE, unlike_parts),
     "smoothed": Produced("llama", modelopt_config("W4A16_AWQ", group_size=32), smoothed),
     "fp8": Produced("llama", FP8, fp8),
-    "fp8-static": Produced("one-kv-head", _STATIC, fp8_static),
+    "fp8-static": Produced("one-kv-head", FP8_STATIC, fp8_static),
     "fp8-blocks": Produced(
         "wide",
         {**FP8, "weight_block_size": [128, 128]},
@@ -148,7 +147,7 @@ CHECKPOINTS = {
     "own-mxfp4": Written("llama", "--scheme mxfp4"),
     "moe-awq": Produced("qwen3", AWQ, awq),
     "moe-gptq": Produced("mixtral", {**GPTQ, "desc_act": True}, scrambled),
-    "moe-fp8": Produced("mixtral", _STATIC, fp8_static),
+    "moe-fp8": Produced("mixtral", FP8_STATIC, fp8_static),
     "moe-nvfp4": Produced("qwen3", _NVFP4, nvfp4),
     "moe-latent": Produced("deepseek-v3", {**FP8, "weight_block_size": [32, 32]}, fp8_blocks),
     "moe-gpt-oss": Written("gpt-oss", "--scheme w4a16 --group-size 32"),

@@ -6,6 +6,7 @@
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/graph.h"
 #include "layers/context_impl.h"
+#include "model/tiny_checkpoint.h"
 #include "narrowgauge/attention.h"
 #include "narrowgauge/linear.h"
 #include "support/data.h"
@@ -83,12 +84,8 @@ TEST_F(GpuRuntime, cuda_AttendsToALongPromptInLinearMemory) {
   constexpr std::int64_t kSize = 64;
   const Attention layer({.heads = {.query = 1, .key_value = 1, .size = kSize}}, kDevice);
   const auto bytes_for = [&](std::int64_t tokens) {
-    std::int64_t total = 0;
-    const Allocator counting = [&total](std::size_t bytes) {
-      total += static_cast<std::int64_t>(bytes);
-      return runtime_of(kDevice).allocate(static_cast<std::int64_t>(bytes));
-    };
-    Context context(kDevice, {.allocator = counting});
+    test::CountingContext counting(kDevice);
+    Context& context = counting.context;
 
     // All scores are equal, so the last token gets the mean of these values.
     std::vector<float> values(tokens * kSize);
@@ -105,7 +102,7 @@ TEST_F(GpuRuntime, cuda_AttendsToALongPromptInLinearMemory) {
 
     const Tensor last = transfer(output.slice(0, tokens - 1, tokens), Device::cpu());
     EXPECT_THAT(test::values_of(last), testing::Each(1.0F)) << tokens << " tokens";
-    return total;
+    return counting.bytes;
   };
   EXPECT_LE(bytes_for(80'000), 10 * bytes_for(8'000));
 }
