@@ -93,6 +93,27 @@ std::optional<std::int64_t> Model::Impl::rope_switch_between(std::int64_t first,
   return found != rope_switches.end() ? std::optional(*found) : std::nullopt;
 }
 
+void run_step(const Model::Impl& model, Context& context, const Step& step, StepReplays* replays) {
+  check_companions("step", model, context, step.cache);
+  check_logits(model.description, step.logits, check_batch(model, step.batch, step.cache));
+  const LogitRows wanted = step.batch.logits;
+  Matrix unwritten = as_matrix(step.logits, "step: logits");
+  const auto run = [&](const Pass& pass) {
+    const auto work = [&] {
+      run_blocks(model, pass, [] {});
+      pass.run_head(model.head, wanted, unwritten);
+    };
+    // A replay would leave out the exchanges between ranks.
+    if (replays != nullptr && !is_split(model.parallel)) {
+      replays->run(context, pass.form(wanted, unwritten), work);
+    } else {
+      work();
+    }
+    unwritten.data = unwritten.row(pass.logit_rows(wanted));
+  };
+  Pass::for_each(model.description, context, step.batch, step.cache.impl(), run, model.ranks);
+}
+
 void prepare_steps(const Model::Impl& model, Preparation& preparation, const KvCache& cache,
                    const StepLimits& limits) {
   const BatchShape largest = largest_chunk(model.description, cache.impl().ledger(), limits);
@@ -163,14 +184,7 @@ KvCache Model::make_cache(const CacheOptions& options) const {
 }
 
 void Model::step(Context& context, const Batch& batch, KvCache& cache, const Tensor& logits) const {
-  check_companions("step", *impl_, context, cache);
-  check_logits(description(), logits, check_batch(*impl_, batch, cache));
-  Matrix unwritten = as_matrix(logits, "step: logits");
-  const auto run = [&](const Pass& pass) {
-    run_blocks(*impl_, pass, [] {});
-    unwritten.data = unwritten.row(pass.run_head(impl_->head, batch.logits, unwritten));
-  };
-  Pass::for_each(description(), context, batch, cache.impl(), run, impl_->ranks);
+  run_step(*impl_, context, {.batch = batch, .cache = cache, .logits = logits});
 }
 
 void Model::prepare(Context& context, const KvCache& cache, const StepLimits& limits) const {

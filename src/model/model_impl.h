@@ -14,6 +14,7 @@
 #include "layers/routed_mlp.h"
 #include "layers/token_table.h"
 #include "model/pass_ranks.h"
+#include "model/step_replays.h"
 #include "narrowgauge/model.h"
 
 namespace narrowgauge {
@@ -55,6 +56,16 @@ struct Model::Impl {
   [[nodiscard]] std::optional<std::int64_t> rope_switch_between(std::int64_t first,
                                                                 std::int64_t second) const;
 };
+
+struct Step {
+  const Batch& batch;
+  KvCache& cache;
+  const Tensor& logits;
+};
+
+/// `Model::step`, by way of `replays` if there are any.
+void run_step(const Model::Impl& model, Context& context, const Step& step,
+              StepReplays* replays = nullptr);
 
 /// Adds every step within `limits`.
 void prepare_steps(const Model::Impl& model, Preparation& preparation, const KvCache& cache,

@@ -29,6 +29,13 @@ std::int64_t scratch_bytes(const ModelDescription& model, const CacheLedger& led
          PackedBatch::max_bytes(shape, ledger, extra_words(shape, ranks));
 }
 
+/// It changes only with the page table's width, so that a page's worth of steps have one form.
+std::int64_t steady_key_bound(const ModelDescription& model, const CacheLedger& ledger,
+                              std::int64_t keys) {
+  const std::int64_t limit = std::min(model.max_context, ledger.max_length());
+  return std::clamp(limit, keys, round_up(keys, ledger.options().page_tokens));
+}
+
 AttentionBatch::Sequences sequences_of(const Chunk& chunk) {
   AttentionBatch::Sequences sequences;
   sequences.reserve(chunk.size());
@@ -148,6 +155,7 @@ Pass::Pass(const ModelDescription& model, Context& context, const Chunk& chunk,
       .values = {scratch, hidden_row_bytes(model)}, .rows = shape.tokens, .dtype = model.dtype};
   packed.append_to(context, cache);
   batch_ = packed.upload(context, hidden_.values.row(hidden_.rows));
+  batch_.traits.shape.max_keys = steady_key_bound(model, cache.ledger(), shape.max_keys);
 }
 
 Activations Pass::own_hidden() const {
@@ -216,11 +224,10 @@ Tensor Pass::run_and_read_routes(const RoutedMlp& mixture) const {
   return routes;
 }
 
-std::int64_t Pass::run_head(const AdaptedProjection& head, LogitRows wanted,
-                            const Matrix& logits) const {
-  const std::int64_t count = wanted == LogitRows::all ? tokens() : last_row_count_;
+void Pass::run_head(const AdaptedProjection& head, LogitRows wanted, const Matrix& logits) const {
+  const std::int64_t count = logit_rows(wanted);
   if (count == 0) {
-    return 0;
+    return;
   }
   join_hidden();
   const Rows rows = {.count = count, .gathered = count != tokens()};
@@ -235,7 +242,13 @@ std::int64_t Pass::run_head(const AdaptedProjection& head, LogitRows wanted,
   } else {
     multiply(logits);
   }
-  return count;
+}
+
+StepReplays::Form Pass::form(LogitRows wanted, const Matrix& logits) const {
+  return {.shape = batch_.traits.shape,
+          .hidden = hidden_.values.data,
+          .logits = logits.data,
+          .logit_rows = logit_rows(wanted)};
 }
 
 Tensor Pass::padded_hidden() const {

@@ -37,9 +37,15 @@ class Pass {
   /// Also returns the experts that each token got, as i32 `[tokens, top_k]` on the host.
   [[nodiscard]] Tensor run_and_read_routes(const RoutedMlp& mixture) const;
 
-  /// Writes fp32 logits, and returns how many rows of them.
-  [[nodiscard]] std::int64_t run_head(const AdaptedProjection& head, LogitRows wanted,
-                                      const Matrix& logits) const;
+  [[nodiscard]] std::int64_t logit_rows(LogitRows wanted) const {
+    return wanted == LogitRows::all ? tokens() : last_row_count_;
+  }
+
+  /// Writes fp32 logits.
+  void run_head(const AdaptedProjection& head, LogitRows wanted, const Matrix& logits) const;
+
+  /// Of the whole pass, from the embedding to these logits.
+  [[nodiscard]] StepReplays::Form form(LogitRows wanted, const Matrix& logits) const;
 
   // The hidden states, as dense fp32 `[tokens, hidden size]` on the host.
   void read_hidden(const Tensor& destination) const;

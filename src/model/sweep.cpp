@@ -74,7 +74,8 @@ Tensor Sweep::read_logits(const AdaptedProjection& head, const Span& span) const
   Matrix unwritten = as_matrix(logits, "the logits");
   KvCache cache = make_cache({}, span.tokens);
   for_each_pass(span, cache, [&](const Pass& pass, const Tensor& /*rows*/) {
-    unwritten.data = unwritten.row(pass.run_head(head, LogitRows::all, unwritten));
+    pass.run_head(head, LogitRows::all, unwritten);
+    unwritten.data = unwritten.row(pass.tokens());
   });
   context_.synchronize();
   return logits.device().is_host() ? logits : transfer(logits, Device::cpu());

@@ -7,7 +7,6 @@
 #include <optional>
 #include <random>
 #include <span>
-#include <tuple>
 #include <utility>
 
 #include "core/check.h"
@@ -195,7 +194,7 @@ class LayerRunner {
     in_steps(rows_of(input), [&](const Pass& pass, std::int64_t first) {
       pass.write_hidden(rows_for(pass, input, first));
       const Matrix rows = as_matrix(rows_for(pass, logits, first), "the logits");
-      std::ignore = pass.run_head(head, LogitRows::all, rows);
+      pass.run_head(head, LogitRows::all, rows);
     });
     const Tensor output = Tensor::allocate(DType::f32, shape);
     context_.copy(logits, output);

@@ -20,6 +20,11 @@ class HostRuntime : public Runtime {
   void synchronize(Stream /*stream*/) override {}
   void load(std::span<const Program> /*programs*/) override {}
 
+  [[nodiscard]] Replay record(const std::function<void()>& work) override {
+    work();
+    return nullptr;
+  }
+
   [[nodiscard]] double time(const std::function<void()>& work, Stream stream, int repeats) override;
 
   /// On one thread; a back end with faster loads overrides it.

@@ -14,6 +14,8 @@ namespace narrowgauge {
 /// One device's memory, streams and compiler. Safe to use from several threads.
 class Runtime {
  public:
+  using Replay = std::function<void(Stream)>;
+
   virtual ~Runtime() = default;
 
   [[nodiscard]] virtual const Hardware& hardware() const = 0;
@@ -34,6 +36,10 @@ class Runtime {
 
   /// Compiles and loads, in parallel, those programs that are not yet ready to launch.
   virtual void load(std::span<const Program> programs) = 0;
+
+  /// Does `work`, all on one stream, and returns a quicker way to issue the same kernels on the
+  /// same memory again. That is null on the host, and if the work also copied or filled.
+  [[nodiscard]] virtual Replay record(const std::function<void()>& work) = 0;
 
   /// The median seconds that the device takes for what `work` issues on `stream`. A GPU replays it
   /// as a graph, so it must have been prepared.

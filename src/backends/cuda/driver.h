@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "backends/cuda/library_function.h"
@@ -62,7 +63,28 @@ using ModuleHandle = struct OpaqueModule*;
 using FunctionHandle = struct OpaqueFunction*;
 using EventHandle = struct OpaqueEvent*;
 using GraphHandle = struct OpaqueGraph*;
+using GraphNodeHandle = struct OpaqueGraphNode*;
 using ExecutableGraphHandle = struct OpaqueExecutableGraph*;
+
+struct KernelNode {
+  FunctionHandle function = nullptr;
+  std::array<unsigned, 3> grid = {};
+  std::array<unsigned, 3> block = {};
+  unsigned shared_bytes = 0;
+  const void** params = nullptr;
+  std::array<void*, 3> unused = {};
+};
+
+/// By default, a node waits for the end of the one before.
+struct GraphEdge {
+  std::uint8_t from_port = 0;
+  std::uint8_t to_port = 0;
+  std::uint8_t type = 0;
+  std::array<std::uint8_t, 5> reserved = {};
+
+  /// It waits only for `allow_next_kernel`.
+  [[nodiscard]] static constexpr GraphEdge programmatic() { return {.from_port = 1, .type = 1}; }
+};
 
 [[nodiscard]] std::string describe(Status status);
 
@@ -106,6 +128,13 @@ struct Driver {
   Call<Stream, CaptureMode> begin_capture{library, "cuStreamBeginCapture_v2"};
   Call<Stream, GraphHandle*> end_capture{library, "cuStreamEndCapture"};
   Call<Stream, CaptureStatus*> capture_status{library, "cuStreamIsCapturing"};
+  Call<GraphHandle*, unsigned> create_graph{library, "cuGraphCreate"};
+  Call<GraphNodeHandle*, GraphHandle, const GraphNodeHandle*, std::size_t, const KernelNode*>
+      add_kernel_node{library, "cuGraphAddKernelNode_v2"};
+  Call<GraphNodeHandle, LaunchAttribute::Id, const void*> set_node_attribute{
+      library, "cuGraphKernelNodeSetAttribute"};
+  Call<GraphHandle, const GraphNodeHandle*, const GraphNodeHandle*, const GraphEdge*, std::size_t>
+      add_edges{library, "cuGraphAddDependencies_v2"};
   Call<GraphHandle> destroy_graph{library, "cuGraphDestroy"};
   Call<ExecutableGraphHandle*, GraphHandle, std::uint64_t> instantiate_graph{
       library, "cuGraphInstantiateWithFlags"};
@@ -128,6 +157,12 @@ struct Driver {
 
 /// Opens the driver on first use, and never closes it. Throws `DeviceError` if there is none.
 [[nodiscard]] const Driver& driver();
+
+/// The deleter ignores failure: at exit the driver may have shut down first.
+template <class Opaque>
+[[nodiscard]] std::shared_ptr<Opaque> own(Opaque* handle, const Driver::Call<Opaque*>& destroy) {
+  return {handle, [&destroy](Opaque* owned) { destroy.unchecked(owned); }};
+}
 
 /// One attribute of the memory at `address`; zero if the driver does not know that memory.
 [[nodiscard]] int pointer_attribute(const void* address, PointerAttribute attribute);

@@ -7,6 +7,7 @@
 #include "backends/cuda/graph.h"
 #include "backends/cuda/kernels/read_params.h"
 #include "backends/cuda/launch.h"
+#include "backends/cuda/recording.h"
 
 namespace narrowgauge::cuda {
 namespace {
@@ -66,6 +67,7 @@ class GpuRuntime final : public Runtime {
               "cuda: a copy from the host, such as Model::step makes, cannot be captured in a "
               "graph: a replay would read memory that has since been freed or reused");
     }
+    Recording::note_other_work();
     driver().copy(destination, source.data(), source.size(), stream);
     // The driver has taken its own copy of pageable memory by now, without waiting for the stream
     // if there is little of it. Pinned memory it reads only when the copy's turn comes.
@@ -79,6 +81,7 @@ class GpuRuntime final : public Runtime {
       return;
     }
     const ContextScope scope(gpu_.context());
+    Recording::note_other_work();
     driver().fill(memory.data(), std::to_integer<unsigned char>(value), memory.size(), stream);
   }
 
@@ -88,6 +91,20 @@ class GpuRuntime final : public Runtime {
   }
 
   void load(std::span<const Program> programs) override { gpu_.load(programs); }
+
+  [[nodiscard]] Replay record(const std::function<void()>& work) override {
+    const ContextScope scope(gpu_.context());
+    Recording recording;
+    work();
+    std::optional<Graph> graph = recording.finish();
+    if (!graph) {
+      return nullptr;
+    }
+    return [context = gpu_.context(), graph = std::move(*graph)](Stream stream) {
+      const ContextScope replay_scope(context);
+      graph.replay(stream);
+    };
+  }
 
   [[nodiscard]] double time(const std::function<void()>& work, Stream stream,
                             int repeats) override {

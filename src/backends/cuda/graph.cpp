@@ -6,11 +6,6 @@
 namespace narrowgauge::cuda {
 namespace {
 
-template <class Opaque>
-std::shared_ptr<Opaque> own(Opaque* handle, const Driver::Call<Opaque*>& destroy) {
-  return {handle, [&destroy](Opaque* owned) { destroy.unchecked(owned); }};
-}
-
 std::shared_ptr<OpaqueGraph> capture(const std::function<void()>& work, Stream stream) {
   GraphHandle graph = nullptr;
   driver().begin_capture(stream, CaptureMode::thread_local_checks);
@@ -35,9 +30,12 @@ std::shared_ptr<OpaqueEvent> make_event() {
 
 }  // namespace
 
-Graph::Graph(const std::function<void()>& work, Stream stream) {
+Graph::Graph(const std::function<void()>& work, Stream stream)
+    : Graph(capture(work, stream).get()) {}
+
+Graph::Graph(GraphHandle nodes) {
   ExecutableGraphHandle executable = nullptr;
-  driver().instantiate_graph(&executable, capture(work, stream).get(), 0);
+  driver().instantiate_graph(&executable, nodes, 0);
   executable_ = own(executable, driver().destroy_executable_graph);
 }
 

@@ -13,6 +13,9 @@ class Graph {
   /// Records, without running it, what `work` issues on `stream`, which cannot be the default one.
   Graph(const std::function<void()>& work, Stream stream);
 
+  /// Takes a copy of them.
+  explicit Graph(GraphHandle nodes);
+
   void replay(Stream stream) const;
 
   /// The median over `repeats` replays, after one that warms up.

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "backends/cuda/gpu.h"
+#include "backends/cuda/recording.h"
 
 namespace narrowgauge::cuda {
 namespace {
@@ -47,6 +48,7 @@ void launch(const Program& program, const LaunchShape& shape, const void* params
   if (status != Status::success) [[unlikely]] {
     throw DeviceError(concat("cuda: launching ", program.kernel, " failed: ", describe(status)));
   }
+  Recording::note_launch(config, kernel.function, params);
 }
 
 void encode_tensor_map(const SwizzledBoxes& boxes, Device device, void* tensor_map) {

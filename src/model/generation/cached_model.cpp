@@ -46,7 +46,7 @@ Tensor CachedModel::read(std::span<const Reading> readings, LogitRows wanted) {
     rows += wanted == LogitRows::all ? count : 1;
   }
   Tensor logits = logits_.slice(0, 0, rows);
-  model_.step(context_, batch, cache_, logits);
+  run_step(model_.impl(), context_, {.batch = batch, .cache = cache_, .logits = logits}, &replays_);
   return logits;
 }
 

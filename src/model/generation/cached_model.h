@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "model/step_replays.h"
 #include "narrowgauge/model.h"
 
 namespace narrowgauge {
@@ -50,6 +51,7 @@ class CachedModel {
   Context& context_;
   KvCache cache_;
   Tensor logits_;
+  StepReplays replays_;
 };
 
 }  // namespace narrowgauge

@@ -74,6 +74,10 @@ TEST(Prototypes, MatchTheDriversFunctions) {
   EXPECT_FUNCTION(ours.begin_capture, cuStreamBeginCapture);
   EXPECT_FUNCTION(ours.end_capture, cuStreamEndCapture);
   EXPECT_FUNCTION(ours.capture_status, cuStreamIsCapturing);
+  EXPECT_FUNCTION(ours.create_graph, cuGraphCreate);
+  EXPECT_FUNCTION(ours.add_kernel_node, cuGraphAddKernelNode);
+  EXPECT_FUNCTION(ours.set_node_attribute, cuGraphKernelNodeSetAttribute);
+  EXPECT_FUNCTION(ours.add_edges, cuGraphAddDependencies);
   EXPECT_FUNCTION(ours.destroy_graph, cuGraphDestroy);
   EXPECT_FUNCTION(ours.instantiate_graph, cuGraphInstantiateWithFlags);
   EXPECT_FUNCTION(ours.destroy_executable_graph, cuGraphExecDestroy);
@@ -128,6 +132,8 @@ TEST(Prototypes, MatchTheDriversConstants) {
   EXPECT_VALUE(LaunchAttribute::Id::cluster_shape, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION);
   EXPECT_VALUE(LaunchAttribute::Id::programmatic_serialization,
                CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  EXPECT_VALUE(GraphEdge::programmatic().from_port, CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC);
+  EXPECT_VALUE(GraphEdge::programmatic().type, CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC);
 }
 
 TEST(Prototypes, MatchTheDriversStructs) {
@@ -139,6 +145,11 @@ TEST(Prototypes, MatchTheDriversStructs) {
   EXPECT_EQ(offsetof(LaunchConfig, stream), offsetof(CUlaunchConfig, hStream));
   EXPECT_EQ(offsetof(LaunchConfig, attributes), offsetof(CUlaunchConfig, attrs));
   EXPECT_EQ(offsetof(LaunchConfig, attribute_count), offsetof(CUlaunchConfig, numAttrs));
+  EXPECT_EQ(sizeof(KernelNode), sizeof(CUDA_KERNEL_NODE_PARAMS));
+  EXPECT_EQ(offsetof(KernelNode, shared_bytes), offsetof(CUDA_KERNEL_NODE_PARAMS, sharedMemBytes));
+  EXPECT_EQ(offsetof(KernelNode, params), offsetof(CUDA_KERNEL_NODE_PARAMS, kernelParams));
+  EXPECT_EQ(sizeof(GraphEdge), sizeof(CUgraphEdgeData));
+  EXPECT_EQ(offsetof(GraphEdge, type), offsetof(CUgraphEdgeData, type));
 }
 
 #else

@@ -6,6 +6,7 @@
 #include "backends/cuda/gpu.h"
 #include "backends/cuda/graph.h"
 #include "layers/context_impl.h"
+#include "model/step_replays.h"
 #include "model/tiny_checkpoint.h"
 #include "narrowgauge/attention.h"
 #include "narrowgauge/linear.h"
@@ -77,6 +78,38 @@ TEST_F(GpuRuntime, cuda_ReplaysAPreparedLayerFromAGraph) {
             << scheme << ", " << rows << " rows";
       }
     }
+  }
+}
+
+TEST_F(GpuRuntime, cuda_ReplaysAStepFromItsThirdTimeOn) {
+  const Linear layer = make_layer("w8a8-fp8");
+  // With the second, a pass that quantizes comes before a product that is split across a cluster.
+  for (const std::int64_t rows : {1, 40}) {
+    Caller caller(rows);
+    StepReplays replays;
+    int calls = 0;
+    for (std::uint64_t seed = 0; seed < 5; ++seed) {
+      caller.set_input(seed);
+      replays.run(caller.context, {}, [&] {
+        layer.forward(caller.context, caller.x, caller.y);
+        ++calls;
+      });
+      EXPECT_TRUE(test::all_equal(caller.output(), Caller(rows).call(layer, seed))) << seed;
+    }
+    EXPECT_EQ(calls, 2) << rows << " rows";
+  }
+}
+
+TEST_F(GpuRuntime, cuda_DoesNotReplayAStepThatCopies) {
+  const Linear layer = make_layer("w4a16");
+  Caller caller(1);
+  StepReplays replays;
+  for (std::uint64_t seed = 0; seed < 4; ++seed) {
+    replays.run(caller.context, {}, [&] {
+      caller.set_input(seed);
+      layer.forward(caller.context, caller.x, caller.y);
+    });
+    EXPECT_TRUE(test::all_equal(caller.output(), Caller(1).call(layer, seed))) << seed;
   }
 }
 
