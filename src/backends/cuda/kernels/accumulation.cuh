@@ -41,6 +41,9 @@ class RunningSums {
     for (int panel = 0; panel < Config::kPanels; ++panel) {
       pin(sums_[panel]);
     }
+    if constexpr (Strip<Format>::kScaledUnit != 1) {
+      multiply_by(sums_, Strip<Format>::kScaledUnit);
+    }
   }
 
  private:

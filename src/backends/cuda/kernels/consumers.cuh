@@ -84,6 +84,20 @@ __device__ inline void clear(T (&sums)[kProducts][kCount]) {
   }
 }
 
+template <class T, int kProducts, int kCount>
+__device__ inline void multiply_by(T (&sums)[kProducts][kCount], float factor) {
+#pragma unroll
+  for (int i = 0; i < kProducts * kCount; ++i) {
+    sums[i % kProducts][i / kProducts] *= factor;
+  }
+}
+
+/// Of a thread block among the `kSharers` whose tiles lie side by side.
+template <class Config>
+__device__ inline int sharer_rank() {
+  return blockIdx.x % Config::kSharers;
+}
+
 /// One warp's place among the consumers. A slice is `kGroups` warp groups side by side, each with
 /// `kPanels` panels of the tile. The `kSlices` slices take the stages in turn.
 template <class Config>

@@ -63,18 +63,33 @@ struct Decoder<i8> {
 /// exponent bias, subnormals included; one multiplication corrects that.
 template <int kExponentBits, int kMantissaBits>
 struct SmallFloatDecoder {
+  /// `shrunk_pair` is too small by this power of two.
+  template <class T>
+  static constexpr int kShrinkage = kExponentBias<T> - ((1 << (kExponentBits - 1)) - 1);
+
+  /// Of the codes at `first_bit` and 16 bits above it.
+  template <class T>
+  static __device__ u32 shrunk_pair(u32 word, int first_bit) {
+    constexpr int kMagnitudeBits = kExponentBits + kMantissaBits;
+    constexpr int kSignShift = 15 - kMagnitudeBits;
+    constexpr int kShift = kFractionBits<T> - kMantissaBits;
+    constexpr u32 kSigns = 0x80008000;
+    constexpr u32 kMagnitudes = (((1 << kMagnitudeBits) - 1) << kShift) * 0x00010001;
+    if constexpr (kShift + kMagnitudeBits < kSignShift) {
+      // The two shifted copies of a code do not overlap, so one multiplication makes both.
+      const int in_byte = first_bit % 8;
+      const u32 mask = ((2 << kMagnitudeBits) - 1) * 0x00010001 << in_byte;
+      const u32 codes = (word >> (first_bit - in_byte)) & mask;
+      return codes * ((1 << kSignShift | 1 << kShift) >> in_byte) & (kSigns | kMagnitudes);
+    } else {
+      const u32 codes = word >> first_bit;
+      return ((codes << kSignShift) & kSigns) | ((codes << kShift) & kMagnitudes);
+    }
+  }
+
   template <class T>
   static __device__ u32 pair(u32 word) {
-    constexpr int kWideMantissaBits = kSame<T, f16> ? 10 : 7;
-    constexpr int kWideBias = kSame<T, f16> ? 15 : 127;
-    constexpr int kBias = (1 << (kExponentBits - 1)) - 1;
-    constexpr int kMagnitudeBits = kExponentBits + kMantissaBits;
-    constexpr int kShift = kWideMantissaBits - kMantissaBits;
-    constexpr u32 kMagnitudes = (((1 << kMagnitudeBits) - 1) << kShift) * 0x00010001;
-    constexpr u32 kCorrection = (u32{2 * kWideBias - kBias} << kWideMantissaBits) * 0x00010001;
-
-    const u32 signs = (word << (15 - kMagnitudeBits)) & 0x80008000;
-    return pair_multiply<T>(signs | ((word << kShift) & kMagnitudes), kCorrection);
+    return pair_multiply<T>(shrunk_pair<T>(word, 0), pair_power_of_two<T>(kShrinkage<T>));
   }
 };
 
@@ -104,6 +119,12 @@ __device__ inline u32 decode_i4_to_e4m3(u32 word, i32 zero) {
   return signs | __vabsdiffu4(unsigned_codes, unsigned_zeros);
 }
 
+/// The same without a zero point, when the codes' own top bits are the signs.
+__device__ inline u32 decode_i4_to_e4m3(u32 word) {
+  const u32 unsigned_codes = mask_and_flip(word, 0x0F0F0F0F, 0x08080808);
+  return ((word << 4) & 0x80808080) | __vabsdiffu4(unsigned_codes, 0x08080808);
+}
+
 /// How the layout stores an e8m0 scale: this many halvings below the channel's scale.
 struct Halvings {
   u8 count;
@@ -111,6 +132,12 @@ struct Halvings {
 
 __device__ inline float to_float(Halvings scale) {
   return __uint_as_float(max(127 - scale.count, 0) << 23);
+}
+
+/// The two in a word's low bytes, as a pair of bf16.
+__device__ inline u32 halvings_to_bf16_pair(u32 word) {
+  const u32 counts = __vminu2(__byte_perm(word, 0, 0x4140), kExponentBias<bf16> * 0x00010001);
+  return pair_power_of_two<bf16>(0) - (counts << kFractionBits<bf16>);
 }
 
 }  // namespace narrowgauge::device

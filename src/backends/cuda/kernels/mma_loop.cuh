@@ -35,6 +35,9 @@ class MmaLoop {
       ring_.release();
       ring_.advance();
     }
+    if constexpr (Strip<Format>::kScaledUnit != 1) {
+      multiply_by(sums, Strip<Format>::kScaledUnit);
+    }
   }
 
  private:

@@ -6,6 +6,16 @@
 namespace narrowgauge::device {
 
 template <class T>
+constexpr int kFractionBits = kSame<T, f16> ? 10 : 7;
+template <class T>
+constexpr int kExponentBias = kSame<T, f16> ? 15 : 127;
+
+template <class T>
+__device__ constexpr u32 pair_power_of_two(int exponent) {
+  return ((kExponentBias<T> + exponent) << kFractionBits<T>)*0x00010001U;
+}
+
+template <class T>
 __device__ inline u32 pair_fma(u32 a, u32 b, u32 c) {
   u32 result;
   if constexpr (kSame<T, f16>) {
@@ -39,7 +49,10 @@ __device__ inline float pair_element(u32 pair, int index) {
 
 /// One element of a pair, twice.
 __device__ inline u32 pair_splat(u32 pair, int index) {
-  return __byte_perm(pair, 0, index == 0 ? 0x1010 : 0x3232);
+  const u16 element = bit_cast<Vector<u16, 2>>(pair)[index];
+  u32 twice;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(twice) : "h"(element));
+  return twice;
 }
 
 /// Two pairs of f16 as four e4m3 codes, rounded and saturated. Needs sm_89.

@@ -32,6 +32,18 @@ struct GroupValues {
     }
   }
 
+  /// Both channels' values, rounded to `Half`.
+  template <class Half>
+  __device__ u32 pair(int group) const {
+    if constexpr (kSame<T, Halvings> && kSame<Half, bf16>) {
+      return halvings_to_bf16_pair(bits[group]);
+    } else if constexpr (kSame<T, e4m3> && kSame<Half, f16>) {
+      return widen_e4m3_pair(bits[group]);
+    } else {
+      return pack_pair<Half>(value(group, 0), value(group, 1));
+    }
+  }
+
   /// The value, rounded to `Half` and twice.
   template <class Half>
   __device__ u32 splat(int group, int channel) const {
@@ -64,10 +76,19 @@ class Strip {
   static constexpr int kCodeBits = Format::tile().code_bits;
   static constexpr bool kIntegersInE4m3 =
       Format::kOrder == CodeOrder::double_pairs && kSame<Code, i4>;
+  /// A scale of one byte is exact in 16 bits, and so can undo the decoder's shrinkage as well.
+  static constexpr bool kScalesEnlarge =
+      Format::kOrder == CodeOrder::pairs &&
+      (kSame<Scale, Halvings> ? kSame<Code, e2m1> || kSame<Code, e4m3>
+                              : kSame<Code, e2m1> && kSame<Scale, e4m3>);
+  /// All but this power of two, that is, if the scale would overflow.
+  static constexpr int kLastingShrinkage = kScalesEnlarge && kSame<Scale, e4m3> ? 8 : 0;
 
  public:
   /// What a 1 in `fragment<0>` stands for.
   static constexpr float kUnit = kIntegersInE4m3 ? kSubnormalE4m3Steps : 1.0F;
+  /// The same with a gain of 1.
+  static constexpr float kScaledUnit = 1 << kLastingShrinkage;
 
   /// Both load from shared memory.
   __device__ void load_codes(const u8* codes) {
@@ -116,8 +137,11 @@ class Strip {
     for (int i = 0; i < 4; ++i) {
       if constexpr (Format::kOrder == CodeOrder::lines) {
         words[i] = pieces_[step][i];
+      } else if constexpr (kScalesEnlarge && kGain == 1) {
+        words[i] = enlarged_pair(step, i);
       } else if constexpr (Format::kOrder == CodeOrder::pairs) {
-        words[i] = scaled<Operand, kGain>(pair<Operand>(step * 4 + i, step, i % 2), step, i % 2);
+        const u32 codes = pair<Operand>(paired_codes(step, i), step, i % 2);
+        words[i] = scaled<Operand, kGain>(codes, step, i % 2);
       } else if constexpr (kIntegersInE4m3 && kGain == 0) {
         words[i] = e4m3_quad(step, i);
       } else if constexpr (Format::kOrder == CodeOrder::double_pairs) {
@@ -152,11 +176,20 @@ class Strip {
     return pieces_[index / 4][index % 4];
   }
 
-  /// The thread's `index`-th pair of codes, less their zero point.
+  /// The codes of a fragment's register `i`, at bits 0 and 16.
+  __device__ u32 paired_codes(int step, int i) const {
+    const int bit = (step * 4 + i) * kCodeBits;
+    return word(bit / 16) >> (bit % 16);
+  }
+
+  /// The four nibbles of an 8-bit operand's register, at bits 0, 8, 16 and 24.
+  __device__ u32 quad_codes(int step, int i) const {
+    return word(step * 2 + i / 2) >> (i % 2 * 4);
+  }
+
+  /// Less their zero point.
   template <class T>
-  __device__ u32 pair(int index, int step, int channel) const {
-    constexpr int kWordPairs = 16 / kCodeBits;
-    const u32 codes = word(index / kWordPairs) >> (index % kWordPairs * kCodeBits);
+  __device__ u32 pair(u32 codes, int step, int channel) const {
     if constexpr (Format::kHasZeros) {
       const u32 zeros = __byte_perm(zeros_.bits[step / Format::kGroupSteps], 0, channel * 0x1111);
       return Decoder<Code>::template pair<T>(codes, zeros);
@@ -165,20 +198,37 @@ class Strip {
     }
   }
 
+  __device__ u32 enlarged_pair(int step, int i) const {
+    constexpr int kExponent = Decoder<Code>::template kShrinkage<Operand> - kLastingShrinkage;
+    const u32 scales = scales_.template pair<Operand>(step / Format::kGroupSteps);
+    const u32 enlarged = pair_multiply<Operand>(scales, pair_power_of_two<Operand>(kExponent));
+    const int bit = (step * 4 + i) * kCodeBits;
+    const u32 codes = Decoder<Code>::template shrunk_pair<Operand>(word(bit / 16), bit % 16);
+    return pair_multiply<Operand>(codes, pair_splat(enlarged, i % 2));
+  }
+
+  /// One half of an e4m3 operand's register, in f16.
   __device__ u32 wide_pair(int step, int i, int half) const {
-    return pair<f16>((step * 4 + i) * 2 + half, step, i % 2);
+    if constexpr (Format::tile().has_quads()) {
+      const u32 in_pairs = __byte_perm(quad_codes(step, i - i % 2), 0, 0x3120);
+      return pair<f16>(in_pairs >> (half * 8 + i % 2 * 4), step, i % 2);
+    } else {
+      return pair<f16>(paired_codes(step * 2, i * 2 + half), step, i % 2);
+    }
   }
 
   __device__ u32 e4m3_quad(int step, int i) const {
-    const u32 codes = word(step * 2 + i / 2);
-    const u32 in_bytes = __byte_perm(codes, codes >> 4, i % 2 == 0 ? 0x6420 : 0x7531);
-    return decode_i4_to_e4m3(in_bytes, zeros_.raw(step / Format::kGroupSteps, i % 2));
+    if constexpr (Format::kHasZeros) {
+      return decode_i4_to_e4m3(quad_codes(step, i), zeros_.raw(step / Format::kGroupSteps, i % 2));
+    } else {
+      return decode_i4_to_e4m3(quad_codes(step, i));
+    }
   }
 
   __device__ u32 quad(int step, int i) const {
     const int group = step / Format::kGroupSteps;
     const i32 scale = Format::kHasScales ? scales_.raw(group, i % 2) : 1;
-    return decode_i4_quad(word(step * 2 + i / 2) >> (i % 2 * 4), zeros_.raw(group, i % 2), scale);
+    return decode_i4_quad(quad_codes(step, i), zeros_.raw(group, i % 2), scale);
   }
 
   template <class T, int kGain>

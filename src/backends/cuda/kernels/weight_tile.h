@@ -24,7 +24,8 @@ enum class CodeOrder : u8 {
   lines,
   /// For 16-bit operands. A register's two codes lie 16 bits apart, so one mask picks out both.
   pairs,
-  /// For e4m3 operands, which are decoded by way of f16: a register is two such pairs.
+  /// For e4m3 operands, which can be decoded by way of f16: a register is two such pairs. Codes of
+  /// 4 bits lie as `quads` do, because that is quicker for those that skip the f16.
   double_pairs,
   /// For i8 operands. A register's four codes lie 8 bits apart.
   quads,
@@ -39,6 +40,10 @@ struct WeightTile {
   int zero_bytes = 0;
 
   [[nodiscard]] constexpr bool is_decoded() const { return order != CodeOrder::lines; }
+
+  [[nodiscard]] constexpr bool has_quads() const {
+    return order == CodeOrder::quads || (order == CodeOrder::double_pairs && code_bits == 4);
+  }
 
   /// A block's activations are whole lines.
   [[nodiscard]] constexpr int columns() const {
@@ -104,7 +109,7 @@ struct WeightTile {
     const int code = fragment_register * register_codes + column % register_codes;
 
     // A set is the codes that one mask picks out of a word.
-    const int set_codes = order == CodeOrder::quads ? 4 : 2;
+    const int set_codes = has_quads() ? 4 : 2;
     const int word_codes = 32 / code_bits;
     const int word = code / word_codes;
     const int in_word =
