@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <optional>
 #include <vector>
 
 #include "backends/cuda/kernel_lists.h"
@@ -19,8 +20,10 @@ namespace {
 
 using test::MatmulCase;
 
-constexpr std::int64_t kChannels = 300;
+constexpr std::int64_t kChannels = 460;
 constexpr std::int64_t kColumns = 1104;
+constexpr std::int64_t kRowsToShare = 530;
+constexpr int kFewProcessors = 4;
 
 MatmulCase case_of(std::string_view scheme_name, std::int64_t rows) {
   const Scheme scheme = Scheme::named(scheme_name);
@@ -64,7 +67,7 @@ Tensor product_on(test::Rig& rig, const MatmulCase& entry, const Multiply& multi
   return test::Rig::read(output);
 }
 
-void expect_every_plan_right(const MatmulCase& entry) {
+void expect_every_plan_right(const MatmulCase& entry, std::optional<int> processors = {}) {
   const Matmul::Problem& problem = entry.problem;
   test::Rig reference(Device::reference());
   const Tensor expected = product_on(reference, entry, [&](const Matmul::Operands& operands) {
@@ -77,7 +80,10 @@ void expect_every_plan_right(const MatmulCase& entry) {
   };
 
   Context context(Device::cuda());
-  const Hardware& hardware = context.impl().hardware();
+  Hardware hardware = context.impl().hardware();
+  hardware.processors = processors.value_or(hardware.processors);
+  const Execution execution = {
+      .device = context.device(), .hardware = hardware, .stream = context.impl().stream()};
   std::vector<TiledPlan> plans = tiled_plans(problem, hardware, Instructions::portable);
   if (!wgmma_kernel().refusal(problem, hardware)) {
     std::ranges::copy(tiled_plans(problem, hardware, Instructions::hopper),
@@ -91,13 +97,13 @@ void expect_every_plan_right(const MatmulCase& entry) {
   for (const TiledPlan& plan : plans) {
     test::Rig rig(Device::cuda());
     const Tensor actual = product_on(rig, entry, [&](const Matmul::Operands& operands) {
-      run_plan(problem, plan, operands, context.impl().execution(0));
+      run_plan(problem, plan, operands, execution);
       context.synchronize();
     });
     const TileShape& tile = plan.tile;
     EXPECT_TRUE(test::all_near(actual, expected, tolerance))
         << tile.tokens << " tokens, " << tile.groups << " groups, " << tile.panels << " panels, "
-        << tile.slices << " slices, a cluster of " << plan.cluster;
+        << tile.slices << " slices, a cluster of " << plan.cluster * plan.sharers;
   }
 }
 
@@ -117,9 +123,30 @@ TEST_P(EveryPlan, MatchesTheReferenceOverExperts) {
   expect_every_plan_right(gathering_case_of(GetParam(), {3, 270, 0, 129}));
 }
 
+/// Each block then takes several tiles, and pairs of blocks share their tokens.
+TEST_P(EveryPlan, MatchesTheReferenceOnFewProcessors) {
+  expect_every_plan_right(case_of(GetParam(), kRowsToShare), kFewProcessors);
+  MatmulCase experts = gathering_case_of(GetParam(), {3, 270, 0, 129});
+  experts.problem.rows.gathered = false;
+  experts.problem.rows.sources = 0;
+  expect_every_plan_right(experts, kFewProcessors);
+}
+
 INSTANTIATE_TEST_SUITE_P(cuda, EveryPlan,
                          testing::Values("w4a16", "w8a8-int8", "w8a8-fp8", "w8a8-fp8-block",
                                          "w4a8-fp8"));
+
+TEST(Planner, SharesTokensOnlyIfEachBlockHasSeveralTiles) {
+  Hardware hardware = Hardware::named("h100");
+  const auto most_sharers = [&] {
+    const std::vector<TiledPlan> plans =
+        tiled_plans(case_of("w4a16", kRowsToShare).problem, hardware, Instructions::hopper);
+    return std::ranges::max(plans, {}, &TiledPlan::sharers).sharers;
+  };
+  EXPECT_EQ(most_sharers(), 1);
+  hardware.processors = kFewProcessors;
+  EXPECT_EQ(most_sharers(), 2);
+}
 
 TEST(RowSpread, KnowsADenseProductExactly) {
   const RowSpread spread({.count = 257});

@@ -14,7 +14,8 @@ namespace narrowgauge::device {
 ///
 /// Producers fill a ring; consumers multiply and store. With enough tiles, blocks are persistent
 /// and take them whole. With `kSplit`, a cluster has one tile and shares out its K. On Hopper that
-/// is TMA and `wgmma`; `kPortable` does the same with what sm_80 has.
+/// is TMA and `wgmma`; `kPortable` does the same with what sm_80 has. With `kSharers`, a cluster's
+/// tiles lie side by side, and each block fetches a part of their tokens for all.
 ///
 /// With `kExperts` only the schedule differs, and with `kGathers` the producers.
 template <class Config>
@@ -38,6 +39,9 @@ class TiledMatmul {
   static __device__ void run(const Params& params) {
     allow_next_kernel();
     typename Stages<Config>::template Cursor<>().initialize(Producer::kArrivals, Team::kSliceWarps);
+    if constexpr (Config::kSharers > 1) {
+      Cluster::synchronize();
+    }
     Schedule::prepare(params);
 
     const int warp = warp_index();
@@ -51,6 +55,9 @@ class TiledMatmul {
         grow_registers_to<kConsumerRegisters>();
       }
       consume(params, Team(warp));
+      if constexpr (Config::kSharers > 1) {
+        Cluster::outlast();
+      }
     }
   }
 
@@ -71,8 +78,10 @@ class TiledMatmul {
         work(own_part_of(schedule.job()));
       }
     } else {
+      const u32 first = blockIdx.x / Config::kSharers;
+      const u32 stride = gridDim.x / Config::kSharers;
 #pragma unroll 1
-      for (bool more = schedule.advance(blockIdx.x); more; more = schedule.advance(gridDim.x)) {
+      for (bool more = schedule.advance(first); more; more = schedule.advance(stride)) {
         work(schedule.job());
       }
     }

@@ -70,6 +70,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
+  /// At the barrier that another block of the cluster has in this place.
+  __device__ void arrive_in_block(int rank) const {
+    asm volatile(
+        "{ .reg .b32 other; mapa.shared::cluster.u32 other, %0, %1;"
+        "mbarrier.arrive.shared::cluster.b64 _, [other]; }" ::"r"(address),
+        "r"(rank)
+        : "memory");
+  }
+
   __device__ void arrive_expecting(u32 bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address), "r"(bytes)
                  : "memory");
@@ -122,13 +131,30 @@ __device__ inline void copy_box(u32 destination, const TensorMap& map, BoxCorner
       : "memory");
 }
 
+/// To the same place in each of the cluster's `kBlocks` blocks, counting at each one's barrier.
+template <int kBlocks>
+__device__ inline void copy_box_to_cluster(u32 destination, const TensorMap& map, BoxCorner corner,
+                                           Barrier done) {
+  if constexpr (kBlocks == 1) {
+    copy_box(destination, map, corner, done);
+  } else {
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(destination),
+        "l"(&map), "r"(corner.column_byte), "r"(corner.row), "r"(done.address),
+        "h"(u16{(1 << kBlocks) - 1})
+        : "memory");
+  }
+}
+
 __device__ inline void prefetch_tensor_map(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 /// One thread's position in a ring of `kStages` buffers, which producers fill and consumer warps
-/// drain. It visits every `kStride`-th.
-template <int kStages, int kStride>
+/// drain. It visits every `kStride`-th. If a cluster of `kBlocks` fill each other's rings, a buffer
+/// is free once all of them have drained it.
+template <int kStages, int kStride, int kBlocks = 1>
 class Ring {
   static_assert(kStages % kStride == 0);
 
@@ -139,7 +165,7 @@ class Ring {
   __device__ void initialize(int producers, int consumer_warps) const {
     if (threadIdx.x < kStages) {
       filled(threadIdx.x).initialize(producers);
-      drained(threadIdx.x).initialize(consumer_warps);
+      drained(threadIdx.x).initialize(consumer_warps * kBlocks);
 #if __CUDA_ARCH__ >= 900
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 #endif
@@ -192,7 +218,11 @@ class Ring {
   }
 
   __device__ void release(int stage) const {
-    if (lane_index() == 0) {
+    if constexpr (kBlocks > 1) {
+      if (lane_index() < kBlocks) {
+        drained(stage).arrive_in_block(lane_index());
+      }
+    } else if (lane_index() == 0) {
       drained(stage).arrive();
     }
   }

@@ -62,21 +62,29 @@ template <class Config>
 class BulkActivations {
   using Shared = Stages<Config>;
 
+  static constexpr int kOwnRows = Config::kTokens / Config::kSharers;
+
  public:
   __device__ BulkActivations(const TiledMatmulParams& params, Job job)
-      : map_(params.activations), first_token_(job.corner.token) {}
+      : map_(params.activations), first_token_(job.corner.token + first_row()) {}
 
   __device__ void copy(int block, Stage<Config> stage, Barrier filled) const {
     filled.arrive_expecting(Shared::kActivationBytes);
 #pragma unroll
     for (int box = 0; box < Shared::kBoxes; ++box) {
       const int column_byte = (block * Shared::kBoxes + box) * kLineBytes;
-      copy_box(shared_address(stage.activations()) + box * Shared::kBoxBytes, map_,
-               {.row = first_token_, .column_byte = column_byte}, filled);
+      const int offset = box * Shared::kBoxBytes + first_row() * kLineBytes;
+      copy_box_to_cluster<Config::kSharers>(shared_address(stage.activations()) + offset, map_,
+                                            {.row = first_token_, .column_byte = column_byte},
+                                            filled);
     }
   }
 
  private:
+  static __device__ int first_row() {
+    return sharer_rank<Config>() * kOwnRows;
+  }
+
   const TensorMap& map_;
   int first_token_;
 };

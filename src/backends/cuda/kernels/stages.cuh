@@ -81,10 +81,11 @@ struct Stages {
 
   /// A thread's way through every `kStride`-th stage.
   template <int kStride = 1>
-  class Cursor : public Ring<Config::kStages, kStride> {
+  class Cursor : public Ring<Config::kStages, kStride, Config::kSharers> {
    public:
     __device__ explicit Cursor(u8* memory = dynamic_shared_memory(), int first_stage = 0)
-        : Ring<Config::kStages, kStride>(shared_address(memory + kBytes), first_stage),
+        : Ring<Config::kStages, kStride, Config::kSharers>(shared_address(memory + kBytes),
+                                                           first_stage),
           memory_(memory) {}
 
     __device__ Stage stage() const { return {memory_, this->index()}; }

@@ -14,7 +14,8 @@ __device__ inline TileCorner corner_of(u32 tile, const TileGrid& grid) {
   const u32 band_start = tile / band_tiles * grid.band;
   const u32 height = min(grid.band, grid.token_tiles - band_start);
   const u32 in_band = tile % band_tiles;
-  return {.channel = static_cast<int>(in_band / height) * Consumers<Config>::kTileChannels,
+  const int column = static_cast<int>(in_band / height) * Config::kSharers + sharer_rank<Config>();
+  return {.channel = column * Consumers<Config>::kTileChannels,
           .token = static_cast<int>(band_start + in_band % height) * Config::kTokens};
 }
 

@@ -86,6 +86,7 @@ Program program_of(const Matmul::Problem& problem, const TiledPlan& plan) {
                                  {"kSlices", plan.tile.slices},
                                  {"kTokenRows", plan.tile.token_rows ? 1 : 0},
                                  {"kSplit", plan.is_split() ? 1 : 0},
+                                 {"kSharers", plan.sharers},
                                  {"kStages", plan.stages},
                                  {"kPortable", plan.instructions == Instructions::portable ? 1 : 0},
                                  {"kPromotes", promotes(problem) ? 1 : 0},
@@ -94,7 +95,8 @@ Program program_of(const Matmul::Problem& problem, const TiledPlan& plan) {
 
 void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
               const Matmul::Operands& operands, const Execution& execution) {
-  const std::int64_t channel_tiles = ceil_div(problem.weight.n, plan.tile.channels());
+  const std::int64_t channel_tiles =
+      ceil_div(problem.weight.n, plan.tile.channels() * plan.sharers);
   const std::int64_t token_tiles = RowSpread(problem.rows).most_tiles(plan.tile.tokens);
   const std::int64_t band = std::min<std::int64_t>(token_tiles, kBandTokens / plan.tile.tokens);
 
@@ -110,16 +112,17 @@ void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
     encode_tensor_map({.matrix = operands.input.values,
                        .rows = problem.rows.count,
                        .column_bytes = bytes_of(problem.input, problem.weight.k),
-                       .box_rows = plan.tile.tokens},
+                       .box_rows = plan.tile.tokens / plan.sharers},
                       execution.device, &params.activations);
   }
 
   const std::int64_t tiles = channel_tiles * token_tiles;
-  const std::int64_t blocks = plan.is_split()
-                                  ? tiles * plan.cluster
-                                  : std::min<std::int64_t>(tiles, execution.hardware.processors);
+  const int cluster = plan.cluster * plan.sharers;
+  const std::int64_t clusters =
+      plan.is_split() ? tiles
+                      : std::min<std::int64_t>(tiles, execution.hardware.processors / cluster);
   const LaunchShape shape = {
-      .grid = {blocks}, .shared_bytes = plan.shared_bytes, .cluster = plan.cluster};
+      .grid = {clusters * cluster}, .shared_bytes = plan.shared_bytes, .cluster = cluster};
   launch(program_of(problem, plan), shape, &params, execution);
 }
 

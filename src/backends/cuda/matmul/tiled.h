@@ -25,6 +25,8 @@ struct TiledPlan {
   TileShape tile;
   /// Thread blocks that share a tile's K.
   int cluster = 1;
+  /// Thread blocks with tiles side by side, which each fetch a part of their tokens for all.
+  int sharers = 1;
   int stages = 0;
   std::int64_t stage_bytes = 0;
   /// The ring, and the table of experts behind it.

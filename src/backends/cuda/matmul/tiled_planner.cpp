@@ -88,6 +88,7 @@ class Planner {
         const TiledPlan plan = {.instructions = instructions_,
                                 .tile = tile,
                                 .cluster = cluster,
+                                .sharers = cluster == 1 && gains_by_sharing(tile) ? 2 : 1,
                                 .stages = stages,
                                 .stage_bytes = bytes,
                                 .shared_bytes = stages * bytes + table_bytes()};
@@ -166,6 +167,15 @@ class Planner {
     const std::int64_t tiles = spread_.most_tiles(plan.tile.tokens) * channel_tiles(plan.tile);
     return parts_fit_ring && tiles * plan.cluster <= processors &&
            std::int64_t{plan.cluster} * plan.tile.slices <= geometry_.blocks;
+  }
+
+  /// It saves power where tokens are most of what a block fetches, and costs time at the start.
+  [[nodiscard]] bool gains_by_sharing(const TileShape& tile) const {
+    const bool can_share =
+        !is_portable() && !problem_.product_gathers() && channel_tiles(tile) % 2 == 0;
+    const std::int64_t tiles = spread_.most_tiles(tile.tokens) * channel_tiles(tile);
+    return can_share && tile.slices == 1 && tile.tokens > tile.channels() &&
+           tiles > 2 * hardware_.processors;
   }
 
   [[nodiscard]] std::int64_t channel_tiles(const TileShape& tile) const {
