@@ -12,7 +12,8 @@ constexpr int kExponentBias = kSame<T, f16> ? 15 : 127;
 
 template <class T>
 __device__ constexpr u32 pair_power_of_two(int exponent) {
-  return ((kExponentBias<T> + exponent) << kFractionBits<T>)*0x00010001U;
+  const u32 element = (kExponentBias<T> + exponent) << kFractionBits<T>;
+  return element * 0x00010001;
 }
 
 template <class T>

@@ -81,13 +81,14 @@ class Strip {
       Format::kOrder == CodeOrder::pairs &&
       (kSame<Scale, Halvings> ? kSame<Code, e2m1> || kSame<Code, e4m3>
                               : kSame<Code, e2m1> && kSame<Scale, e4m3>);
-  /// All but this power of two, that is, if the scale would overflow.
+  /// An e4m3 scale would overflow if it undid all of it, so the sums stay 2 to this power too
+  /// small.
   static constexpr int kLastingShrinkage = kScalesEnlarge && kSame<Scale, e4m3> ? 8 : 0;
 
  public:
   /// What a 1 in `fragment<0>` stands for.
   static constexpr float kUnit = kIntegersInE4m3 ? kSubnormalE4m3Steps : 1.0F;
-  /// The same with a gain of 1.
+  /// What a 1 in `fragment<1>` stands for.
   static constexpr float kScaledUnit = 1 << kLastingShrinkage;
 
   /// Both load from shared memory.
@@ -140,7 +141,7 @@ class Strip {
       } else if constexpr (kScalesEnlarge && kGain == 1) {
         words[i] = enlarged_pair(step, i);
       } else if constexpr (Format::kOrder == CodeOrder::pairs) {
-        const u32 codes = pair<Operand>(paired_codes(step, i), step, i % 2);
+        const u32 codes = pair<Operand>(paired_codes(step * 4 + i), step, i % 2);
         words[i] = scaled<Operand, kGain>(codes, step, i % 2);
       } else if constexpr (kIntegersInE4m3 && kGain == 0) {
         words[i] = e4m3_quad(step, i);
@@ -176,9 +177,9 @@ class Strip {
     return pieces_[index / 4][index % 4];
   }
 
-  /// The codes of a fragment's register `i`, at bits 0 and 16.
-  __device__ u32 paired_codes(int step, int i) const {
-    const int bit = (step * 4 + i) * kCodeBits;
+  /// The thread's `index`-th pair of codes, at bits 0 and 16.
+  __device__ u32 paired_codes(int index) const {
+    const int bit = index * kCodeBits;
     return word(bit / 16) >> (bit % 16);
   }
 
@@ -210,10 +211,11 @@ class Strip {
   /// One half of an e4m3 operand's register, in f16.
   __device__ u32 wide_pair(int step, int i, int half) const {
     if constexpr (Format::tile().has_quads()) {
+      // With the middle bytes swapped, neighbours lie 16 bits apart.
       const u32 in_pairs = __byte_perm(quad_codes(step, i - i % 2), 0, 0x3120);
       return pair<f16>(in_pairs >> (half * 8 + i % 2 * 4), step, i % 2);
     } else {
-      return pair<f16>(paired_codes(step * 2, i * 2 + half), step, i % 2);
+      return pair<f16>(paired_codes((step * 4 + i) * 2 + half), step, i % 2);
     }
   }
 
