@@ -1,6 +1,7 @@
 #include "layers/dispatch.h"
 
 #include <algorithm>
+#include <optional>
 #include <type_traits>
 #include <utility>
 
@@ -18,8 +19,8 @@ template <class Op>
 struct Offer {
   const Kernel<Op>* kernel = nullptr;
   Refusal refusal = {};
-  /// Whether the answer is to what is left after the prologue.
-  bool staged = false;
+  /// If the answer is to what is left after a prologue, the problem whose prologue that is.
+  std::optional<typename Op::Problem> staged = {};
 };
 
 template <class Op>
@@ -27,10 +28,13 @@ Offer<Op> ask(const Kernel<Op>* kernel, const typename Op::Problem& problem,
               const Hardware& hardware) {
   const Refusal refusal = kernel->refusal(problem, hardware);
   if constexpr (kCanStage<Op>) {
-    if (refusal && !problem.input_quantized() && problem.after_prologue() != problem) {
+    const bool gathers_first = kernel->prefers_gathered_rows(problem);
+    if ((refusal || gathers_first) && !problem.input_quantized()) {
+      Matmul::Problem staged = problem;
+      staged.gathers_first = gathers_first;
       return {.kernel = kernel,
-              .refusal = kernel->refusal(problem.after_prologue(), hardware),
-              .staged = true};
+              .refusal = kernel->refusal(staged.after_prologue(), hardware),
+              .staged = staged};
     }
   }
   return {.kernel = kernel, .refusal = refusal};
@@ -88,7 +92,7 @@ void run(Context& context, const typename Op::Problem& problem,
   };
   if constexpr (kCanStage<Op>) {
     if (offer.staged) {
-      launch(problem.after_prologue(), stage(context, problem, operands));
+      launch(offer.staged->after_prologue(), stage(context, *offer.staged, operands));
       return;
     }
   }
@@ -99,8 +103,9 @@ template <class Op>
 KernelChoice choose(const typename Op::Problem& problem, const Hardware& hardware,
                     std::string_view forced) {
   const Offer<Op> chosen = select<Op>(problem, hardware, forced);
-  KernelChoice choice = {
-      .kernel = std::string(chosen.kernel->name()), .stages_input = chosen.staged, .refusals = {}};
+  KernelChoice choice = {.kernel = std::string(chosen.kernel->name()),
+                         .stages_input = chosen.staged.has_value(),
+                         .refusals = {}};
   for (const Kernel<Op>* kernel : candidates<Op>(hardware, forced)) {
     const Refusal refusal = ask(kernel, problem, hardware).refusal;
     if (!refusal) {
@@ -114,7 +119,7 @@ KernelChoice choose(const typename Op::Problem& problem, const Hardware& hardwar
 
 bool stages_input(const Matmul::Problem& problem, const Hardware& hardware,
                   std::string_view forced) {
-  return select<Matmul>(problem, hardware, forced).staged;
+  return select<Matmul>(problem, hardware, forced).staged.has_value();
 }
 
 Preparation::Preparation(Hardware hardware) : hardware_(std::move(hardware)) {}
@@ -128,8 +133,8 @@ void Preparation::add(const typename Op::Problem& problem, std::string_view forc
   typename Op::Problem accepted = problem;
   if constexpr (kCanStage<Op>) {
     if (offer.staged) {
-      prepare_stage(*this, problem);
-      accepted = problem.after_prologue();
+      prepare_stage(*this, *offer.staged);
+      accepted = offer.staged->after_prologue();
     }
   }
   reserve(Scratch::kernel, offer.kernel->scratch_bytes(accepted, hardware_));

@@ -11,7 +11,8 @@
 // that accepts, or the one named `forced`, and throws with the refusals if there is none.
 //
 // A matmul kernel that refuses a problem is asked again about `after_prologue()`; if it takes that,
-// the prologue runs first, as an operation of its own.
+// the prologue runs first, as an operation of its own. So it does, and gathers the experts' rows,
+// for a kernel that prefers that.
 namespace narrowgauge {
 
 template <class Op>

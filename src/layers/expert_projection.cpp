@@ -36,7 +36,9 @@ ExpertProjection ExpertProjection::clone() const {
 }
 
 CallShape ExpertProjection::stack_call(CallShape shape) const {
+  const std::int64_t all_experts = shape.rows.all_experts();
   shape.rows.experts /= std::ssize(stacks_);
+  shape.rows.other_experts = all_experts - shape.rows.experts;
   return shape;
 }
 

@@ -221,9 +221,7 @@ class Experts::Pass {
   }
 
   [[nodiscard]] CallShape down_call() const {
-    return {.rows = {.count = call_.rows.count, .experts = call_.rows.experts},
-            .input = call_.dtype,
-            .output = call_.dtype};
+    return {.rows = call_.rows.in_place(), .input = call_.dtype, .output = call_.dtype};
   }
 
  private:

@@ -15,9 +15,7 @@ CallShape down_call(CallShape shape) {
 }
 
 CallShape up_call(const CallShape& shape) {
-  return {.rows = {.count = shape.rows.count, .experts = shape.rows.experts},
-          .input = shape.input,
-          .output = shape.output};
+  return {.rows = shape.rows.in_place(), .input = shape.input, .output = shape.output};
 }
 
 }  // namespace

@@ -154,7 +154,8 @@ class RoutedMlp::Pass {
     return {.rows = {.count = routing().rows(),
                      .gathered = true,
                      .experts = layer_.experts_.count(),
-                     .sources = call_.tokens},
+                     .sources = call_.tokens,
+                     .other_experts = layer_.experts_.all() - layer_.experts_.count()},
             .dtype = call_.dtype,
             .skips_norm = copies_input_};
   }

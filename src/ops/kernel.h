@@ -47,6 +47,11 @@ class Kernel {
     return std::nullopt;
   }
 
+  /// Whether a pass that gathers the rows before it would save more time than it takes.
+  [[nodiscard]] virtual bool prefers_gathered_rows(const Problem& /*problem*/) const {
+    return false;
+  }
+
   [[nodiscard]] virtual std::int64_t scratch_bytes(const Problem& /*problem*/,
                                                    const Hardware& /*hardware*/) const {
     return 0;

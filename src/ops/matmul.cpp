@@ -17,10 +17,7 @@ Rows prologue_rows(const Matmul::Problem& problem) {
 }
 
 Rows product_rows(const Matmul::Problem& problem) {
-  if (problem.product_gathers()) {
-    return problem.rows;
-  }
-  return {.count = problem.rows.count, .experts = problem.rows.experts};
+  return problem.product_gathers() ? problem.rows : problem.rows.in_place();
 }
 
 }  // namespace

@@ -89,6 +89,8 @@ struct Matmul {
     /// Whether the column map and the static scale differ among experts: see `Input::row_experts`.
     /// The prologue then does the gathering.
     bool prologue_by_expert = false;
+    /// Whether the prologue does the gathering although the experts share it.
+    bool gathers_first = false;
 
     [[nodiscard]] bool input_quantized() const { return !is_float(input) || input_expanded; }
     [[nodiscard]] bool quantizes() const { return weight.scheme.activations && !input_quantized(); }
@@ -97,7 +99,7 @@ struct Matmul {
     }
 
     [[nodiscard]] bool product_gathers() const {
-      return rows.gathered && rows.experts != 0 && !prologue_by_expert;
+      return rows.gathered && rows.experts != 0 && !prologue_by_expert && !gathers_first;
     }
     [[nodiscard]] bool prologue_gathers() const { return rows.gathered && !product_gathers(); }
 

@@ -20,6 +20,15 @@ struct Rows {
   std::int64_t experts = 0;
   /// The number of input rows, if experts' rows are gathered from them.
   std::int64_t sources = 0;
+  /// Further experts, such as other ranks', to which rows fall too. Only speed depends on it.
+  std::int64_t other_experts = 0;
+
+  [[nodiscard]] std::int64_t all_experts() const { return experts + other_experts; }
+
+  /// As they lie once they have been gathered.
+  [[nodiscard]] Rows in_place() const {
+    return {.count = count, .experts = experts, .other_experts = other_experts};
+  }
 
   bool operator==(const Rows&) const = default;
 };

@@ -64,6 +64,21 @@ TEST(Dispatch, AForcedKernelThrowsItsRefusal) {
   }
 }
 
+TEST(Dispatch, HopperGathersFirstOnlyForManyRowsOfWideExperts) {
+  const auto choice = [](std::int64_t tokens, std::int64_t channels) {
+    const Matmul::Problem problem = {
+        .rows = {.count = 2 * tokens, .gathered = true, .experts = 8, .sources = tokens},
+        .weight = {.scheme = {}, .n = channels, .k = 4096},
+        .input = DType::bf16,
+        .output = DType::bf16};
+    return choose<Matmul>(problem, Hardware::named("h100"));
+  };
+  EXPECT_EQ(choice(4096, 28672).kernel, "cuda.wgmma");
+  EXPECT_TRUE(choice(4096, 28672).stages_input);
+  EXPECT_FALSE(choice(256, 28672).stages_input);
+  EXPECT_FALSE(choice(4096, 1536).stages_input);
+}
+
 TEST(Dispatch, EachKernelOfAnH100HasCasesAndEachCaseAKernelOnAnyCard) {
   const auto check = [](const auto& table) {
     using Op = typename std::remove_reference_t<decltype(table)>::value_type::Op;

@@ -75,6 +75,17 @@ void add_loads(Table& table, const Scheme& scheme) {
   add("large", {{20, 2, {30, 1, 9}}, 70, 4100});
 }
 
+/// Enough rows and channels for Hopper to gather in a pass before the product.
+void add_gathered_first(Table& table) {
+  const Table::ExpertSizes sizes = {{260, 2, {300, 215}}, 8192, 136};
+  table.add_over_experts("large", {}, sizes, kUp);
+  table.add_over_experts("large", Scheme::named("w8a8-fp8-block"), sizes, kUp);
+  table.add_over_experts("large rms_norm", Scheme::named("w8a8-fp8"), sizes,
+                         with(kUp, &Variation::norm, Norm::Kind::rms));
+  table.add_over_experts("large static", Scheme::named("w8a8-fp8-tensor"), sizes,
+                         with(kUp, &Variation::static_scale, true));
+}
+
 /// An adapter's two products, for the rows of one request.
 void add_narrowed(Table& table) {
   const Variation shrink = {.input = padded, .output = padded, .gathered = true, .narrowed = true};
@@ -193,6 +204,7 @@ void add_experts(MatmulTable& table) {
                   with(variation, &Variation::static_scale, static_scale));
     }
   }
+  add_gathered_first(table);
   add_narrowed(table);
   add_weights(table);
   add_token_terms(table);

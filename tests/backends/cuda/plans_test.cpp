@@ -148,6 +148,14 @@ TEST(Planner, SharesTokensOnlyIfEachBlockHasSeveralTiles) {
   EXPECT_EQ(most_sharers(), 2);
 }
 
+TEST(RowSpread, LeavesOtherExpertsTheirShare) {
+  const RowSpread whole({.count = 8192, .experts = 8});
+  const RowSpread eighth({.count = 8192, .experts = 1, .other_experts = 7});
+  EXPECT_EQ(eighth.typical_rows(), 1024);
+  EXPECT_DOUBLE_EQ(eighth.expected_tiles(128), whole.expected_tiles(128) / 8);
+  EXPECT_EQ(eighth.most_tiles(128), 64);
+}
+
 TEST(RowSpread, KnowsADenseProductExactly) {
   const RowSpread spread({.count = 257});
   EXPECT_EQ(spread.active_experts(), 1);

@@ -9,10 +9,9 @@ namespace {
 /// In standard deviations.
 constexpr double kMargin = 2.5;
 
-double expected_active(std::int64_t rows, std::int64_t experts) {
-  const auto count = static_cast<double>(experts);
-  const double idle_share = std::pow(1 - 1 / count, static_cast<double>(rows));
-  return std::max(1.0, count * (1 - idle_share));
+double expected_active(std::int64_t rows, double experts) {
+  const double idle_share = std::pow(1 - 1 / experts, static_cast<double>(rows));
+  return std::max(1.0, experts * (1 - idle_share));
 }
 
 /// The integral of ceil from 0 to x.
@@ -26,9 +25,11 @@ double area_under_ceiling(double x) {
 RowSpread::RowSpread(const Rows& rows)
     : rows_(rows.count),
       experts_(std::max<std::int64_t>(rows.experts, 1)),
-      active_experts_(expected_active(rows_, experts_)),
-      mean_(static_cast<double>(rows_) / active_experts_),
-      margin_(kMargin * std::sqrt(mean_ * (1 - 1 / static_cast<double>(experts_)))) {}
+      all_experts_(static_cast<double>(experts_ + rows.other_experts)),
+      mean_(static_cast<double>(rows_) / expected_active(rows_, all_experts_)),
+      margin_(kMargin * std::sqrt(mean_ * (1 - 1 / all_experts_))),
+      active_experts_(std::max(1.0, expected_active(rows_, all_experts_) *
+                                        (static_cast<double>(experts_) / all_experts_))) {}
 
 std::int64_t RowSpread::typical_rows() const {
   return std::llround(mean_);
@@ -41,7 +42,7 @@ std::int64_t RowSpread::busiest_rows() const {
 /// Takes all counts within the margin as equally likely, since real routers are less even than
 /// chance.
 double RowSpread::expected_tiles(int tile_rows) const {
-  if (experts_ == 1) {
+  if (all_experts_ == 1) {
     return static_cast<double>(most_tiles(tile_rows));
   }
   const double least = std::max(mean_ - margin_, 0.0) / tile_rows;

@@ -12,7 +12,7 @@ class RowSpread {
  public:
   explicit RowSpread(const Rows& rows);
 
-  /// How many experts have rows.
+  /// How many of its own experts have rows.
   [[nodiscard]] double active_experts() const { return active_experts_; }
 
   /// The rows of an average one among those, and of the busiest.
@@ -28,10 +28,11 @@ class RowSpread {
  private:
   std::int64_t rows_;
   std::int64_t experts_;
-  double active_experts_;
+  double all_experts_;
   double mean_;
   /// How far an expert's rows may be from the mean.
   double margin_;
+  double active_experts_;
 };
 
 }  // namespace narrowgauge::cuda

@@ -53,6 +53,17 @@ class TiledKernel final : public Kernel<Matmul> {
     return std::nullopt;
   }
 
+  /// TMA cannot gather. A copy of all slots' rows repays itself if the product is bound by
+  /// arithmetic, and a slot meets many channels here, on average.
+  [[nodiscard]] bool prefers_gathered_rows(const Problem& problem) const override {
+    constexpr std::int64_t kLeastChannels = 8192;
+    constexpr std::int64_t kLeastExpertRows = 256;
+    const Rows& rows = problem.rows;
+    return instructions_ == Instructions::hopper && problem.product_gathers() &&
+           rows.count >= kLeastExpertRows * rows.all_experts() &&
+           problem.weight.n * rows.experts >= kLeastChannels * rows.all_experts();
+  }
+
   [[nodiscard]] std::vector<Program> programs(const Problem& problem,
                                               const Hardware& hardware) const override {
     return {program_of(problem, plan_tiled(problem, hardware, instructions_))};
