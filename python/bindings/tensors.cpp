@@ -4,68 +4,36 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <array>
 #include <memory>
 
 #include "bindings.h"
 #include "core/check.h"
 #include "core/matrix.h"
+#include "dlpack.h"
 #include "formats/numbers.h"
 
 namespace narrowgauge::python {
 namespace {
 
 using Array = nb::ndarray<nb::ro>;
-using Code = nb::dlpack::dtype_code;
 
-struct DlpackType {
-  DType type;
-  Code code;
-
-  [[nodiscard]] nb::dlpack::dtype dtype() const {
-    return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(bit_width(type)), 1};
+DType checked_type(const Array& array) {
+  if (const std::optional<DType> type = type_of(array.dtype())) {
+    return *type;
   }
-};
-
-constexpr std::array<DlpackType, 6> kTypes = {{
-    {DType::i8, Code::Int},
-    {DType::u8, Code::UInt},
-    {DType::i32, Code::Int},
-    {DType::f32, Code::Float},
-    {DType::f16, Code::Float},
-    {DType::bf16, Code::Bfloat},
-}};
-
-DType type_of(const Array& array) {
-  for (const DlpackType& known : kTypes) {
-    if (known.dtype() == array.dtype()) {
-      return known.type;
-    }
-  }
-  const bool is_float = array.dtype().code == static_cast<std::uint8_t>(Code::Float);
+  const bool is_float =
+      array.dtype().code == static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float);
   throw InvalidArgument(concat("an array must hold float32, float16, bfloat16 or codes, but holds ",
                                is_float ? "float" : "another type of width ",
                                int{array.dtype().bits}));
 }
 
-nb::dlpack::dtype dlpack_type(DType type) {
-  for (const DlpackType& known : kTypes) {
-    if (known.type == type) {
-      return known.dtype();
-    }
-  }
-  throw InvalidArgument(concat("a tensor of ", type, " cannot become an array"));
-}
-
-Device device_of(const Array& array) {
-  if (array.device_type() == nb::device::cuda::value) {
-    return Device::cuda(array.device_id());
-  }
-  require(array.device_type() == nb::device::cpu::value ||
-              array.device_type() == nb::device::cuda_host::value,
+Device checked_device(const Array& array) {
+  const std::optional<Device> device = device_of({array.device_type(), array.device_id()});
+  require(device.has_value(),
           "an array must be on the CPU or a CUDA device, but has DLPack device type ",
           array.device_type());
-  return Device::cpu();
+  return device.value();
 }
 
 /// An array may stand in for a type that its library cannot export: of the same width, or as bytes
@@ -81,9 +49,10 @@ Tensor view(const Array& array, std::optional<DType> holds, std::optional<std::i
             " codes of 4 bits do not fill rows of ", bytes, " bytes");
     strides.clear();
   }
-  return Tensor::view(
-      array.data(), holds ? *holds : type_of(array), shape,
-      {.device = device_of(array), .strides = strides, .owner = std::make_shared<Array>(array)});
+  return Tensor::view(array.data(), holds ? *holds : checked_type(array), shape,
+                      {.device = checked_device(array),
+                       .strides = strides,
+                       .owner = std::make_shared<Array>(array)});
 }
 
 /// The same dense memory as `[..., bytes]`.

@@ -7,15 +7,18 @@
 namespace narrowgauge {
 namespace {
 
-/// The bytes from row to row, if rows are contiguous and evenly spaced. The stride of an axis of
-/// extent 1 is never used, and frameworks leave anything there.
 std::optional<std::int64_t> row_distance(const Tensor& tensor) {
-  const std::int64_t row_bytes = bytes_of(tensor.dtype(), columns_of(tensor));
   if (tensor.elements() <= 1) {
-    return row_bytes;
+    return bytes_of(tensor.dtype(), columns_of(tensor));
   }
-  const Shape& shape = tensor.shape();
-  const std::vector<std::int64_t>& strides = tensor.strides();
+  return row_bytes_of(tensor.dtype(), tensor.shape(), tensor.strides());
+}
+
+}  // namespace
+
+/// The stride of an axis of extent 1 is never used, and frameworks leave anything there.
+std::optional<std::int64_t> row_bytes_of(DType dtype, std::span<const std::int64_t> shape,
+                                         std::span<const std::int64_t> strides) {
   if (shape.back() > 1 && strides.back() != 1) {
     return std::nullopt;
   }
@@ -31,13 +34,11 @@ std::optional<std::int64_t> row_distance(const Tensor& tensor) {
     rows *= shape[axis];
   }
   if (rows == 1) {
-    return row_bytes;
+    return bytes_of(dtype, shape.back());
   }
-  const std::int64_t bits = row_stride * bit_width(tensor.dtype());
+  const std::int64_t bits = row_stride * bit_width(dtype);
   return bits % 8 == 0 ? std::optional(bits / 8) : std::nullopt;
 }
-
-}  // namespace
 
 std::int64_t rows_of(const Tensor& tensor) {
   std::int64_t rows = 1;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -64,6 +65,11 @@ struct Matrix {
 
 /// Whether the data starts on a multiple of the element size.
 [[nodiscard]] bool is_element_aligned(const Tensor& tensor);
+
+/// From row to row of a view with at least one axis, if they are contiguous and evenly spaced.
+[[nodiscard]] std::optional<std::int64_t> row_bytes_of(DType dtype,
+                                                       std::span<const std::int64_t> shape,
+                                                       std::span<const std::int64_t> strides);
 
 /// Whether `as_matrix` would succeed.
 [[nodiscard]] bool is_matrix(const Tensor& tensor);

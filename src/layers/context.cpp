@@ -120,10 +120,14 @@ Execution Context::Impl::execution(std::int64_t scratch_bytes) {
           .counters = static_cast<std::uint32_t*>(counters_.get())};
 }
 
-void Context::Impl::rebind(Stream stream, Allocator allocator) {
+void Context::Impl::release_scratch() {
   areas_ = {};
   outgrown_.clear();
   leased_.clear();
+}
+
+void Context::Impl::rebind(Stream stream, Allocator allocator) {
+  release_scratch();
   stream_ = stream;
   allocator_ = std::move(allocator);
 }

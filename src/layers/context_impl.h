@@ -59,8 +59,11 @@ class Context::Impl {
 
   [[nodiscard]] Execution execution(std::int64_t scratch_bytes);
 
+  /// Gives up all memory but the counters.
+  void release_scratch();
+
   /// Moves later work to `stream`, and gives up all scratch, which from now on comes from
-  /// `allocator`. Only the counters stay, so this takes nothing from the device.
+  /// `allocator`. This takes nothing from the device.
   void rebind(Stream stream, Allocator allocator);
 
  private:

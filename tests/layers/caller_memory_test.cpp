@@ -123,7 +123,7 @@ TEST_P(CallerMemory, MustBeAligned) {
   EXPECT_EQ(live_bytes(), 0);
 }
 
-TEST_P(CallerMemory, GetsScratchBackWhenAContextIsRebound) {
+TEST_P(CallerMemory, GetsScratchBackWhenAContextReleasesIt) {
   const Linear layer(square_weight("w8a8-int8"), GetParam());
   const Tensor expected = result_of(layer, context());
   Context borrowing(GetParam());
@@ -133,7 +133,7 @@ TEST_P(CallerMemory, GetsScratchBackWhenAContextIsRebound) {
   for (int call = 0; call < 2; ++call) {
     EXPECT_TRUE(all_equal(result_of(layer, borrowing), expected));
     EXPECT_GT(live_bytes(), 0);
-    borrowing.impl().rebind(context().impl().stream(), allocator());
+    borrowing.impl().release_scratch();
     EXPECT_EQ(live_bytes(), 0);
   }
 }

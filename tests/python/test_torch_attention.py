@@ -170,13 +170,12 @@ def test_a_mask_may_begin_anywhere_in_its_memory(device):
         assert_matches(*operands(1, 32, device), mask)
 
 
-def test_a_later_layer_of_a_step_asks_torch_only_for_its_result():
+def test_a_later_layer_of_a_step_runs_no_operation_of_torch():
     given = operands(1, 44, key_heads=HEADS)
     expected = attention(*given)
     with torch.autograd.profiler.profile() as profile:
         actual = _attention.attention(*given)
-    outermost = [event.name for event in profile.function_events if event.cpu_parent is None]
-    assert outermost == ["aten::new_empty_strided"]
+    assert [event.name for event in profile.function_events] == []
     assert torch.equal(actual, expected)
 
 

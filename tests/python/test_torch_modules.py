@@ -21,6 +21,7 @@ import oracles
 import torch_layers as layers
 from narrowgauge import InvalidArgument, _core
 from narrowgauge.torch import Linear, Moe, _workspaces
+from narrowgauge.torch._attention import attention
 from oracles import SCHEMES, relative_error
 from torch_layers import EXPERTS, K, N, on_each_device, randn
 
@@ -47,10 +48,14 @@ def test_any_view_gives_what_its_copy_gives(dtype, device):
         wide[0, 0, :K],
         wide[0, :1, :K].expand(3, K),
         wide[:0, :, :K],
+        wide[:, :3, :K],
+        wide[:, 2:3, None, :K],
+        wide.flatten()[: 5 * K].view(K, 5).t(),
     ]
     for x in views:
         y = layer(x)
         assert (y.shape, y.dtype) == ((*x.shape[:-1], N), dtype)
+        assert y.stride() == x.new_empty(y.shape).stride()
         torch.testing.assert_close(y, layer(x.clone(memory_format=torch.contiguous_format)))
 
 
@@ -80,6 +85,11 @@ def test_moe_routes_itself_and_adds_the_shared_expert(device):
     assert relative_error(y, expected) < mixtures.tolerance(device)
 
 
+def freed(x):
+    x.untyped_storage().resize_(0)
+    return x
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -87,6 +97,8 @@ def test_moe_routes_itself_and_adds_the_shared_expert(device):
         (lambda: layers.linear()(torch.tensor(1.0)), r"but has \[\]"),
         (lambda: layers.linear()(randn(2, K).double()), "but is torch.float64"),
         (lambda: layers.linear()(randn(2, K, device="meta")), "on meta, but the layer is on cpu"),
+        (lambda: layers.linear()(randn(2, K).int()), "but is torch.int32"),
+        (lambda: layers.linear()(freed(torch.ones(2, K))), "x has no memory"),
         (lambda: Linear(randn(N, K)), "expected a QuantizedWeight"),
         (lambda: Linear(layers.weight(), randn(N + 1)), "bias"),
         (lambda: Linear(layers.weight(), device="reference"), "not on reference"),
@@ -101,6 +113,27 @@ def test_moe_routes_itself_and_adds_the_shared_expert(device):
 def test_bad_input_is_named(call, message):
     with pytest.raises(InvalidArgument, match=message):
         call()
+
+
+@pytest.mark.parametrize("transform", [torch.vmap, torch.func.functionalize])
+def test_function_transforms_reach_the_operations(transform):
+    x, heads = randn(2, 3, K), randn(2, 1, 2, 3, 16)
+
+    def attend(x):
+        return attention(*[x.reshape(-1, 2, 3, 16)] * 3).reshape(x.shape)
+
+    for call, given in ((layers.linear(), x), (layers.moe(), x), (attend, heads)):
+        torch.testing.assert_close(transform(call)(given), call(given))
+
+
+@on_each_device
+def test_a_result_is_an_ordinary_tensor(device):
+    layer, x = layers.linear(device=device), randn(3, K, device=device)
+    with torch.inference_mode():
+        assert layer(x).is_inference()
+    y = layer(x)
+    assert not y.is_inference()
+    assert y.resize_(6, N).device == x.device
 
 
 @on_each_device
@@ -239,10 +272,11 @@ def test_calls_release_the_gil(operation, monkeypatch):
 
     def repeat_until_another_thread_runs(*arguments):
         gate.release()
+        results = []  # torch itself releases the GIL to free a tensor
         for _ in range(10_000):
-            native(*arguments)
+            results.append(native(*arguments))
             if others:
-                return
+                return results[-1]
         pytest.fail("no other thread ran")
 
     monkeypatch.setattr(owner, name, repeat_until_another_thread_runs)
@@ -259,7 +293,8 @@ def test_calls_release_the_gil(operation, monkeypatch):
     assert others == [True]
 
 
-def test_streams_that_are_first_seen_in_a_capture_get_a_context_made_before(monkeypatch):
+@pytest.mark.parametrize("build", [layers.linear, layers.moe])
+def test_streams_that_are_first_seen_in_a_capture_get_a_context_made_before(build, monkeypatch):
     """The CPU stands in for a GPU, with streams that are only numbers."""
     state = {"stream": 0, "capturing": False}
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
@@ -267,17 +302,20 @@ def test_streams_that_are_first_seen_in_a_capture_get_a_context_made_before(monk
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda _: state["stream"], raising=False
     )
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     x, cpu = randn(40, K), torch.device("cpu")
-    expected = layers.moe("w8a8-int8")(x)
+    expected = build("w8a8-int8")(x)
 
     monkeypatch.setitem(_workspaces._devices, cpu, _workspaces._Gpu(cpu))
-    layer, scratch, empty = layers.moe("w8a8-int8"), [], torch.empty
+    layer, scratch, empty = build("w8a8-int8"), [], _workspaces._empty_on
 
-    def noted_empty(*arguments, **keywords):
-        scratch.append(weakref.ref(memory := empty(*arguments, **keywords).fill_(255)))
+    def noted_empty(device, shape, strides, dtype):
+        if dtype != torch.uint8:
+            return empty(device, shape, strides, dtype)
+        scratch.append(weakref.ref(memory := _workspaces.allocate(device, *shape).fill_(255)))
         return memory
 
-    monkeypatch.setattr(torch, "empty", noted_empty)
+    monkeypatch.setattr(_workspaces, "_empty_on", noted_empty)
     monkeypatch.setattr(_core, "Context", lambda *_, **__: pytest.fail("made during a capture"))
     for stream in range(33):
         state.update(stream=stream, capturing=True)

@@ -1,7 +1,7 @@
 """Dense queries, keys and masks, laid out as the rows, pages and bits that the kernels read.
 
 An eager model calls this for each layer and token, and each operation of torch, even a view, costs
-the host microseconds. So the common calls use none but that which allocates the result.
+the host microseconds. So the common calls use none.
 """
 
 import functools
@@ -22,6 +22,8 @@ _ROW_ALIGNMENT = 16
 _WORD_BITS = 32
 # Times eight bytes of 0 or 1, this has their bits in its top byte.
 _GATHERS_BITS = 0x0102040810204080
+
+_Axes = tuple[int, int, int, int]
 
 
 class Operands(NamedTuple):
@@ -66,14 +68,16 @@ def attend(operands: Operands, rules: Rules, mask: torch.Tensor | None) -> torch
     query, key, value, sinks = operands
     batch, heads, rows, size = query.shape
     _, key_heads, keys, value_size = value.shape
+    device, dtype = query.device, query.dtype
+    workspace = _workspaces.on(device)()
     heads_are_alike = sinks is None and rules.bias is None
     pages = _pages(key, value, may_part=rows == 1 and heads_are_alike, may_share=mask is None)
     lanes = pages.lanes
     sequences, own_heads = batch * lanes, heads // lanes
     queries, query_stride = _query_rows(query, own_heads * size)
-    output = empty_result(query, value_size)
+    output = workspace.empty(*_result_layout(batch, heads, rows, value_size), dtype)
 
-    call = _core.AttendCall(_library.TYPE_NAMES[query.dtype], sequences, rows, keys)
+    call = _core.AttendCall(_library.TYPE_NAMES[dtype], sequences, rows, keys)
     call.set_heads(own_heads, key_heads // lanes, size, value_size)
     call.set_rows(queries.data_ptr(), output.data_ptr(), query_stride, own_heads * value_size)
     call.set_pages(pages.keys.data_ptr(), pages.values.data_ptr(), pages.tokens)
@@ -88,8 +92,6 @@ def attend(operands: Operands, rules: Rules, mask: torch.Tensor | None) -> torch
         bits = _bit_rows(mask, batch, lanes, keys)
         call.set_bits(bits.data_ptr(), bits.shape[2] > 1)
 
-    device = query.device
-    workspace = _workspaces.on(device)()
     make_tables = _recent_tables if workspace.may_keep_tensors else _Tables
     tables = make_tables(device, sequences, rows, call.pages, call.cached_keys, call.cached_step)
     call.set_tables(*tables.addresses)
@@ -101,8 +103,11 @@ def attend(operands: Operands, rules: Rules, mask: torch.Tensor | None) -> torch
 def empty_result(query: torch.Tensor, size: int) -> torch.Tensor:
     """`[batch, heads, tokens, size]`, whose memory is `[batch, tokens, heads, size]`."""
     batch, heads, rows, _ = query.shape
-    strides = (rows * heads * size, size, heads * size, 1)
-    return query.new_empty_strided((batch, heads, rows, size), strides)
+    return query.new_empty_strided(*_result_layout(batch, heads, rows, size))
+
+
+def _result_layout(batch: int, heads: int, rows: int, size: int) -> tuple[_Axes, _Axes]:
+    return (batch, heads, rows, size), (rows * heads * size, size, heads * size, 1)
 
 
 class _Tables:

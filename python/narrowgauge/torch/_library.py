@@ -5,6 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function_unary
 
 from narrowgauge._errors import Error, InvalidArgument
 
@@ -30,13 +38,14 @@ def define(
 def is_plain_call(x: torch.Tensor) -> bool:
     """Whether the dispatcher would only pass a call on, at several times the cost of this check."""
     return not (
-        torch.compiler.is_dynamo_compiling()
+        is_dynamo_compiling()
         or type(x) is not torch.Tensor
         or (x.requires_grad and torch.is_grad_enabled())
-        or torch.overrides.has_torch_function_unary(x)
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_any_autocast_enabled()
-        or torch._C._is_tracing()
+        or has_torch_function_unary(x)
+        or _len_torch_dispatch_stack()
+        or _is_any_autocast_enabled()
+        or _is_tracing()
+        or _are_functorch_transforms_active()
     )
 
 

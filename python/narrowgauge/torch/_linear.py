@@ -11,7 +11,6 @@ from narrowgauge._scheme import Quantization, Scheme
 from narrowgauge._weight import QuantizedWeight, unwrap, wrap
 from narrowgauge.torch import _library, _state, _workspaces
 from narrowgauge.torch._handles import Handles
-from narrowgauge.torch._library import TYPE_NAMES
 from narrowgauge.torch._module import PackedModule
 from narrowgauge.torch._packed_weight import PackedWeight
 
@@ -37,24 +36,14 @@ class _PackedLinear:
         return None if bias is None else torch.from_dlpack(bias.export())
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        shape, columns = [*x.shape], self.in_features
-        dtype = TYPE_NAMES.get(x.dtype, "")
-        # The full check is only for its message.
-        if not dtype or not shape or shape[-1] != columns or x.device != self._device:
-            _library.check_rows("Linear: x", x, columns, self._device)
-        row_stride = columns
-        if not x.is_contiguous():
-            x = x.reshape(-1, columns)
-            x = x if x.stride(1) == 1 else x.contiguous()
-            row_stride = x.stride(0)
-        shape[-1] = self.out_features
-        y = x.new_empty(*shape)
-        rows = x.numel() // columns
-        with self._workspace() as context:
-            _core.run_linear(
-                self.native, context, dtype, rows, row_stride, x.data_ptr(), y.data_ptr()
-            )
-        return y
+        y = _core.run_linear(self.native, self._workspace(), x, x.dtype)
+        return self._run_on_copy(x) if y is None else y
+
+    def _run_on_copy(self, x: torch.Tensor) -> torch.Tensor:
+        _library.check_rows("Linear: x", x, self.in_features, self._device)
+        if x.untyped_storage().nbytes() == 0:
+            raise InvalidArgument("Linear: x has no memory, as after its storage was freed")
+        return self.run(x.clone(memory_format=torch.contiguous_format))
 
     def run_prequantized(self, parts: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         if (form := self.native.input_form()) is None:

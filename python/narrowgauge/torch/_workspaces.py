@@ -12,6 +12,9 @@ from collections.abc import Callable
 
 import torch
 
+# What compiled code allocates with. They skip the dispatcher, and so take half the time.
+from torch._C._dynamo.guards import _empty_strided_cpu, _empty_strided_cuda
+
 from narrowgauge import _contexts, _core
 from narrowgauge._errors import DeviceError
 
@@ -29,35 +32,22 @@ def allocate(device: torch.device, size: int) -> torch.Tensor:
     return memory.narrow(0, -memory.data_ptr() % _ALIGNMENT, size)
 
 
-class Workspace:
-    """Gives its context for the length of one call."""
+def _empty_on(
+    device: torch.device, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype
+) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+
+class Workspace(_core.Workspace):
+    """In a `with`, it gives its context for the length of one call."""
 
     may_keep_tensors = True
     """Whether a tensor that a call makes may serve later calls."""
 
-    def __init__(self, context: _core.Context) -> None:
-        self._context = context
-
-    def __enter__(self) -> _core.Context:
-        return self._context
-
-    def __exit__(self, *_error: object) -> None:
-        pass
-
-
-class _Borrowing(Workspace):
-    """On one stream, with scratch that goes back to torch after each call."""
-
-    def __init__(self, context: _core.Context, device: torch.device, stream: int) -> None:
-        super().__init__(context)
-        make = functools.partial(allocate, device)
-        self._stream, self._allocator = stream, _core.HostedAllocator(make)
-        _core.rebind(context, stream, self._allocator)
-        # On any other stream, it might belong to a graph's pool, or be filled only by a replay.
-        self.may_keep_tensors = stream == _DEFAULT_STREAM
-
-    def __exit__(self, *_error: object) -> None:
-        _core.rebind(self._context, self._stream, self._allocator)
+    def __init__(self, context: _core.Context, empty: Callable[..., torch.Tensor]) -> None:
+        super().__init__(context, torch.Tensor.__dlpack_c_exchange_api__, empty)
+        self.empty = empty
+        """From a shape, strides and a type to a tensor on the device."""
 
 
 class _Host(threading.local):
@@ -70,25 +60,38 @@ class _Host(threading.local):
         threads = torch.get_num_threads()
         if (workspace := self._by_threads.get(threads)) is None:
             context = _contexts.current(_core.Device.named("cpu"), threads)
-            workspace = self._by_threads[threads] = Workspace(context)
+            workspace = self._by_threads[threads] = Workspace(context, _empty_strided_cpu)
         return workspace
 
 
 class _Gpu:
-    """A workspace for each thread and stream, kept for good, since graphs point into it."""
+    """A workspace for each thread, stream and current device. Graphs point into it, so it stays."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._index = device.index
-        self._workspaces: dict[tuple[int, int], Workspace] = {}
+        self._workspaces: dict[tuple[int, int, int], Workspace] = {}
         self._spares: list[_core.Context] = []
         self._lock = threading.Lock()
+        self._current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+        self._current_index = torch._C._cuda_getDevice
         self._restock()
 
     def current(self) -> Workspace:
-        key = threading.get_ident(), torch._C._cuda_getCurrentRawStream(self._index)
+        stream, current_index = self._current_stream(), self._current_index()
+        key = threading.get_ident(), stream, current_index
         if (workspace := self._workspaces.get(key)) is None:
-            workspace = self._workspaces[key] = _Borrowing(self._take(), self._device, key[1])
+            workspace = self._workspaces[key] = self._borrowing(stream, current_index)
+        return workspace
+
+    def _borrowing(self, stream: int, current_index: int) -> Workspace:
+        """With scratch that goes back to torch after each call."""
+        # The quick way allocates only on the current device.
+        is_current = current_index == self._device.index
+        empty = _empty_strided_cuda if is_current else functools.partial(_empty_on, self._device)
+        workspace = Workspace(self._take(), empty)
+        workspace.borrow(stream, _core.HostedAllocator(lambda n: empty((n,), (1,), torch.uint8)))
+        # On any other stream, it might belong to a graph's pool, or be filled only by a replay.
+        workspace.may_keep_tensors = stream == _DEFAULT_STREAM
         return workspace
 
     def _take(self) -> _core.Context:
