@@ -34,7 +34,7 @@ int gain_of(const Matmul::Problem& problem, const TiledPlan& plan) {
 void launch_plan(const Matmul::Problem& problem, const TiledPlan& plan, const LoadedKernel& kernel,
                  const Matmul::Operands& operands, const Execution& execution) {
   const std::int64_t channel_tiles =
-      ceil_div(problem.weight.n, plan.tile.channels() * plan.sharers);
+      ceil_div(problem.weight.n, std::int64_t{plan.tile.channels()} * plan.sharers);
   const std::int64_t token_tiles = RowSpread(problem.rows).most_tiles(plan.tile.tokens);
   const std::int64_t band = std::min<std::int64_t>(token_tiles, kBandTokens / plan.tile.tokens);
 

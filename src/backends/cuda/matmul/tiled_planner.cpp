@@ -175,7 +175,7 @@ class Planner {
         !is_portable() && !problem_.product_gathers() && channel_tiles(tile) % 2 == 0;
     const std::int64_t tiles = spread_.most_tiles(tile.tokens) * channel_tiles(tile);
     return can_share && tile.slices == 1 && tile.tokens > tile.channels() &&
-           tiles > 2 * hardware_.processors;
+           tiles > std::int64_t{2} * hardware_.processors;
   }
 
   [[nodiscard]] std::int64_t channel_tiles(const TileShape& tile) const {
