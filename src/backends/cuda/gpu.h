@@ -23,7 +23,6 @@ class ContextScope {
 };
 
 struct LoadedKernel {
-  std::string_view name;
   FunctionHandle function = nullptr;
   int threads = 0;
 };
