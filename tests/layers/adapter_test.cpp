@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "device_tensors.h"
+#include "model/tiny_checkpoint.h"
 #include "narrowgauge/linear.h"
 #include "support/expect.h"
 
@@ -41,15 +42,11 @@ TEST_P(AdapterOnDevice, AllocatesNothingOncePrepared) {
   const QuantizedTensor codes = quantized(x.slice(1, 0, kK), layer.input_form().value().format);
   context().synchronize();
 
-  int allocations = 0;
-  const Allocator counting = [&](std::size_t bytes) {
-    ++allocations;
-    return runtime_of(GetParam()).allocate(static_cast<std::int64_t>(bytes));
-  };
-  Context counted(GetParam(), {.allocator = counting});
+  CountingContext counting(GetParam());
+  Context& counted = counting.context;
   layer.prepare(counted, kRows, bf16, f32);
   adapter.prepare(counted, kRows, bf16, f32);
-  const int prepared = allocations;
+  const int prepared = counting.allocations;
   for (std::int64_t rows = 0; rows <= kRows; ++rows) {
     const std::vector<AdapterRun> runs = {{.rows = kRows - rows}, {rows, adapter}};
     layer.forward(counted, x.slice(1, 0, kK), y, runs);
@@ -57,7 +54,7 @@ TEST_P(AdapterOnDevice, AllocatesNothingOncePrepared) {
     layer.forward(counted, codes, y, runs);
   }
   counted.synchronize();
-  EXPECT_EQ(allocations, prepared);
+  EXPECT_EQ(counting.allocations, prepared);
 }
 
 TEST_P(AdapterOnDevice, TakesATransposedInputAndLeavesTheOutputsNeighboursAlone) {

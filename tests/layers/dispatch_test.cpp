@@ -1,6 +1,7 @@
 #include "layers/dispatch.h"
 
 #include "core/check.h"
+#include "model/tiny_checkpoint.h"
 #include "ops/cases.h"
 #include "support/data.h"
 #include "support/devices.h"
@@ -107,17 +108,13 @@ TEST(Dispatch, EachKernelOfAnH100HasCasesAndEachCaseAKernelOnAnyCard) {
 }
 
 TEST(Contexts, GrowScratchRarelyAndKeepAreasApart) {
-  int allocations = 0;
-  const Allocator counting = [&](std::size_t bytes) {
-    ++allocations;
-    return runtime_of(Device::reference()).allocate(static_cast<std::int64_t>(bytes));
-  };
-  Context context(Device::reference(), {.allocator = counting});
-  allocations = 0;
+  CountingContext counting(Device::reference());
+  Context& context = counting.context;
+  counting.allocations = 0;
   for (std::int64_t bytes = 1; bytes <= 1024; ++bytes) {
     context.impl().scratch(Scratch::layer, bytes);
   }
-  EXPECT_EQ(allocations, 11);
+  EXPECT_EQ(counting.allocations, 11);
   EXPECT_NE(context.impl().scratch(Scratch::layer, 8), context.impl().scratch(Scratch::model, 8));
 }
 

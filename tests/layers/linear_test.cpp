@@ -7,6 +7,7 @@
 #include "core/matrix.h"
 #include "formats/numbers.h"
 #include "layers/projection.h"
+#include "model/tiny_checkpoint.h"
 #include "support/data.h"
 #include "support/devices.h"
 #include "support/expect.h"
@@ -86,15 +87,11 @@ TEST_P(LinearOnDevice, AllocatesNothingOncePrepared) {
   const Tensor x = upload(Random(2).tensor(bf16, {kMaxRows, kK + 8}), GetParam());
   const Tensor y = allocate_on(GetParam(), bf16, {kMaxRows, kN});
   for (const std::string_view scheme : {"w4a16", "w8a8-int8"}) {
-    int allocations = 0;
-    const Allocator counting = [&](std::size_t bytes) {
-      ++allocations;
-      return runtime_of(GetParam()).allocate(static_cast<std::int64_t>(bytes));
-    };
-    Context context(GetParam(), {.allocator = counting});
+    CountingContext counting(GetParam());
+    Context& context = counting.context;
     const Linear layer(weight_in(scheme), GetParam());
     layer.prepare(context, kMaxRows, bf16);
-    const int prepared = allocations;
+    const int prepared = counting.allocations;
     for (std::int64_t rows = 0; rows <= kMaxRows; ++rows) {
       for (const std::int64_t shift : {0, 1}) {
         layer.forward(context, x.slice(0, 0, rows).slice(1, shift, shift + kK),
@@ -103,7 +100,7 @@ TEST_P(LinearOnDevice, AllocatesNothingOncePrepared) {
     }
     context.synchronize();
     EXPECT_GT(prepared, 0);
-    EXPECT_EQ(allocations, prepared) << scheme;
+    EXPECT_EQ(counting.allocations, prepared) << scheme;
   }
 }
 
