@@ -130,8 +130,8 @@ class Activations {
     return blocks_[(index / kChunkBlocks * rows_ + row) * kChunkBlocks + index % kChunkBlocks];
   }
 
-  /// The value from which the sums of a row start.
-  [[nodiscard]] Word start(std::int64_t row) const { return starts_[row]; }
+  /// For each row, the value from which its sums start.
+  [[nodiscard]] const Word* starts() const { return starts_; }
 
   HWY_NOINLINE void stage(const Share& share, std::int64_t row) const {
     const Matmul::Problem& problem = share.problem;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backends/cpu/simd/block_strip.h"
 #include "backends/cpu/simd/limbs.h"
 
 // The ways to multiply weights that are decoded in registers. `add` takes one strip of some
@@ -7,27 +8,6 @@
 // a few rows. It adds to the rows' sums, which count in `kUnit`s.
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
-
-/// One strip of one block of the weight.
-template <class Product>
-struct BlockStrip {
-  static constexpr std::int64_t kBlockBytes = Product::kSteps * kStepBytes<Product>;
-
-  const std::byte* block;
-  std::int64_t strip;
-
-  [[nodiscard]] const std::byte* cells() const {
-    return block + strip * kStripLanes * Product::kCellBytes;
-  }
-
-  [[nodiscard]] BlockStrip next() const { return {block + kBlockBytes, strip}; }
-
-  /// Prefetches one of `parts` equal parts of this strip's share of the stream.
-  HWY_INLINE void prefetch_part(std::int64_t part, std::int64_t parts) const {
-    const std::int64_t bytes = kBlockBytes / kPanelStrips / parts;
-    prefetch(block, kPrefetchDistance + (strip * parts + part) * bytes, bytes);
-  }
-};
 
 /// Through the register tile, on a decoder's operands.
 template <class Decoder>
@@ -38,12 +18,12 @@ struct TileProduct {
   static constexpr std::int64_t kSteps = Block::kWords / Decoder::kParts;
   static constexpr float kUnit = Decoder::kUnit;
   static constexpr bool kHoldsSums = false;
+  static constexpr bool kTakesLongTurns = false;
 
   /// A single row has too few sums to hide the latency of an addition, so it keeps two sets, for
   /// even and odd words. Floats always do, so that a row's bits do not depend on its neighbours.
   template <int kRows>
-  static HWY_INLINE void add(std::span<const Block> run, BlockStrip<TileProduct> weights,
-                             Word* sums) {
+  static HWY_INLINE void add(std::span<const Block> run, const auto& weights, Word* sums) {
     const Block* blocks = run.data();
     constexpr int kSets = kRows == 1 || std::is_floating_point_v<Word> ? 2 : 1;
     // Decoding needs some of the registers.
@@ -58,8 +38,7 @@ struct TileProduct {
  private:
   /// The words of the sets from `kFirst` up to `kEnd`.
   template <int kRows, int kSets, int kFirst, int kEnd>
-  static HWY_INLINE void add_sets(const Block* blocks, BlockStrip<TileProduct> weights,
-                                  Word* sums) {
+  static HWY_INLINE void add_sets(const Block* blocks, const auto& weights, Word* sums) {
     constexpr int kBatchWords = 4;
     constexpr std::int64_t kBatches = Block::kWords / kBatchWords;
     std::array<Tile<Word, kRows>, kEnd - kFirst> tiles = {};
@@ -101,6 +80,7 @@ struct LimbProduct {
   static constexpr std::int64_t kSteps = Codes::kColumns / (4 * Codes::kParts);
   static constexpr float kUnit = Codes::kUnit;
   static constexpr bool kHoldsSums = kHoldsRunningSums;
+  static constexpr bool kTakesLongTurns = kLimbs == kExactLimbs;
 
   template <int kRows>
   static HWY_INLINE void add(std::span<const Block> run, BlockStrip<LimbProduct> weights,

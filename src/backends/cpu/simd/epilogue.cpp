@@ -49,10 +49,12 @@ HWY_INLINE Finisher::PanelFloats Finisher::channel_scales(std::int64_t panel) co
 }
 
 HWY_INLINE Finisher::PanelFloats Finisher::part_of(const float* array, std::int64_t panel) const {
-  PanelFloats part = {};
+  PanelFloats part;
   if (array != nullptr) {
     widen(floats(array + share_.term(panel * kPanelChannels), channels(panel)), part.data(),
           kPanelChannels);
+  } else {
+    fill_panel(0.0F, part.data());
   }
   return part;
 }

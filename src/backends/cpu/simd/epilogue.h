@@ -12,6 +12,15 @@ struct alignas(kCacheLine) PanelSums {
   std::array<Word, kPanelChannels> channels;
 };
 
+/// With zeros, GCC would make `std::fill` a string instruction, which is slow to start.
+template <class Word>
+HWY_INLINE void fill_panel(Word value, Word* channels) {
+  NARROWGAUGE_UNROLL
+  for (std::int64_t lane = 0; lane < kPanelChannels; lane += kLanes) {
+    store(splat(value), channels + lane);
+  }
+}
+
 /// Turns a share's sums into output.
 class Finisher {
  public:

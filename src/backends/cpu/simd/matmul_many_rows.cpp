@@ -157,7 +157,7 @@ class BlockedProduct {
   void run_task(Range rows, Range panels, Workspace<Block>& workspace) const {
     for (std::int64_t panel = 0; panel < panels.count; ++panel) {
       for (std::int64_t row = 0; row < rows.count; ++row) {
-        workspace.sums[panel][row].channels.fill(activations_.start(rows.first + row));
+        workspace.sums[panel][row].channels.fill(activations_.starts()[rows.first + row]);
       }
     }
     const Panels& layout = weight_.panels;

@@ -127,9 +127,6 @@ HWY_INLINE Ints magnitude_bits(Floats values) {
   return hn::BitCast(kI32, hn::Abs(values));
 }
 
-/// How far ahead of a sequential read its prefetches run, to cover the latency of memory.
-inline constexpr std::int64_t kPrefetchDistance = 2048;
-
 /// Asks for `bytes` at `distance` from `base`, which need not be inside any allocation.
 HWY_INLINE void prefetch(const void* base, std::int64_t distance, std::int64_t bytes) {
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(base) + distance;
