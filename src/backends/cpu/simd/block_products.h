@@ -67,6 +67,40 @@ struct TileProduct {
   }
 };
 
+/// Copies a strip of e4m3 as fp16 before it is multiplied. With 256-bit vectors, Zen 3 converts
+/// fp16 to floats much faster from memory than from a register.
+struct WidenedE4m3Product : TileProduct<FloatDecoder<DType::e4m3>> {
+  template <int kRows>
+  static HWY_INLINE void add(std::span<const Block> run, BlockStrip<WidenedE4m3Product> weights,
+                             Word* sums) {
+    TileProduct<FloatDecoder<DType::f16>>::add<kRows>(run, Widened(weights), sums);
+  }
+
+ private:
+  /// Stands in for a `BlockStrip` of fp16, and goes on prefetching the codes.
+  class Widened {
+   public:
+    HWY_INLINE explicit Widened(BlockStrip<WidenedE4m3Product> codes) : codes_(codes) {
+      NARROWGAUGE_UNROLL
+      for (std::int64_t cell = 0; cell < std::ssize(halves_); cell += kPanelChannels) {
+        store(load_e4m3_halves<false>(codes.cells() + cell), &halves_[cell]);
+      }
+    }
+
+    [[nodiscard]] const std::byte* cells() const {
+      return std::as_bytes(std::span(halves_)).data();
+    }
+
+    HWY_INLINE void prefetch_part(std::int64_t part, std::int64_t parts) const {
+      codes_.prefetch_part(part, parts);
+    }
+
+   private:
+    alignas(kCacheLine) std::array<std::uint16_t, kSteps * kPanelChannels> halves_;
+    BlockStrip<WidenedE4m3Product> codes_;
+  };
+};
+
 /// Whether the rows' sums fit the registers too, beside those of a block's integers.
 inline constexpr bool kHoldsRunningSums = HWY_TARGET == HWY_AVX3;
 /// The rows that share the decoding of a block, if they have one limb.

@@ -36,6 +36,9 @@ class FewRows final : public ProductKernel {
                    : &streamed_loop<LimbProduct<E2m1Codes, kExactLimbs>>();
       } else if constexpr (std::is_same_v<Decoder, TwoLevelDecoder>) {
         return &streamed_loop<LimbProduct<Int4Codes, 1, std::int32_t>>();
+      } else if constexpr (std::is_same_v<Decoder, FloatDecoder<DType::e4m3>> &&
+                           HWY_TARGET == HWY_AVX2) {
+        return &streamed_loop<WidenedE4m3Product>();
       } else {
         return &streamed_loop<TileProduct<Decoder>>();
       }

@@ -96,14 +96,20 @@ HWY_INLINE Halves to_bf16(Floats values) {
 /// subnormal or not. A product puts the factor back once, rather than for every element.
 inline constexpr float kE4m3Unit = 256;
 
+/// A strip of e4m3, as the bits of fp16.
 template <bool kMayBeNan>
-HWY_INLINE Strip<float> load_e4m3_strip(const std::byte* source) {
+HWY_INLINE Vector<std::uint16_t> load_e4m3_halves(const std::byte* source) {
   const hn::Rebind<std::int8_t, decltype(kI16)> bytes;
   const auto codes = hn::LoadU(bytes, reinterpret_cast<const std::int8_t*>(source));
   const auto moved = hn::BitCast(kU16, hn::ShiftLeft<7>(hn::PromoteTo(kI16, codes)));
   // Bit 14 now repeats the sign. It belongs to NaN alone, the one code that can carry into it.
   const auto carried = kMayBeNan ? moved + hn::Set(kU16, 0x80) : moved;
-  const auto halves = moved ^ (carried & hn::Set(kU16, 0x4000));
+  return moved ^ (carried & hn::Set(kU16, 0x4000));
+}
+
+template <bool kMayBeNan>
+HWY_INLINE Strip<float> load_e4m3_strip(const std::byte* source) {
+  const auto halves = load_e4m3_halves<kMayBeNan>(source);
   return {from_f16(hn::LowerHalf(kNarrow<std::uint16_t>, halves)),
           from_f16(hn::UpperHalf(kNarrow<std::uint16_t>, halves))};
 }
