@@ -18,7 +18,8 @@ inline constexpr std::int64_t kLongTurnBytes = 2048;
 template <class Product>
 struct BlockStrip {
   static constexpr std::int64_t kBlockBytes = Product::kSteps * kStepBytes<Product>;
-  /// A block's first strip reads from all of it, so the prefetches must not be far behind its end.
+  /// How far the prefetches run ahead; a turn rounds it up to whole blocks. A block's first strip
+  /// reads from all of it, so they must not be far behind its end.
   static constexpr std::int64_t kTurnBytes =
       std::max(Product::kTakesLongTurns ? kLongTurnBytes : kUsualTurnBytes, kBlockBytes / 2);
 

@@ -56,7 +56,9 @@ class PanelStream {
           add_zeros(panels, place.header, input_sums.of_group(place.group));
         }
         close_group(panels, place.header);
-        place = start_of(panels, place.group + 1, place.cells);
+        if (place.group + 1 < panels.groups) {
+          place = start_of(panels, place.group + 1, place.cells);
+        }
       }
     }
     place_ = place;
@@ -77,8 +79,12 @@ class PanelStream {
 
   [[nodiscard]] static HWY_INLINE Place start_of(const Panels& panels, std::int64_t group,
                                                  const std::byte* header) {
-    // Nearly every header fits two lines. A loop to its end would cost small groups 5%.
-    prefetch(header, Weights::kTurnBytes, 2 * kCacheLine);
+    // Most headers fit two lines, and a loop over those would cost small groups 5%.
+    constexpr std::int64_t kUsualBytes = 2 * kCacheLine;
+    prefetch(header, Weights::kTurnBytes, kUsualBytes);
+    if (panels.header_bytes > kUsualBytes) [[unlikely]] {
+      prefetch(header, Weights::kTurnBytes + kUsualBytes, panels.header_bytes - kUsualBytes);
+    }
     return {.group = group,
             .header = header,
             .cells = header + panels.header_bytes,

@@ -68,11 +68,13 @@ class StreamedProduct {
   static constexpr std::int64_t kBandRows = 72;
   static_assert(kBandRows % kWideRows == 0);
 
-  /// A task takes a bundle of panels, one from each part of the weight. Some bundles are left a
-  /// panel short if that gives the threads equally many.
+  /// A task takes a bundle of panels, one from each part of the weight. Bundles have fewer than
+  /// `kStreams` if that keeps more threads busy without giving any thread more bundles.
   [[nodiscard]] static std::int64_t bundles_of(const Share& share) {
     const std::int64_t panels = share.panels.count;
-    return std::min(panels, round_up(ceil_div(panels, kStreams), share.threads));
+    const std::int64_t most_bundles = round_up(ceil_div(panels, kStreams), share.threads);
+    const std::int64_t streams = ceil_div(panels, most_bundles);
+    return ceil_div(panels, streams);
   }
 
   /// They follow the activations in the share's scratch.
