@@ -49,7 +49,7 @@ LoadedKernel load_kernel(const Binary& binary, std::string_view entry, const Har
   ModuleHandle module = nullptr;
   cuda.load_module(&module, binary.cubin.data());
 
-  LoadedKernel kernel;
+  LoadedKernel kernel = {.name = entry};
   cuda.function(&kernel.function, module, std::string(entry).c_str());
   cuda.function_attribute(&kernel.threads, FunctionAttribute::max_threads, kernel.function);
 

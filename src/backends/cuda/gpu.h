@@ -23,6 +23,7 @@ class ContextScope {
 };
 
 struct LoadedKernel {
+  std::string_view name;
   FunctionHandle function = nullptr;
   int threads = 0;
 };

@@ -22,9 +22,12 @@ std::array<unsigned, 3> extents_of(const Grid& grid, std::string_view kernel) {
 
 void launch(const Program& program, const LaunchShape& shape, const void* params,
             const Execution& execution) {
-  Gpu& gpu = Gpu::at(execution.device.index);
-  const LoadedKernel& kernel = gpu.kernel(program);
+  launch(Gpu::at(execution.device.index).kernel(program), shape, params, execution);
+}
 
+void launch(const LoadedKernel& kernel, const LaunchShape& shape, const void* params,
+            const Execution& execution) {
+  const Gpu& gpu = Gpu::at(execution.device.index);
   std::array<LaunchAttribute, 2> attributes;
   unsigned count = 0;
   if (gpu.hardware().compute_capability >= kHopperCapability) {
@@ -35,7 +38,7 @@ void launch(const Program& program, const LaunchShape& shape, const void* params
                            .value = {static_cast<unsigned>(shape.cluster), 1, 1}};
   }
   const LaunchConfig config = {
-      .grid = extents_of(shape.grid, program.kernel),
+      .grid = extents_of(shape.grid, kernel.name),
       .block = {static_cast<unsigned>(kernel.threads), 1, 1},
       .shared_bytes = static_cast<unsigned>(shape.shared_bytes),
       .stream = execution.stream,
@@ -46,7 +49,7 @@ void launch(const Program& program, const LaunchShape& shape, const void* params
   const ContextScope scope(gpu.context());
   const Status status = driver().launch.unchecked(&config, kernel.function, &params, nullptr);
   if (status != Status::success) [[unlikely]] {
-    throw DeviceError(concat("cuda: launching ", program.kernel, " failed: ", describe(status)));
+    throw DeviceError(concat("cuda: launching ", kernel.name, " failed: ", describe(status)));
   }
   Recording::note_launch(config, kernel.function, params);
 }

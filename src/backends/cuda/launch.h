@@ -22,6 +22,8 @@ namespace narrowgauge::cuda {
 
 constexpr std::int64_t kWarpLanes = 32;
 
+struct LoadedKernel;
+
 struct Grid {
   std::int64_t x = 1;
   std::int64_t y = 1;
@@ -39,6 +41,10 @@ struct LaunchShape {
 /// Launches `kThreads` threads a block, after compiling the program if it is not yet loaded.
 /// `params` points to the kernel's `Params`.
 void launch(const Program& program, const LaunchShape& shape, const void* params,
+            const Execution& execution);
+
+/// Without the search for the program's kernel.
+void launch(const LoadedKernel& kernel, const LaunchShape& shape, const void* params,
             const Execution& execution);
 
 /// A matrix seen as bytes, to be fetched in boxes 128 bytes wide that land in shared memory with

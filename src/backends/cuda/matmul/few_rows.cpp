@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "backends/cuda/launch.h"
+#include "backends/cuda/matmul/recent_plans.h"
 #include "backends/cuda/matmul/row_spread.h"
 
 namespace narrowgauge::cuda {
@@ -92,6 +93,24 @@ Refusal rows_refusal(const Matmul::Problem& problem) {
   return std::nullopt;
 }
 
+void launch_plan(const Matmul::Problem& problem, const FewRowsPlan& plan,
+                 const LoadedKernel& kernel, const Matmul::Operands& operands,
+                 const Execution& execution) {
+  const std::int64_t most_batches = problem.rows.experts != 0 ? problem.rows.count : 1;
+  const std::int64_t strips = most_batches * ceil_div(problem.weight.n, device::kStripChannels);
+
+  // Blocks start wherever the previous launch leaves room. Two on one multiprocessor and none on
+  // another would take almost twice as long, so each claims over half of the shared memory.
+  const std::int64_t over_half = execution.hardware.shared_memory_bytes / 2;
+  const LaunchShape shape = {
+      .grid = {std::min<std::int64_t>(strips, execution.hardware.processors)},
+      .shared_bytes = std::max(shared_bytes(problem, plan), over_half)};
+
+  const device::FewRowsMatmulParams params = {matmul_params(problem, operands),
+                                              shared_layout(problem, plan)};
+  launch(kernel, shape, &params, execution);
+}
+
 class FewRowsKernel final : public Kernel<Matmul> {
  public:
   [[nodiscard]] std::string_view name() const override { return "cuda.few_rows"; }
@@ -122,7 +141,10 @@ class FewRowsKernel final : public Kernel<Matmul> {
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
-    run_plan(problem, plan_few_rows(problem, execution.hardware), operands, execution);
+    thread_local RecentPlans<FewRowsPlan> recent;
+    const auto plan = [&] { return plan_few_rows(problem, execution.hardware); };
+    const auto& found = recent.find(problem, execution.device, plan);
+    launch_plan(problem, found.plan, *found.kernel, operands, execution);
   }
 };
 
@@ -167,19 +189,8 @@ Program program_of(const Matmul::Problem& problem, const FewRowsPlan& plan) {
 
 void run_plan(const Matmul::Problem& problem, const FewRowsPlan& plan,
               const Matmul::Operands& operands, const Execution& execution) {
-  const std::int64_t most_batches = problem.rows.experts != 0 ? problem.rows.count : 1;
-  const std::int64_t strips = most_batches * ceil_div(problem.weight.n, device::kStripChannels);
-
-  // Blocks start wherever the previous launch leaves room. Two on one multiprocessor and none on
-  // another would take almost twice as long, so each claims over half of the shared memory.
-  const std::int64_t over_half = execution.hardware.shared_memory_bytes / 2;
-  const LaunchShape shape = {
-      .grid = {std::min<std::int64_t>(strips, execution.hardware.processors)},
-      .shared_bytes = std::max(shared_bytes(problem, plan), over_half)};
-
-  const device::FewRowsMatmulParams params = {matmul_params(problem, operands),
-                                              shared_layout(problem, plan)};
-  launch(program_of(problem, plan), shape, &params, execution);
+  const LoadedKernel& kernel = Gpu::at(execution.device.index).kernel(program_of(problem, plan));
+  launch_plan(problem, plan, kernel, operands, execution);
 }
 
 const Kernel<Matmul>& few_rows_kernel() {

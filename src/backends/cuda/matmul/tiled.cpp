@@ -1,9 +1,11 @@
 #include "backends/cuda/matmul/tiled.h"
 
 #include <algorithm>
+#include <map>
 
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/launch.h"
+#include "backends/cuda/matmul/recent_plans.h"
 #include "backends/cuda/matmul/row_spread.h"
 
 namespace narrowgauge::cuda {
@@ -27,6 +29,39 @@ int fold_gain(const Matmul::Problem& problem) {
 
 int gain_of(const Matmul::Problem& problem, const TiledPlan& plan) {
   return plan.instructions == Instructions::hopper ? std::max(fold_gain(problem), 1) : 1;
+}
+
+void launch_plan(const Matmul::Problem& problem, const TiledPlan& plan, const LoadedKernel& kernel,
+                 const Matmul::Operands& operands, const Execution& execution) {
+  const std::int64_t channel_tiles =
+      ceil_div(problem.weight.n, std::int64_t{plan.tile.channels()} * plan.sharers);
+  const std::int64_t token_tiles = RowSpread(problem.rows).most_tiles(plan.tile.tokens);
+  const std::int64_t band = std::min<std::int64_t>(token_tiles, kBandTokens / plan.tile.tokens);
+
+  device::TiledMatmulParams params = {
+      .activations = {},
+      .matmul = matmul_params(problem, operands),
+      .grid = {.channel_tiles = static_cast<unsigned>(channel_tiles),
+               .token_tiles = static_cast<unsigned>(token_tiles),
+               .band = static_cast<unsigned>(band)},
+  };
+  params.matmul.epilogue.sum_factor = 1.0F / static_cast<float>(gain_of(problem, plan));
+  if (plan.instructions == Instructions::hopper && !problem.product_gathers()) {
+    encode_tensor_map({.matrix = operands.input.values,
+                       .rows = problem.rows.count,
+                       .column_bytes = bytes_of(problem.input, problem.weight.k),
+                       .box_rows = plan.tile.tokens / plan.sharers},
+                      execution.device, &params.activations);
+  }
+
+  const std::int64_t tiles = channel_tiles * token_tiles;
+  const int cluster = plan.cluster * plan.sharers;
+  const std::int64_t clusters =
+      plan.is_split() ? tiles
+                      : std::min<std::int64_t>(tiles, execution.hardware.processors / cluster);
+  const LaunchShape shape = {
+      .grid = {clusters * cluster}, .shared_bytes = plan.shared_bytes, .cluster = cluster};
+  launch(kernel, shape, &params, execution);
 }
 
 class TiledKernel final : public Kernel<Matmul> {
@@ -71,7 +106,10 @@ class TiledKernel final : public Kernel<Matmul> {
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
-    run_plan(problem, plan_tiled(problem, execution.hardware, instructions_), operands, execution);
+    thread_local std::map<Instructions, RecentPlans<TiledPlan>> recent;
+    const auto plan = [&] { return plan_tiled(problem, execution.hardware, instructions_); };
+    const auto& found = recent[instructions_].find(problem, execution.device, plan);
+    launch_plan(problem, found.plan, *found.kernel, operands, execution);
   }
 
  private:
@@ -106,35 +144,8 @@ Program program_of(const Matmul::Problem& problem, const TiledPlan& plan) {
 
 void run_plan(const Matmul::Problem& problem, const TiledPlan& plan,
               const Matmul::Operands& operands, const Execution& execution) {
-  const std::int64_t channel_tiles =
-      ceil_div(problem.weight.n, std::int64_t{plan.tile.channels()} * plan.sharers);
-  const std::int64_t token_tiles = RowSpread(problem.rows).most_tiles(plan.tile.tokens);
-  const std::int64_t band = std::min<std::int64_t>(token_tiles, kBandTokens / plan.tile.tokens);
-
-  device::TiledMatmulParams params = {
-      .activations = {},
-      .matmul = matmul_params(problem, operands),
-      .grid = {.channel_tiles = static_cast<unsigned>(channel_tiles),
-               .token_tiles = static_cast<unsigned>(token_tiles),
-               .band = static_cast<unsigned>(band)},
-  };
-  params.matmul.epilogue.sum_factor = 1.0F / static_cast<float>(gain_of(problem, plan));
-  if (plan.instructions == Instructions::hopper && !problem.product_gathers()) {
-    encode_tensor_map({.matrix = operands.input.values,
-                       .rows = problem.rows.count,
-                       .column_bytes = bytes_of(problem.input, problem.weight.k),
-                       .box_rows = plan.tile.tokens / plan.sharers},
-                      execution.device, &params.activations);
-  }
-
-  const std::int64_t tiles = channel_tiles * token_tiles;
-  const int cluster = plan.cluster * plan.sharers;
-  const std::int64_t clusters =
-      plan.is_split() ? tiles
-                      : std::min<std::int64_t>(tiles, execution.hardware.processors / cluster);
-  const LaunchShape shape = {
-      .grid = {clusters * cluster}, .shared_bytes = plan.shared_bytes, .cluster = cluster};
-  launch(program_of(problem, plan), shape, &params, execution);
+  const LoadedKernel& kernel = Gpu::at(execution.device.index).kernel(program_of(problem, plan));
+  launch_plan(problem, plan, kernel, operands, execution);
 }
 
 const Kernel<Matmul>& wgmma_kernel() {
