@@ -203,12 +203,12 @@ double time_attention(Context& context, const AttentionCase& entry) {
   const Pool keys = random_pool(entry, tables.slots());
   const auto make = [&] {
     const Pool own_keys = keys.on(device);
+    const Tensor output = context.allocate(entry.dtype, {tokens, heads.query * heads.value_size()});
     // The keys' numbers serve as values too, and have room for narrower ones.
-    return Activations{
-        .queries = upload(queries, device),
-        .keys = own_keys,
-        .values = entry.latent ? own_keys : keys.on(device),
-        .output = context.allocate(entry.dtype, {tokens, heads.query * heads.value_size()})};
+    return Activations{.queries = upload(queries, device),
+                       .keys = own_keys,
+                       .values = entry.latent ? own_keys : keys.on(device),
+                       .output = touched(context, output)};
   };
   Ring<Activations> copies(make(), entry.operand_bytes(),
                            [&](const Activations& /*first*/) { return make(); });

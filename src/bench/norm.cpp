@@ -25,11 +25,15 @@ double time_norm(Context& context, std::int64_t rows, std::int64_t columns, DTyp
   const QuantizedFormat per_token = {.quantization = {.element = DType::e4m3}};
 
   const auto make = [&] {
+    const Tensor sum = touched(context, context.allocate(dtype, values.shape()));
+    const QuantizedTensor y = QuantizedTensor::allocate(context, per_token, values.shape());
+    touched(context, y.codes);
+    touched(context, y.scales);
     return NormOperands{.x = upload(values, context.device()),
                         .options = {.weight = weight,
                                     .residual = upload(values, context.device()),
-                                    .residual_sum = context.allocate(dtype, values.shape())},
-                        .y = QuantizedTensor::allocate(context, per_token, values.shape())};
+                                    .residual_sum = sum},
+                        .y = y};
   };
   Ring<NormOperands> operands(make(), 2 * bytes_of(dtype, values.elements()),
                               [&](const NormOperands& /*first*/) { return make(); });

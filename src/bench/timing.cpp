@@ -50,6 +50,11 @@ Tensor random_input(std::int64_t rows, std::int64_t columns, DType dtype, Device
   return upload(convert(values, dtype), device);
 }
 
+Tensor touched(Context& context, Tensor tensor) {
+  context.impl().runtime().fill(bytes_in(tensor), std::byte{0x5A}, context.impl().stream());
+  return tensor;
+}
+
 std::int64_t cold_copies(std::int64_t bytes) {
   require(bytes > 0, "bench: an operand must have a positive size, but has ", bytes, " bytes");
   return std::clamp<std::int64_t>(ceil_div(kColdBytes, bytes), 2, kMaxCopies);
@@ -73,12 +78,7 @@ double seconds_per_call(Context& context, std::int64_t copies, const std::functi
 
 double read_seconds(Context& context, std::int64_t bytes) {
   Runtime& runtime = context.impl().runtime();
-  // Pages that were never written would all be the one page of zeros.
-  const auto filled = [&] {
-    Tensor buffer = context.allocate(DType::u8, {bytes});
-    runtime.fill(bytes_in(buffer), std::byte{0x5A}, context.impl().stream());
-    return buffer;
-  };
+  const auto filled = [&] { return touched(context, context.allocate(DType::u8, {bytes})); };
   Ring<Tensor> buffers(filled(), bytes, [&](const Tensor& /*first*/) { return filled(); });
   const Execution execution = context.impl().execution(0);
   return seconds_per_call(context, buffers.size(),

@@ -19,6 +19,10 @@ void check_size(std::string_view what, std::int64_t rows, std::int64_t columns);
 [[nodiscard]] Tensor random_input(std::int64_t rows, std::int64_t columns, DType dtype,
                                   Device device);
 
+/// Writes to all of a new tensor. On the host, its pages would otherwise be mapped while a call is
+/// timed, and those that are only read would all be the one page of zeros.
+Tensor touched(Context& context, Tensor tensor);
+
 /// How many copies of an operand to rotate through, so that none is still cached on its next turn.
 [[nodiscard]] std::int64_t cold_copies(std::int64_t bytes);
 
