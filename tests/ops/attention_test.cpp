@@ -1,4 +1,5 @@
 #include <cmath>
+#include <numeric>
 
 #include "ops/attention_data.h"
 #include "ops/trial.h"
@@ -38,6 +39,19 @@ Errors errors_in_e4m3(const Problem& problem, double score_error) {
   return {.weights = 0x1p-4 + 2 * scores, .divisor = scores, .underflow = keys * 0x1p-10 / 256 * 8};
 }
 
+/// The tolerance of each element in e4m3 would pass an output that is 2% too large throughout.
+/// Errors of rounding cancel over this many, so that the whole output's gain shows it.
+constexpr std::int64_t kElementsForGain = 100'000;
+constexpr double kGainTolerance = 0.01;
+
+double gain_of(const Tensor& actual, const Tensor& expected) {
+  const std::vector<float> reference = values_of(expected);
+  const auto product_with = [&reference](const std::vector<float>& values) {
+    return std::inner_product(values.begin(), values.end(), reference.begin(), 0.0);
+  };
+  return product_with(values_of(actual)) / product_with(reference);
+}
+
 class AttentionTrial : public Trial {
  public:
   explicit AttentionTrial(const AttentionCase& entry)
@@ -61,6 +75,9 @@ class AttentionTrial : public Trial {
     };
     EXPECT_TRUE(is_near(outputs[0], errors)) << "output";
     EXPECT_TRUE(all_near(outputs[1], expected_.log_sums, log_sum_tolerance)) << "log sums";
+    if (problem.may_round_to_e4m3() && outputs[0].elements() >= kElementsForGain) {
+      EXPECT_NEAR(gain_of(outputs[0], expected_.output), 1, kGainTolerance);
+    }
   }
 
   [[nodiscard]] testing::AssertionResult is_near(const Tensor& output, const Errors& errors) const {
