@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <cmath>
 #include <random>
 
 #include "formats/numbers.h"
@@ -435,6 +437,30 @@ TEST_P(Step, LatentAttentionAndExpertsTakeNoMemoryAfterPrepare) {
     expect_no_memory_after_prepare(
         TinyCheckpoint::deepseek().load({.device = GetParam(), .scheme = Scheme::named(scheme)}));
   }
+}
+
+TEST_P(Step, APromptOf80000TokensTakesNoMemoryAfterPrepare) {
+  if (GetParam().is_host()) {
+    GTEST_SKIP() << "too slow on the host, where test_peak_memory.py measures a smaller model";
+  }
+  constexpr std::int64_t kTokens = 80'000;
+  TinyCheckpoint checkpoint = TinyCheckpoint::windowed();
+  checkpoint.config["max_position_embeddings"] = concat(kTokens);
+  const Model model = checkpoint.load({.device = GetParam()});
+  const Tokens tokens = random_tokens(kTokens);
+  CountingContext counting(GetParam());
+  Context& context = counting.context;
+  const Tensor logits = context.allocate(DType::f32, {1, kVocabulary});
+  KvCache cache = model.make_cache({.tokens = kTokens});
+  model.prepare(context, cache, {.tokens = kTokens});
+  const int prepared = counting.allocations;
+
+  model.step(context, {.sequences = {{0, tokens}}}, cache, logits);
+  context.synchronize();
+  EXPECT_EQ(counting.allocations, prepared);
+  EXPECT_EQ(cache.length(0), kTokens);
+  const auto is_finite = [](float logit) { return std::isfinite(logit); };
+  EXPECT_TRUE(std::ranges::all_of(values_of(transfer(logits, Device::cpu())), is_finite));
 }
 
 NARROWGAUGE_TEST_ON_EVERY_DEVICE(Step);

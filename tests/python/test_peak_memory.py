@@ -1,4 +1,5 @@
-"""Commands that go through a model block by block need no more memory for a deeper one."""
+"""Peak memory grows with a prompt only as its cache does, and not with a model's depth in the
+commands that go block by block."""
 
 import re
 import subprocess
@@ -13,6 +14,30 @@ import quantizing
 
 SHALLOW, DEEP = 2, 26
 WIDE = {**checkpoints.TINY["llama"], "hidden_size": 384, "intermediate_size": 512}
+
+SHORT, LONG = 8_000, 80_000
+ONE_HEAD = {
+    "num_hidden_layers": 1,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": 64,
+    "max_position_embeddings": LONG + 2,
+    "eos_token_id": None,
+}
+CACHE_BYTES_A_TOKEN = 2 * 32 * 4
+# Prints the process's peak so far, in kB, after a prompt of each length.
+PROMPTS = r"""
+import pathlib, re, sys
+import narrowgauge
+
+model = narrowgauge.load(sys.argv[1], device="cpu", threads=1)
+for prompt in [[token % 64 for token in range(int(length))] for length in sys.argv[2:]]:
+    model.generate(prompt, max_tokens=2)
+    print(re.search(r"VmHWM:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1])
+"""
 
 
 @pytest.fixture(scope="module")
@@ -63,3 +88,20 @@ def test_eval(models):
         return "eval", folder, "--against", folder, "--layers", *flags
 
     assert_depth_is_free(models, arguments_for)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cached_bytes"),
+    [
+        ({"model_type": "llama"}, CACHE_BYTES_A_TOKEN),
+        ({"model_type": "mistral", "sliding_window": 64}, 0),
+    ],
+    ids=["full", "window"],
+)
+def test_a_long_prompt_takes_little_more_than_its_cache(tmp_path, settings, cached_bytes):
+    checkpoints.write_random(tmp_path, ONE_HEAD | settings)
+    line = [sys.executable, "-c", PROMPTS, str(tmp_path), str(SHORT), str(LONG)]
+    short, long = map(int, subprocess.check_output(line, timeout=300).split())
+    bytes_a_token = 1024 * (long - short) / (LONG - SHORT)
+    # The margin holds copies of the token ids, but no row of hidden states, which has 128 bytes.
+    assert cached_bytes / 2 <= bytes_a_token < cached_bytes + 100
