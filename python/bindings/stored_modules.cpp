@@ -101,7 +101,7 @@ void bind_reading(nb::module_& module) {
 
 void bind_writing(nb::module_& module) {
   nb::class_<ModuleEncoder>(module, "ModuleEncoder")
-      .def(nb::init<const std::string&, const ModuleEncoder::NamedWeights&,
+      .def(nb::init<const std::string&, DType, const ModuleEncoder::NamedWeights&,
                     const std::vector<std::string>&>(),
            WithoutGil())
       .def_prop_ro("settings", &ModuleEncoder::settings)

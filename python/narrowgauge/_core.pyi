@@ -1072,6 +1072,7 @@ class ModuleEncoder:
     def __init__(
         self,
         model_type: str,
+        dtype: str,
         quantized: Sequence[tuple[str, QuantizedWeight]],
         floats: Sequence[str],
         /,

@@ -141,12 +141,11 @@ def test_transformers_decodes_experts(tmp_path, name, flags, stacked):
 @pytest.mark.parametrize(
     ("name", "flags", "reason"),
     [
-        ("gpt-oss", "--scheme=mxfp4", "gpt-oss's experts"),
-        ("gpt-oss", "--scheme=w4a16 --skip=down_proj", "gpt-oss's experts"),
+        ("gpt-oss", "--scheme=mxfp4", "gpt-oss's quantized experts"),
+        ("gpt-oss", "--scheme=w4a16 --skip=down_proj", "gpt-oss's quantized experts"),
         ("qwen3", "--scheme=w8a8-int8", "decodes experts only from"),
         ("qwen3", "--scheme=nvfp4 --weight-only", "decodes experts only from"),
-        ("qwen3", "--scheme=w8a16 --override=layers.1.mlp=mxfp8", "all experts to have one format"),
-        ("qwen3", "--scheme=w8a16 --skip=experts", "finds float experts"),
+        ("qwen3", "--scheme=w8a16 --override=layers.1.mlp=mxfp8", "one type of codes"),
     ],
 )
 def test_experts_that_transformers_cannot_stack_decode_as_modules(tmp_path, name, flags, reason):
@@ -155,7 +154,9 @@ def test_experts_that_transformers_cannot_stack_decode_as_modules(tmp_path, name
     report = quantize(source, tmp_path / "out", *flags.split())
     assert any("transformers" in each and reason in each for each in report["warnings"])
     model = decoded_into(load_with_linear_experts(source, torch.bfloat16), tmp_path / "out")
-    assert_same_weights(model, tmp_path / "out", tensors_in)
+    assert_same_weights(
+        model, tmp_path / "out", lambda plain: load_with_linear_experts(plain).state_dict()
+    )
 
 
 @pytest.mark.parametrize("scheme", ["w4a16", "w8a8-fp8"])

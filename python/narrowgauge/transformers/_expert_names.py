@@ -1,6 +1,6 @@
 """Stacking experts that are stored as a module each, in families where transformers does not.
 
-Quantized experts are always written that way, gpt-oss's too.
+Quantized experts are always saved that way, gpt-oss's too.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 from transformers.modeling_utils import remove_tied_weights_from_state_dict
 
 import narrowgauge.torch
-from narrowgauge import _core
+from narrowgauge import _core, _values
 from narrowgauge._errors import InvalidArgument
 from narrowgauge._weight import QuantizedWeight, unwrap
 from narrowgauge.transformers._expert_names import missing_converters, stacks_modules
@@ -50,7 +50,9 @@ def _plan(model: transformers.PreTrainedModel) -> tuple[Tensors, _Weights, _core
         if name.endswith(".weight") and tensor.ndim == 2
     }
     named = list((own_quantized | quantized).items())
-    return floats, quantized, _core.ModuleEncoder(model.config.model_type, named, sorted(matrices))
+    dtype = _values.type_name(model.dtype)
+    encoder = _core.ModuleEncoder(model.config.model_type, dtype, named, sorted(matrices))
+    return floats, quantized, encoder
 
 
 def _float_state(model: transformers.PreTrainedModel, tracers: _WeightTracers) -> Tensors:

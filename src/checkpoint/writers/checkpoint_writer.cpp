@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "checkpoint/readers/producers.h"
 #include "checkpoint/tensor_files.h"
 #include "checkpoint/writers/companions.h"
 #include "checkpoint/writers/disk.h"
@@ -53,7 +54,11 @@ class CheckpointWriter::Impl {
         remainder_(source, names_, plan_.modules),
         contents_(contents()),
         layout_(choose_layout(contents_)),
+        joiner_(layout_->joiner(contents_)),
         staging_(source, options, record_of_run(source, plan_)) {
+    for (std::string& module : contents_.floats) {
+      module = joined_name(module);
+    }
     for (const PlannedModule& module : plan_.modules) {
       planned_.emplace(module.source, &module);
     }
@@ -78,7 +83,7 @@ class CheckpointWriter::Impl {
 
   void write(const OutputPart& part) {
     require(finished_ < plan_.parts, "write: all ", plan_.parts, " parts have been written");
-    const Tensors tensors = encode(part);
+    const Tensors tensors = joined(encode(part));
     // The shard marks the part as finished, so the state must be there first.
     if (!part.state.empty()) {
       Tensors state;
@@ -105,8 +110,11 @@ class CheckpointWriter::Impl {
 
  private:
   [[nodiscard]] OutputContents contents() const {
-    OutputContents contents = {
-        .model_type = model_type_, .floats = remainder_.modules(), .cache = plan_.cache};
+    OutputContents contents = {.model_type = model_type_,
+                               .dtype = read_model_type(read_config(source_)),
+                               .may_join_experts = true,
+                               .floats = remainder_.modules(),
+                               .cache = plan_.cache};
     for (const PlannedModule& module : plan_.modules) {
       validate(module.format.scheme);
       const std::vector<Piece> pieces = names_.pieces(module.source, module.shape.at(0));
@@ -121,6 +129,14 @@ class CheckpointWriter::Impl {
       }
     }
     return contents;
+  }
+
+  [[nodiscard]] std::string joined_name(const std::string& module) const {
+    return joiner_ ? joiner_->name_of(module) : module;
+  }
+
+  [[nodiscard]] Tensors joined(Tensors tensors) const {
+    return joiner_ ? joiner_->join(std::move(tensors)) : tensors;
   }
 
   /// One for each part, and then one for the remainder.
@@ -175,16 +191,18 @@ class CheckpointWriter::Impl {
     for (std::int64_t part = 0; part < plan_.parts; ++part) {
       for (const StoredTensor& tensor : read_safetensors(shard(part))) {
         written.insert(tensor.name);
-        if (!tensor.name.ends_with(".bias")) {
+        if (!tensor.name.ends_with("bias")) {
           written_modules.insert(tensor.name.substr(0, tensor.name.rfind('.')));
         }
       }
     }
     for (const PlannedModule& module : plan_.modules) {
-      require(written_modules.contains(names_.pieces(module.source, module.shape[0]).front().name),
-              "write: ", module.source.name, " is in the plan, but was in no part");
+      const std::string name = names_.pieces(module.source, module.shape[0]).front().name;
+      const bool is_in_stack = is_expert(name) && written_modules.contains(experts_of(name));
+      require(written_modules.contains(name) || is_in_stack, "write: ", module.source.name,
+              " is in the plan, but was in no part");
     }
-    Tensors tensors = remainder_.tensors();
+    Tensors tensors = joined(remainder_.tensors());
     std::erase_if(tensors, [&](const OutgoingTensor& each) { return written.contains(each.name); });
     return tensors;
   }
@@ -212,6 +230,7 @@ class CheckpointWriter::Impl {
   Remainder remainder_;
   OutputContents contents_;
   std::unique_ptr<const Layout> layout_;
+  std::optional<ExpertJoiner> joiner_;
   /// After all that can refuse the plan, so that a refusal leaves the disk alone.
   Staging staging_;
   std::map<SourceModule, const PlannedModule*> planned_;

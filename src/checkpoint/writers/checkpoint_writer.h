@@ -13,20 +13,20 @@
 #include "narrowgauge/quantized_weight.h"
 
 // Writing a quantized copy of a checkpoint, one part at a time, in a layout that other engines
-// load: compressed-tensors, or else QServe's.
+// load: compressed-tensors, or else a producer's.
 namespace narrowgauge {
 
 /// A linear module, as the source names it.
 struct SourceModule {
   std::string name;
-  /// If that is a stack. Stacks are written as a module for each expert, with gate and up apart.
+  /// If that is a stack. All of a block's experts belong in one part.
   std::optional<std::int64_t> expert = {};
 
   auto operator<=>(const SourceModule&) const = default;
 };
 
 struct ModuleFormat {
-  /// Empty for floats. Neither layout has act-order's `groups` or input multipliers.
+  /// Empty for floats. No layout has act-order's `groups` or input multipliers.
   Scheme scheme = {};
   /// Activations can have one if their scale is per tensor. NVFP4's must have one.
   bool has_input_scale = false;
@@ -90,7 +90,7 @@ class CheckpointWriter {
   CheckpointWriter& operator=(const CheckpointWriter&) = delete;
   ~CheckpointWriter();
 
-  /// "compressed-tensors" or "qserve".
+  /// "compressed-tensors", "mxfp4", "fp8" or "qserve".
   [[nodiscard]] std::string layout() const;
   /// About engines that will not load the result.
   [[nodiscard]] std::vector<std::string> warnings() const;

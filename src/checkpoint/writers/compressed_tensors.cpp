@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "checkpoint/writers/compressed_tensors_config.h"
+#include "checkpoint/writers/transformers_limits.h"
 #include "core/check.h"
 #include "core/matrix.h"
 #include "core/parallel.h"
@@ -177,6 +178,15 @@ class CompressedTensorsLayout final : public Layout {
 
   [[nodiscard]] std::string refusal(const PlannedCache& /*cache*/) const override { return ""; }
 
+  [[nodiscard]] std::optional<ExpertJoiner> joiner(const OutputContents& contents) const override {
+    if (transformers_finds_float_experts(contents)) {
+      return std::nullopt;
+    }
+    std::vector<std::string> quantized(contents.quantized.size());
+    std::ranges::transform(contents.quantized, quantized.begin(), &WrittenModule::name);
+    return ExpertJoiner(contents.model_type, quantized);
+  }
+
   [[nodiscard]] NamedTensors encode(const QuantizedWeight& weight) const override {
     NamedTensors stored;
     add_codes(weight, stored);
@@ -197,7 +207,7 @@ class CompressedTensorsLayout final : public Layout {
   }
 
   [[nodiscard]] std::vector<std::string> warnings(const OutputContents& contents) const override {
-    return compressed_tensors::limits_of_transformers(contents);
+    return limits_of_transformers(contents);
   }
 };
 

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "checkpoint/writers/compressed_tensors_targets.h"
-#include "checkpoint/writers/plain_tensors.h"
 #include "core/check.h"
 #include "formats/blocks.h"
 
@@ -95,49 +94,6 @@ std::vector<Group> groups_of(const std::vector<WrittenModule>& modules) {
   return groups;
 }
 
-/// It decodes experts by code of its own, as it joins them into stacks.
-bool transformers_stacks(const Scheme& scheme) {
-  const Quantization& weights = scheme.weights.value();
-  if (weights.element == DType::e4m3) {
-    return is_per_row_or_tensor(weights.block);
-  }
-  const bool is_mxfp4 = weights.scale_type == DType::e8m0;
-  return is_mxfp4 || (is_packed_in_words(scheme) && weights.zero_points == ZeroPoints::none);
-}
-
-std::string_view limit_on_float_experts(const OutputContents& contents) {
-  const auto is_own_module = [](const std::string& name) {
-    return is_expert(name) && !name.substr(0, name.rfind('.')).ends_with(".experts");
-  };
-  const auto is_not_fp8 = [](const WrittenModule& each) {
-    return each.format.scheme.weights.value().element != DType::e4m3;
-  };
-  const bool is_lost = std::ranges::any_of(contents.floats, is_own_module) &&
-                       std::ranges::any_of(contents.quantized, is_not_fp8);
-  return is_lost ? "finds float experts beside quantized modules only in stacks" : "";
-}
-
-std::string_view limit_on_experts(const OutputContents& contents) {
-  const auto is_quantized_expert = [](const WrittenModule& each) { return is_expert(each.name); };
-  const auto first = std::ranges::find_if(contents.quantized, is_quantized_expert);
-  if (first == contents.quantized.end()) {
-    return limit_on_float_experts(contents);
-  }
-  if (contents.model_type == "gpt_oss") {
-    return "does not join gpt-oss's experts into its stacks";
-  }
-  if (!transformers_stacks(first->format.scheme)) {
-    return "decodes experts only from symmetric packed integers, MXFP4, and FP8 by channel or "
-           "tensor";
-  }
-  const auto differs = [&](const WrittenModule& each) {
-    return is_expert(each.name) && each.format.scheme.weights != first->format.scheme.weights;
-  };
-  const bool is_mixed = std::ranges::any_of(contents.quantized, differs) ||
-                        std::ranges::any_of(contents.floats, is_expert);
-  return is_mixed ? "takes all experts to have one format" : "";
-}
-
 }  // namespace
 
 bool is_packed_in_words(const Scheme& scheme) {
@@ -169,20 +125,6 @@ json settings_for(const OutputContents& contents) {
           {"config_groups", listed},
           {"ignore", entries_for(floats, all)},
           {"kv_cache_scheme", cache_arguments(contents.cache)}};
-}
-
-std::vector<std::string> limits_of_transformers(const OutputContents& contents) {
-  const auto is_convolution = [&](const WrittenModule& module) {
-    return is_stored_transposed(contents.model_type, module.name);
-  };
-  const std::string_view limit = std::ranges::any_of(contents.quantized, is_convolution)
-                                     ? "quantizes only Linear modules, and GPT-2's are Conv1D"
-                                     : limit_on_experts(contents);
-  if (limit.empty()) {
-    return {};
-  }
-  return {concat("transformers will not load this checkpoint correctly, as it ", limit,
-                 "; `narrowgauge dequantize` makes one that it does load")};
 }
 
 }  // namespace narrowgauge::compressed_tensors

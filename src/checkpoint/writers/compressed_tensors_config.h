@@ -11,7 +11,4 @@ namespace narrowgauge::compressed_tensors {
 /// The `quantization_config`. No two of its groups target one module.
 [[nodiscard]] nlohmann::json settings_for(const OutputContents& contents);
 
-/// Warnings for what the format holds but transformers 5 misreads.
-[[nodiscard]] std::vector<std::string> limits_of_transformers(const OutputContents& contents);
-
 }  // namespace narrowgauge::compressed_tensors

@@ -4,12 +4,11 @@
 #include <array>
 #include <string_view>
 
+#include "checkpoint/writers/expert_names.h"
 #include "core/check.h"
 
 namespace narrowgauge::compressed_tensors {
 namespace {
-
-constexpr std::string_view kExperts = ".experts.";
 
 /// What precedes a module's name depends on the class that saves or loads it.
 constexpr auto kRoots =
@@ -62,7 +61,7 @@ std::string shared_entry(const std::string& module) {
   if (!is_expert(module)) {
     return own_entry(module);
   }
-  const std::size_t number = module.find(kExperts) + kExperts.size();
+  const std::size_t number = experts_of(module).size() + 1;
   const std::string parent = pattern_starting(module.substr(0, number));
   const std::size_t leaf = module.find('.', number);
   const bool is_stack = leaf == std::string::npos;
@@ -70,10 +69,6 @@ std::string shared_entry(const std::string& module) {
 }
 
 }  // namespace
-
-bool is_expert(const std::string& module) {
-  return module.find(kExperts) != std::string::npos;
-}
 
 std::vector<std::string> entries_for(const std::set<std::string>& modules,
                                      const std::set<std::string>& all) {

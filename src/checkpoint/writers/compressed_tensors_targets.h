@@ -7,9 +7,6 @@
 // Naming modules in a config, so that each engine finds them under its own names.
 namespace narrowgauge::compressed_tensors {
 
-/// Of a routed expert's module, and of a stack.
-[[nodiscard]] bool is_expert(const std::string& module);
-
 /// Entries for `targets` or `ignore` that match these modules, and no other of `all`.
 [[nodiscard]] std::vector<std::string> entries_for(const std::set<std::string>& modules,
                                                    const std::set<std::string>& all);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "checkpoint/writers/companions.h"
+#include "checkpoint/writers/expert_joiner.h"
 #include "checkpoint/writers/plain_tensors.h"
 #include "core/check.h"
 #include "core/matrix.h"
@@ -50,6 +51,9 @@ std::vector<std::string> write_plain_checkpoint(const std::filesystem::path& sou
       plain_tensors(checkpoint, model_type, {.decoded = options.dtype, .floats = options.dtype});
   if (checkpoint.quantized_modules().empty()) {
     plain.warnings.insert(source.native() + ": no module is quantized");
+  }
+  if (!is_loaded_by_expert(model_type)) {
+    plain.tensors = ExpertJoiner(model_type).join(std::move(plain.tensors));
   }
   std::int64_t done = 0;
   if (options.progress) {

@@ -1,5 +1,8 @@
 #include "checkpoint/writers/layout.h"
 
+#include <algorithm>
+
+#include "checkpoint/writers/expert_names.h"
 #include "core/check.h"
 
 namespace narrowgauge {
@@ -21,8 +24,11 @@ std::string first_refusal(const Layout& layout, const OutputContents& contents) 
 
 std::unique_ptr<const Layout> choose_layout(const OutputContents& contents) {
   std::string reasons;
-  for (const auto make : {compressed_tensors_layout, qserve_layout}) {
+  for (const auto make : {mxfp4_layout, fp8_layout, compressed_tensors_layout, qserve_layout}) {
     std::unique_ptr<const Layout> layout = make();
+    if (!layout->suits(contents)) {
+      continue;
+    }
     const std::string refusal = first_refusal(*layout, contents);
     if (refusal.empty()) {
       return layout;
@@ -37,6 +43,23 @@ ModuleFormat format_of(const std::string& module, const QuantizedWeight& weight)
   require(!tensors.groups && !tensors.input_multipliers, "write: ", module,
           " has act-order's groups or input multipliers, which no layout holds");
   return {.scheme = weight.scheme(), .has_input_scale = tensors.input_scale.has_value()};
+}
+
+bool has_uniform_blocks(const OutputContents& contents) {
+  const std::set<std::string> floats = float_experts(contents);
+  return std::ranges::none_of(contents.quantized, [&floats](const WrittenModule& module) {
+    return is_expert(module.name) && floats.contains(experts_of(module.name));
+  });
+}
+
+std::set<std::string> float_experts(const OutputContents& contents) {
+  std::set<std::string> blocks;
+  for (const std::string& module : contents.floats) {
+    if (is_expert(module)) {
+      blocks.insert(experts_of(module));
+    }
+  }
+  return blocks;
 }
 
 std::string uneven_groups(const Quantization& format, std::int64_t inputs) {

@@ -4,9 +4,10 @@
 
 namespace narrowgauge {
 
-ModuleEncoder::ModuleEncoder(const std::string& model_type, const NamedWeights& quantized,
+ModuleEncoder::ModuleEncoder(const std::string& model_type, DType dtype,
+                             const NamedWeights& quantized,
                              const std::vector<std::string>& floats) {
-  OutputContents contents = {.model_type = model_type, .floats = floats};
+  OutputContents contents = {.model_type = model_type, .dtype = dtype, .floats = floats};
   for (const auto& [name, weight] : quantized) {
     contents.quantized.push_back({name, weight.codes().shape(), format_of(name, weight)});
   }

@@ -19,7 +19,7 @@ class ModuleEncoder {
 
   /// A module that engines know by two names may be listed under both. `floats` are the linear
   /// modules that are not quantized. Throws `InvalidArgument` if no layout holds all the others.
-  ModuleEncoder(const std::string& model_type, const NamedWeights& quantized,
+  ModuleEncoder(const std::string& model_type, DType dtype, const NamedWeights& quantized,
                 const std::vector<std::string>& floats);
 
   /// The `quantization_config` of config.json as text, which may be "null".

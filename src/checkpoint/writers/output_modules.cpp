@@ -11,24 +11,6 @@ namespace narrowgauge {
 namespace {
 
 constexpr std::string_view kExperts = "experts.";
-constexpr std::string_view kUsualMixture = "mlp.";
-
-/// How a family's published checkpoints name their experts.
-struct ExpertNames {
-  std::string_view mixture = kUsualMixture;
-  std::string_view gate = "gate_proj";
-  std::string_view up = "up_proj";
-  std::string_view down = "down_proj";
-  /// Whether the gate's rows and up's take turns in a stack.
-  bool interleaved = false;
-};
-
-ExpertNames expert_names(const std::string& model_type) {
-  if (model_type == "mixtral") {
-    return {.mixture = "block_sparse_moe.", .gate = "w1", .up = "w3", .down = "w2"};
-  }
-  return {.interleaved = model_type == "gpt_oss"};
-}
 
 /// Empty unless the name is that of a stack, or of one of its tensors.
 std::string mixture_of(const std::string& stack) {
@@ -68,10 +50,10 @@ std::vector<Piece> OutputModules::pieces(const SourceModule& module, std::int64_
   const ExpertNames names = expert_names(model_type_);
   const std::string expert =
       name_of(concat(mixture_of(module.name), kExperts, *module.expert, '.'));
-  if (module.name.ends_with(".down_proj")) {
+  if (module.name.ends_with(concat('.', kDownStack))) {
     return {{.name = concat(expert, names.down)}};
   }
-  require<CheckpointError>(module.name.ends_with(".gate_up_proj"), module.name,
+  require<CheckpointError>(module.name.ends_with(concat('.', kUpStack)), module.name,
                            " is neither of the two stacks that experts have");
   return {{.name = concat(expert, names.gate), .rows = half_of(outputs, 0, names.interleaved)},
           {.name = concat(expert, names.up), .rows = half_of(outputs, 1, names.interleaved)}};

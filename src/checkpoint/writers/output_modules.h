@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/writers/checkpoint_writer.h"
+#include "checkpoint/writers/expert_names.h"
 #include "formats/selection.h"
 
 namespace narrowgauge {
@@ -17,9 +18,8 @@ struct Piece {
   Indices rows = {};
 };
 
-/// What the source's modules become. They keep their names, except that other engines take
-/// quantized experts only as modules of their own, so a block's stacks are taken apart if the plan
-/// has any of them.
+/// What the source's modules become. They keep their names, except that a block's stacks are taken
+/// apart if the plan has any of them. A layout may then have them joined again.
 class OutputModules {
  public:
   OutputModules(std::string model_type, const std::vector<PlannedModule>& planned);
@@ -27,7 +27,7 @@ class OutputModules {
   /// Of a stack, or of its bias.
   [[nodiscard]] bool is_taken_apart(const std::string& tensor) const;
   /// Whether float stacks are `[experts, K, N]`.
-  [[nodiscard]] bool has_transposed_stacks() const { return model_type_ == "gpt_oss"; }
+  [[nodiscard]] bool has_transposed_stacks() const { return expert_names(model_type_).transposed; }
 
   /// One, or an expert's gate and up.
   [[nodiscard]] std::vector<Piece> pieces(const SourceModule& module, std::int64_t outputs) const;

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,8 @@ class Sample:
     dequantized: transformers.PreTrainedModel
     # The same, rounding its activations as the checkpoint asks. None if it does not ask.
     fake_quantized: transformers.PreTrainedModel | None = None
+    # Loads our plain checkpoint as such a model, if it names its tensors otherwise.
+    load_plain: Callable | None = None
 
 
 def write_source(folder, dtype, **settings):
@@ -94,8 +97,8 @@ def check_values(sample, command):
     output = sample.folder.with_name("ours")
     result = command("dequantize", sample.folder, "-o", output, "--dtype", "float32")
     assert result.returncode == 0, result.stderr
-    ours, theirs = stored_tensors(output), sample.dequantized.state_dict()
-    torch.testing.assert_close(ours, dict(theirs), rtol=0, atol=0)
+    ours = sample.load_plain(output).state_dict() if sample.load_plain else stored_tensors(output)
+    torch.testing.assert_close(dict(ours), dict(sample.dequantized.state_dict()), rtol=0, atol=0)
 
 
 def check_weight_only_logits(sample):

@@ -223,7 +223,10 @@ EXACT_INPUTS = ["lm_head", "re:.*kv_b_proj", "re:.*shared_expert_gate"]
 )
 def test_mixtures_of_experts_match_the_producer(name, settings, tmp_path, command):
     source = mixture_families.write(tmp_path / "source", mixture_families.CONFIGS[name])
-    samples.check(compress(source, settings, torch.bfloat16, load_with_linear_experts), command)
+    sample = compress(source, settings, torch.bfloat16, load_with_linear_experts)
+    if name == "gpt-oss":
+        sample.load_plain = load_with_linear_experts
+    samples.check(sample, command)
 
 
 @pytest.mark.parametrize(
