@@ -105,6 +105,8 @@ struct ExpertTiles {
 struct TiledMatmulParams {
   /// Unused by the portable kernel, and if the rows are gathered.
   TensorMap activations;
+  /// The same in boxes of as many rows as the whole ones leave over. Unused with experts.
+  TensorMap last_activations;
   MatmulParams matmul;
   TileGrid grid;
 };

@@ -39,7 +39,7 @@ class BulkProducer {
       // unless the schedule itself has had to wait.
       fill_ring<Config, BulkWeights<Config>, false>(params, for_each_job);
     } else if (warp == 1 && lane_index() == 0) {
-      prefetch_tensor_map(params.activations);
+      BulkActivations<Config>::prefetch_maps(params);
       fill_ring<Config, BulkActivations<Config>, true>(params, for_each_job);
     } else if (warp == 2 && Config::kTokenGroups) {
       fill_ring<Config, TokenScales, true>(params, for_each_job);

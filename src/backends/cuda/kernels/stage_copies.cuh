@@ -57,7 +57,9 @@ class BulkWeights {
   Panels panels_;
 };
 
-/// Rows of the next expert may come along. Their sums are never stored.
+/// A box that hangs over the last row takes the copy engine up to twice as long, so a shorter one
+/// stands in. Behind it a stage keeps what it held, as behind an expert's rows it gets the next
+/// expert's. The sums of either are never stored.
 template <class Config>
 class BulkActivations {
   using Shared = Stages<Config>;
@@ -65,11 +67,23 @@ class BulkActivations {
   static constexpr int kOwnRows = Config::kTokens / Config::kSharers;
 
  public:
+  static __device__ void prefetch_maps(const TiledMatmulParams& params) {
+    prefetch_tensor_map(params.activations);
+    if (!Config::kExperts && params.matmul.epilogue.tokens % kOwnRows != 0) {
+      prefetch_tensor_map(params.last_activations);
+    }
+  }
+
   __device__ BulkActivations(const TiledMatmulParams& params, Job job)
-      : map_(params.activations), first_token_(job.corner.token + first_row()) {}
+      : tile_rows_(rows_of(params.matmul, job)),
+        map_(tile_rows_ < first_row() + kOwnRows ? params.last_activations : params.activations),
+        first_token_(job.corner.token + first_row()) {}
 
   __device__ void copy(int block, Stage<Config> stage, Barrier filled) const {
-    filled.arrive_expecting(Shared::kActivationBytes);
+    filled.arrive_expecting(tile_rows_ * Shared::kBoxes * kLineBytes);
+    if (Config::kSharers > 1 && tile_rows_ <= first_row()) {
+      return;
+    }
 #pragma unroll
     for (int box = 0; box < Shared::kBoxes; ++box) {
       const int column_byte = (block * Shared::kBoxes + box) * kLineBytes;
@@ -85,6 +99,12 @@ class BulkActivations {
     return sharer_rank<Config>() * kOwnRows;
   }
 
+  static __device__ int rows_of(const MatmulParams& params, Job job) {
+    const int tokens_left = params.epilogue.tokens - job.corner.token;
+    return Config::kExperts ? Config::kTokens : min(Config::kTokens, tokens_left);
+  }
+
+  int tile_rows_;
   const TensorMap& map_;
   int first_token_;
 };

@@ -40,6 +40,7 @@ void launch_plan(const Matmul::Problem& problem, const TiledPlan& plan, const Lo
 
   device::TiledMatmulParams params = {
       .activations = {},
+      .last_activations = {},
       .matmul = matmul_params(problem, operands),
       .grid = {.channel_tiles = static_cast<unsigned>(channel_tiles),
                .token_tiles = static_cast<unsigned>(token_tiles),
@@ -47,11 +48,15 @@ void launch_plan(const Matmul::Problem& problem, const TiledPlan& plan, const Lo
   };
   params.matmul.epilogue.sum_factor = 1.0F / static_cast<float>(gain_of(problem, plan));
   if (plan.instructions == Instructions::hopper && !problem.product_gathers()) {
-    encode_tensor_map({.matrix = operands.input.values,
-                       .rows = problem.rows.count,
-                       .column_bytes = bytes_of(problem.input, problem.weight.k),
-                       .box_rows = plan.tile.tokens / plan.sharers},
-                      execution.device, &params.activations);
+    SwizzledBoxes boxes = {.matrix = operands.input.values,
+                           .rows = problem.rows.count,
+                           .column_bytes = bytes_of(problem.input, problem.weight.k),
+                           .box_rows = plan.tile.tokens / plan.sharers};
+    encode_tensor_map(boxes, execution.device, &params.activations);
+    boxes.box_rows = static_cast<int>(boxes.rows % boxes.box_rows);
+    if (boxes.box_rows != 0 && problem.rows.experts == 0) {
+      encode_tensor_map(boxes, execution.device, &params.last_activations);
+    }
   }
 
   const std::int64_t tiles = channel_tiles * token_tiles;
