@@ -83,10 +83,10 @@ class FlashDecodeKernel final : public TiledKernel {
                         .value_warps = 1,
                         .warp_rows = 16,
                         .keys = 64,
-                        .stages = 3};
+                        .stages = 4};
     // Half a multiprocessor is left to a second block, or to the next kernel.
-    if (shape.shared_bytes() > hardware.shared_memory_bytes / 2) {
-      shape.stages = 2;
+    while (shape.stages > 2 && shape.shared_bytes() > hardware.shared_memory_bytes / 2) {
+      --shape.stages;
     }
     return shape;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "attention_band.cuh"
+#include "pipeline.cuh"
 
 namespace narrowgauge::device {
 
@@ -60,6 +61,9 @@ class FlashStages {
 
     const Keys run = keys_of(step, warp * kRunKeys);
     const i64 row = reads ? tile.cache_row(first_key) : 0;
+    if (holds(0) && holds(kRunKeys - 1)) {
+      announce_run(tile.params.batch, row);
+    }
     copy_run(tile.params.batch, row, run, holds);
     if constexpr (Cache::kTokenScales) {
       copy_scales(tile.params, row, run, holds);
@@ -134,6 +138,18 @@ class FlashStages {
 
   __device__ u32 value_address(Keys keys) const {
     return shared_ + keys.stage_offset + kValuesOffset + keys.first * kValueRowBytes;
+  }
+
+  /// Memory serves one request for a whole run faster than the copies' many. Prompts find their
+  /// keys in L2 anyway.
+  __device__ void announce_run(const PagedBatch& batch, i64 row) const {
+#if __CUDA_ARCH__ >= 900
+    if (Config::kKeyWarps > 1 && lane_ < (Cache::kLatent ? 1 : 2)) {
+      const Cached* const rows = static_cast<const Cached*>(lane_ == 0 ? batch.keys : batch.values);
+      const int size = lane_ == 0 ? Config::kHeadSize : Config::kValueSize;
+      prefetch_bulk_to_l2(rows + row * size, kRunKeys * size * sizeof(Cached));
+    }
+#endif
   }
 
   template <class Holds>
