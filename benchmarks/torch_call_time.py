@@ -59,9 +59,10 @@ def attention_calls(device: torch.device, batch: int) -> Calls:
 
 
 def one_round(call: Callable[[], torch.Tensor], device: torch.device) -> float:
-    """Microseconds a call."""
+    """Microseconds a call, after a first one that finds the device idle and the caches cold."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    call()
     start = time.perf_counter()
     for _ in range(CALLS):
         call()
