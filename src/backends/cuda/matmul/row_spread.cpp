@@ -26,10 +26,11 @@ RowSpread::RowSpread(const Rows& rows)
     : rows_(rows.count),
       experts_(std::max<std::int64_t>(rows.experts, 1)),
       all_experts_(static_cast<double>(experts_ + rows.other_experts)),
-      mean_(static_cast<double>(rows_) / expected_active(rows_, all_experts_)),
+      all_active_(expected_active(rows_, all_experts_)),
+      mean_(static_cast<double>(rows_) / all_active_),
       margin_(kMargin * std::sqrt(mean_ * (1 - 1 / all_experts_))),
-      active_experts_(std::max(1.0, expected_active(rows_, all_experts_) *
-                                        (static_cast<double>(experts_) / all_experts_))) {}
+      active_experts_(std::max(1.0, all_active_ * (static_cast<double>(experts_) / all_experts_))) {
+}
 
 std::int64_t RowSpread::typical_rows() const {
   return std::llround(mean_);

@@ -29,6 +29,7 @@ class RowSpread {
   std::int64_t rows_;
   std::int64_t experts_;
   double all_experts_;
+  double all_active_;
   double mean_;
   /// How far an expert's rows may be from the mean.
   double margin_;
