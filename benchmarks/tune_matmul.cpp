@@ -56,7 +56,7 @@ std::string label_of(const TiledPlan& plan) {
   return concat(plan.instructions == Instructions::hopper ? "wgmma t" : "mma t", plan.tile.tokens,
                 " g", plan.tile.groups, " p", plan.tile.panels, " s", plan.tile.slices, " c",
                 plan.cluster, plan.tile.token_rows ? " rows" : "",
-                plan.sharers > 1 ? " shared" : "");
+                plan.tile.stacked ? " stacked" : "", plan.sharers > 1 ? " shared" : "");
 }
 
 template <class Plan>

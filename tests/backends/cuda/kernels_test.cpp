@@ -103,14 +103,16 @@ void expect_every_kernel_reached(const std::vector<Case>& table, const Hardware&
   }
 }
 
-TEST(CaseTables, ReachTokenRowsWholeAndSplit) {
+TEST(CaseTables, ReachTokenRowsWholeSplitAndStacked) {
   const Hardware hopper = Hardware::named("h100");
   std::set<std::pair<int, bool>> tokens_and_split;
+  bool stacks = false;
   for (const test::MatmulCase& entry : test::matmul_cases()) {
     if (entry.problem.weight.has_wide_scales && !entry.problem.empty()) {
       const TiledPlan plan =
           plan_tiled(entry.problem.after_prologue(), hopper, Instructions::hopper);
-      if (plan.tile.token_rows) {
+      stacks |= plan.tile.stacked;
+      if (plan.tile.token_rows && !plan.tile.stacked) {
         tokens_and_split.emplace(plan.tile.tokens, plan.is_split());
       }
     }
@@ -118,6 +120,7 @@ TEST(CaseTables, ReachTokenRowsWholeAndSplit) {
   using testing::Pair;
   EXPECT_THAT(tokens_and_split,
               testing::IsSupersetOf({Pair(64, false), Pair(64, true), Pair(128, false)}));
+  EXPECT_TRUE(stacks);
 }
 
 TEST(CaseTables, ReachEveryGpuKernel) {

@@ -125,7 +125,10 @@ TEST_P(EveryPlan, MatchesTheReferenceOverExperts) {
 
 /// Each block then takes several tiles, and pairs of blocks share their tokens.
 TEST_P(EveryPlan, MatchesTheReferenceOnFewProcessors) {
-  expect_every_plan_right(case_of(GetParam(), kRowsToShare), kFewProcessors);
+  // The last rows end within the first block's share of the tokens, or within the second's.
+  for (const std::int64_t rows : {kRowsToShare, kRowsToShare + 160}) {
+    expect_every_plan_right(case_of(GetParam(), rows), kFewProcessors);
+  }
   MatmulCase experts = gathering_case_of(GetParam(), {3, 270, 0, 129});
   experts.problem.rows.gathered = false;
   experts.problem.rows.sources = 0;

@@ -27,7 +27,12 @@ class RunningSums {
   static constexpr int kSteps = Format::kSteps;
   static constexpr int kGain = Config::kGain;
 
-  __device__ RunningSums(typename Team::Sums& sums, Team /*team*/) : sums_(sums) {}
+  __device__ RunningSums(typename Team::Sums& sums, Team /*team*/) : sums_(sums) {
+    // The assembler would take the last tile's sums to be needed still, and scale a copy of them.
+    if constexpr (Strip<Format>::kScaledUnit != 1) {
+      clear(sums);
+    }
+  }
 
   static __device__ bool continues(Place place) { return place.block + place.step > 0; }
 
@@ -58,7 +63,8 @@ class ChannelRowScales {
   static constexpr int kOwnTokens = ChannelRows<Config>::kOwnTokens;
 
  public:
-  __device__ void load(const Strip<Format>& strip, Stage<Config> stage, Place place, int /*warp*/) {
+  __device__ void load(const Strip<Format>& strip, Stage<Config> stage, Place place,
+                       Consumers<Config> /*team*/) {
     channels_ = {strip.scale(place.step, 0) * Strip<Format>::kUnit,
                  strip.scale(place.step, 1) * Strip<Format>::kUnit};
     if (place.product == 0 && place.step == 0) {
@@ -86,8 +92,9 @@ template <class Config>
 class TokenRowScales {
  public:
   __device__ void load(const Strip<WeightFormat<Config>>& strip, Stage<Config> stage, Place place,
-                       int warp) {
-    const int first_row = place.product * kProductRows + warp * 16 + lane_index() / 4;
+                       Consumers<Config> team) {
+    const int first_row =
+        team.first_token + place.product * kProductRows + team.warp * 16 + lane_index() / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float token = stage.token_scale(first_row + i / 2 * 8);
@@ -118,7 +125,7 @@ class Promotion {
   static constexpr int kSteps = Format::kGroupSteps;
   static constexpr int kGain = 0;
 
-  __device__ Promotion(typename Team::Sums& sums, Team team) : sums_(sums), warp_(team.warp) {
+  __device__ Promotion(typename Team::Sums& sums, Team team) : sums_(sums), team_(team) {
     clear(sums);
   }
 
@@ -135,7 +142,7 @@ class Promotion {
 
   /// Reads a group's scales while its products run.
   __device__ void take_scales(const Strip<Format>& strip, Stage<Config> stage, Place place) {
-    scales_.load(strip, stage, place, warp_);
+    scales_.load(strip, stage, place, team_);
   }
 
   __device__ void finish() { promote_to(kProducts - 1); }
@@ -151,7 +158,7 @@ class Promotion {
   }
 
   typename Team::Sums& sums_;
-  int warp_;
+  Team team_;
   ProductSums group_sums_ = {};
   Select<Config::kTokenRows != 0, TokenRowScales<Config>, ChannelRowScales<Config>> scales_;
 };

@@ -12,11 +12,16 @@ namespace narrowgauge::device {
 /// The rows of one `wgmma`, 16 to a warp.
 constexpr int kProductRows = 64;
 
+/// Of one warp group.
+template <class Config>
+constexpr int kGroupTokens = Config::kTokens / (Config::kStacked ? Config::kGroups : 1);
+
 /// The usual way round: each panel is the rows of a product, whose columns are all the tokens.
 template <class Config>
 struct ChannelRows {
   static constexpr int kProducts = Config::kPanels;
   static constexpr int kOwnPairs = Config::kPanels;
+  static constexpr int kPairSpacing = kPanelChannels;
   static constexpr int kOwnTokens = Config::kTokens / 4;
 
   using Total = Accumulator<typename Config::Operand>;
@@ -25,8 +30,8 @@ struct ChannelRows {
 
   static __device__ void arrange(Sums& /*sums*/) {}
 
-  static __device__ int channel(int warp, int pair) {
-    return pair * kPanelChannels + warp * kStripChannels + lane_index() / 4 * 2;
+  static __device__ int first_channel(int warp) {
+    return warp * kStripChannels + lane_index() / 4 * 2;
   }
   static __device__ int token(int /*warp*/, int own) { return own_token(own); }
 
@@ -39,8 +44,9 @@ struct ChannelRows {
 /// are all the group's panels. A strip's first eight columns are its even channels.
 template <class Config>
 struct TokenRows {
-  static constexpr int kProducts = Config::kTokens / kProductRows;
+  static constexpr int kProducts = kGroupTokens<Config> / kProductRows;
   static constexpr int kOwnPairs = Config::kPanels * kPanelStrips;
+  static constexpr int kPairSpacing = kStripChannels;
   static constexpr int kOwnTokens = kProducts * 4;
 
   using ProductSums = f32[kOwnPairs * 8];
@@ -58,8 +64,8 @@ struct TokenRows {
     }
   }
 
-  static __device__ int channel(int /*warp*/, int pair) {
-    return pair * kStripChannels + lane_index() % 4 * 4 + has_odd_row() * 2;
+  static __device__ int first_channel(int /*warp*/) {
+    return lane_index() % 4 * 4 + has_odd_row() * 2;
   }
   static __device__ int token(int warp, int own) {
     return own / 4 * kProductRows + warp * 16 + own / 2 % 2 * 8 + lane_index() / 8 * 2 + own % 2;
@@ -99,13 +105,16 @@ __device__ inline int sharer_rank() {
 }
 
 /// One warp's place among the consumers. A slice is `kGroups` warp groups side by side, each with
-/// `kPanels` panels of the tile. The `kSlices` slices take the stages in turn.
+/// `kPanels` panels of the tile. With `kStacked` they have the same panels, and divide the tokens.
+/// The `kSlices` slices take the stages in turn.
 template <class Config>
 struct Consumers {
+  static_assert(Config::kTokenRows || !Config::kStacked);
+
   static constexpr int kSliceWarps = Config::kGroups * kGroupWarps;
   static constexpr int kWarps = Config::kSlices * kSliceWarps;
   static constexpr int kThreads = kWarps * kWarpSize;
-  static constexpr int kTilePanels = Config::kGroups * Config::kPanels;
+  static constexpr int kTilePanels = (Config::kStacked ? 1 : Config::kGroups) * Config::kPanels;
   static constexpr int kTileChannels = kTilePanels * kPanelChannels;
 
   /// The thread blocks that may share a tile's K.
@@ -117,17 +126,22 @@ struct Consumers {
 
   __device__ explicit Consumers(u32 block_warp)
       : slice(Config::kSlices == 1 ? 0 : block_warp / kSliceWarps),
-        first_panel(block_warp % kSliceWarps / kGroupWarps * Config::kPanels),
+        group(block_warp % kSliceWarps / kGroupWarps),
+        first_panel(Config::kStacked ? 0 : group * Config::kPanels),
+        first_token(Config::kStacked ? group * kGroupTokens<Config> : 0),
         warp(block_warp % kGroupWarps) {}
 
   /// The even channel of one of this thread's pairs, and one of its tokens, from the tile's corner.
   __device__ int channel(int pair) const {
-    return first_panel * kPanelChannels + Layout::channel(warp, pair);
+    return first_panel * kPanelChannels + Layout::first_channel(warp) + pair * Layout::kPairSpacing;
   }
-  __device__ int token(int own) const { return Layout::token(warp, own); }
+  __device__ int token(int own) const { return first_token + Layout::token(warp, own); }
 
   int slice;
+  /// Within its slice.
+  int group;
   int first_panel;
+  int first_token;
   /// Within its group.
   int warp;
 };

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "expert_views.cuh"
-#include "memory.cuh"
+#include "output_columns.cuh"
 #include "threads.cuh"
 
 namespace narrowgauge::device {
@@ -74,21 +74,14 @@ __device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int 
   return load_row_terms<Config>(params, input_row<Config>(params, token));
 }
 
-/// Turns the sums of an even channel and the next into outputs, token by token. Channels and tokens
-/// past the end are ignored. Loading is a step of its own so that kernels can hide its latency.
+/// Turns the sums of an even channel and the next into their outputs, up to the residual.
 template <class Config>
-class Epilogue {
-  /// Raw sums travel through the same steps as the bits of an fp32 output.
-  static constexpr bool kRaw = kSame<typename Config::Output, i32>;
-  using Output = Select<kRaw, f32, typename Config::Output>;
+class ChannelPair {
   using Activation = typename Config::Activation;
-  using Word = Bits<Vector<Output, 2>>;
 
  public:
-  using Pair = Vector<f32, 2>;
-
-  __device__ Epilogue(const EpilogueParams& params, int channel)
-      : params_(params), column_(Config::kGated ? channel / 2 : channel) {
+  /// Loading is a step of its own so that kernels can hide its latency.
+  __device__ void load(const EpilogueParams& params, int channel) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool exists = channel + i < params.channels;
@@ -96,69 +89,24 @@ class Epilogue {
       weight_sums_[i] = Config::kTokenZeros && exists ? params.weight_sums[channel + i] : 0;
       offsets_[i] = Config::kChannelOffsets && exists ? params.channel_offsets[channel + i] : 0.0F;
       biases_[i] = exists && params.bias != nullptr ? params.bias[channel + i] : 0.0F;
-      tokens_[i] = exists && !(Config::kGated && i == 1) ? params.tokens : 0;
     }
   }
 
-  /// Whether both outputs exist and can move as one word. Passing it on as `kJoined` is optional.
-  __device__ bool is_joined() const {
-    return params_.aligned_pairs && tokens_[1] > 0;
-  }
-
-  __device__ bool has_residual() const {
-    return !kRaw && params_.residual != nullptr;
-  }
-
-  template <bool kJoined = false>
-  __device__ Pair load_residual(int token) const {
-    const Output* source = place_in(params_.residual, params_.residual_row_bytes, token);
-    if constexpr (kJoined) {
-      const Word word = load_if(token < tokens_[0], reinterpret_cast<const Word*>(source));
-      const auto pair = bit_cast<Vector<Output, 2>>(word);
-      return {to_float(pair[0]), to_float(pair[1])};
-    } else {
-      return {to_float(load_if(token < tokens_[0], source)),
-              Config::kGated ? 0.0F : to_float(load_if(token < tokens_[1], source + 1))};
-    }
-  }
-
-  /// Everything up to the residual.
   template <class Total>
-  __device__ Pair activate(Vector<Total, 2> sums, TokenTerms token) const {
+  __device__ OutputPair activate(const EpilogueParams& params, Vector<Total, 2> sums,
+                                 TokenTerms token) const {
+    const auto capped = [&](float x) {
+      return Config::kCapped ? params.softcap * tanhf(x * params.inverse_softcap) : x;
+    };
     const float even = dequantize(sums[0], token, 0);
     const float odd = dequantize(sums[1], token, 1);
     if constexpr (Config::kClampedGating) {
-      return {capped(ClampedGate{params_.gate_limit, params_.gate_alpha}.of(even, odd)), 0.0F};
+      return {capped(ClampedGate{params.gate_limit, params.gate_alpha}.of(even, odd)), 0.0F};
     } else if constexpr (Config::kGated) {
       return {capped(Activation::of(even) * odd), 0.0F};
     } else {
       return {capped(Activation::of(even)), capped(Activation::of(odd))};
     }
-  }
-
-  template <bool kJoined = false>
-  __device__ void store(int token, Pair values) const {
-    Output* destination = place_in(params_.output, params_.output_row_bytes, token);
-    if constexpr (kJoined) {
-      store_if(token < tokens_[0], reinterpret_cast<Word*>(destination), join(values));
-    } else {
-      store_if(token < tokens_[0], destination, from_float<Output>(values[0]));
-      if constexpr (!Config::kGated) {
-        store_if(token < tokens_[1], destination + 1, from_float<Output>(values[1]));
-      }
-    }
-  }
-
-  /// The residual of one token, or zeros if there is none.
-  __device__ Pair addend(int token) const {
-    return has_residual() ? load_residual(token) : Pair{};
-  }
-
-  /// All the remaining steps for one token.
-  template <class Total>
-  __device__ void finish(int token, Vector<Total, 2> sums, TokenTerms terms, Pair addend) const {
-    const Pair values = activate(sums, terms);
-    store(token, kRaw ? values : Pair{values[0] + addend[0], values[1] + addend[1]});
   }
 
  private:
@@ -168,7 +116,7 @@ class Epilogue {
     if constexpr (Config::kTokenZeros) {
       centred -= i64{token.zero} * weight_sums_[i];
     }
-    if constexpr (kRaw) {
+    if constexpr (OutputColumns<Config>::kRaw) {
       return __int_as_float(static_cast<i32>(centred));
     } else {
       const float addend =
@@ -177,31 +125,37 @@ class Epilogue {
     }
   }
 
-  __device__ float capped(float x) const {
-    return Config::kCapped ? params_.softcap * tanhf(x * params_.inverse_softcap) : x;
-  }
-
-  static __device__ Word join(Pair values) {
-    if constexpr (kSame<Output, f32>) {
-      return bit_cast<Word>(values);
-    } else {
-      return pack_pair<Output>(values[0], values[1]);
-    }
-  }
-
-  __device__ Output* place_in(const u8* matrix, i64 row_bytes, u32 token) const {
-    u8* column = const_cast<u8*>(matrix) + column_ * sizeof(Output);
-    return reinterpret_cast<Output*>(column + token * row_bytes);
-  }
-
-  const EpilogueParams& params_;
-  int column_;
   float scales_[2];
   float offsets_[2];
   float biases_[2];
   i32 weight_sums_[2];
-  /// How many tokens each of the two outputs has: all or none.
-  int tokens_[2];
+};
+
+/// All the steps from one pair's sums to memory, token by token.
+template <class Config>
+class Epilogue {
+ public:
+  __device__ Epilogue(const EpilogueParams& params, int channel)
+      : params_(params), columns_(params, channel) {
+    pair_.load(params, channel);
+  }
+
+  /// The residual of one token, or zeros if there is none.
+  __device__ OutputPair addend(int token) const {
+    return columns_.has_residual() ? columns_.load_residual({token}) : OutputPair{};
+  }
+
+  template <class Total>
+  __device__ void finish(int token, Vector<Total, 2> sums, TokenTerms terms,
+                         OutputPair addend) const {
+    const OutputPair values = pair_.activate(params_, sums, terms);
+    columns_.store({token}, OutputColumns<Config>::kRaw ? values : sum_of(values, addend));
+  }
+
+ private:
+  const EpilogueParams& params_;
+  OutputColumns<Config> columns_;
+  ChannelPair<Config> pair_;
 };
 
 }  // namespace narrowgauge::device

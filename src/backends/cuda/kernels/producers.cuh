@@ -30,7 +30,8 @@ template <class Config>
 class BulkProducer {
  public:
   static constexpr int kArrivals = 2 + (Config::kTokenGroups ? kWarpSize : 0);
-  static constexpr int kRegisters = Config::kExperts && Config::kTokenGroups ? 40 : 24;
+  static constexpr int kRegisters =
+      Config::kTokenGroups && (Config::kExperts || !Config::kTokenRows) ? 40 : 24;
 
   template <class Jobs>
   static __device__ void run(const TiledMatmulParams& params, int warp, Jobs for_each_job) {

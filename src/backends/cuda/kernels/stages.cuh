@@ -31,7 +31,7 @@ struct Stages {
     return {.weights = Format::tile(),
             .operand_bytes = sizeof(typename Format::Operand),
             .tokens = Config::kTokens,
-            .groups = Config::kGroups,
+            .groups = Consumers<Config>::kTilePanels / Config::kPanels,
             .panels = Config::kPanels,
             .token_rows = Config::kTokenRows != 0,
             .token_scales = Format::kTokenGroups};

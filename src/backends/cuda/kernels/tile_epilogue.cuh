@@ -11,13 +11,11 @@ class TileEpilogue {
   using Team = Consumers<Config>;
   using Layout = typename Team::Layout;
   using Sums = typename Team::Sums;
-  using Pair = Vector<f32, 2>;
 
   static constexpr int kOwnTokens = Layout::kOwnTokens;
+  static constexpr int kOwnPairs = Layout::kOwnPairs;
   /// Gating needs the registers that a larger batch would take.
-  static constexpr int kBatch = kOwnTokens % 16 == 0 && !Config::kGated ? 16
-                                : kOwnTokens % 8 == 0                   ? 8
-                                                                        : kOwnTokens;
+  static constexpr int kBatchTokens = (Config::kGated ? 8 : 16) / kOwnPairs;
   static constexpr int kLaneTokens = ceil_div(Config::kTokens, kWarpSize);
 
  public:
@@ -45,7 +43,17 @@ class TileEpilogue {
     if constexpr (Config::kGathers) {
       load_terms();
     }
-    store_from<0>(sums, team);
+    const int channel = corner_.channel + team.channel(0);
+#pragma unroll
+    for (int pair = 0; pair < kOwnPairs; ++pair) {
+      pairs_[pair].load(params_, channel + pair * Layout::kPairSpacing);
+    }
+    const OutputColumns<Config> columns(params_, channel);
+    if (__all_sync(kWholeWarp, columns.are_joined((kOwnPairs - 1) * Layout::kPairSpacing + 2))) {
+      store_from<0, true>(sums, team, columns);
+    } else {
+      store_from<0, false>(sums, team, columns);
+    }
   }
 
  private:
@@ -56,54 +64,40 @@ class TileEpilogue {
     }
   }
 
-  /// Recurses, so that the scales of all the thread's channels are on their way at once.
-  template <int kPair>
-  __device__ void store_from(const Sums& sums, Team team) const {
-    const Epilogue<Config> epilogue(params_, corner_.channel + team.channel(kPair));
-    if constexpr (kPair + 1 < Layout::kOwnPairs) {
-      store_from<kPair + 1>(sums, team);
-    }
-    store_pair<kPair>(sums, team, epilogue);
-  }
+  /// A batch of tokens at a time. The residual may be the output, so its loads would otherwise wait
+  /// for each store.
+  template <int kFirst, bool kJoined>
+  __device__ void store_from(const Sums& sums, Team team, OutputColumns<Config> columns) const {
+    constexpr int kEnd = kFirst + kBatchTokens < kOwnTokens ? kFirst + kBatchTokens : kOwnTokens;
+    constexpr int kCount = (kEnd - kFirst) * kOwnPairs;
+    const auto place = [&](int i) {
+      return OutputPlace{.token = corner_.token + team.token(kFirst + i / kOwnPairs),
+                         .further = i % kOwnPairs * Layout::kPairSpacing};
+    };
 
-  template <int kPair>
-  __device__ void store_pair(const Sums& sums, Team team, const Epilogue<Config>& epilogue) const {
-    const bool is_joined = !Config::kGated && __all_sync(kWholeWarp, epilogue.is_joined());
-    int first_token = corner_.token;
-    if constexpr (Config::kGated && Config::kPanels > 1 && WeightFormat<Config>::kDecoded) {
-      // The compiler would keep every row's offset for the next pair, and run out of registers.
-      asm volatile("" : "+r"(first_token));
-    }
+    OutputPair batch[kCount];
 #pragma unroll
-    for (int first = 0; first < kOwnTokens; first += kBatch) {
-      Pair batch[kBatch];
+    for (int own = kFirst; own < kEnd; ++own) {
+      const TokenTerms terms = token_terms(own);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        batch[i] = epilogue.activate(Layout::at(sums, kPair, first + i), token_terms(first + i));
-      }
-      const auto token = [&](int i) { return first_token + team.token(first + i); };
-      if (is_joined) {
-        store_batch<true>(epilogue, batch, token);
-      } else {
-        store_batch<false>(epilogue, batch, token);
+      for (int pair = 0; pair < kOwnPairs; ++pair) {
+        batch[(own - kFirst) * kOwnPairs + pair] =
+            pairs_[pair].activate(params_, Layout::at(sums, pair, own), terms);
       }
     }
-  }
+    if (columns.has_residual()) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        batch[i] = sum_of(batch[i], columns.template load_residual<kJoined>(place(i)));
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      columns.template store<kJoined>(place(i), batch[i]);
+    }
 
-  /// The residual may be the output, so its loads would otherwise wait for each store.
-  template <bool kJoined, class Token>
-  static __device__ void store_batch(const Epilogue<Config>& epilogue, Pair (&batch)[kBatch],
-                                     Token token) {
-    if (epilogue.has_residual()) {
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Pair residual = epilogue.template load_residual<kJoined>(token(i));
-        batch[i] = {batch[i][0] + residual[0], batch[i][1] + residual[1]};
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      epilogue.template store<kJoined>(token(i), batch[i]);
+    if constexpr (kEnd < kOwnTokens) {
+      store_from<kEnd, kJoined>(sums, team, columns);
     }
   }
 
@@ -126,6 +120,7 @@ class TileEpilogue {
   TileCorner corner_;
   int rows_[kLaneTokens];
   TokenTerms terms_[kLaneTokens];
+  ChannelPair<Config> pairs_[kOwnPairs];
 };
 
 }  // namespace narrowgauge::device

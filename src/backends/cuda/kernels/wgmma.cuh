@@ -72,24 +72,22 @@ struct Wgmma;
 
 // Inline PTX must list every register, so each width is spelled out by the preprocessor.
 // clang-format off
-#define NG_NAMES_16 \
-  "%0, %1, %2, %3, %4, %5, %6, %7"
-#define NG_NAMES_32 NG_NAMES_16 \
-  ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define NG_NAMES_48 NG_NAMES_32 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23"
-#define NG_NAMES_64 NG_NAMES_48 \
-  ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NG_NAMES_96 NG_NAMES_64 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define NG_NAMES_128 NG_NAMES_96 \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define NG_NAMES_192 NG_NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define NG_NAMES_256 NG_NAMES_192 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define NG_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NG_NAMES_32 NG_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NG_NAMES_48 NG_NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NG_NAMES_64 NG_NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NG_NAMES_80 NG_NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NG_NAMES_96 NG_NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NG_NAMES_112 NG_NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NG_NAMES_128 NG_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NG_NAMES_144 NG_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NG_NAMES_160 NG_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NG_NAMES_176 NG_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define NG_NAMES_192 NG_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define NG_NAMES_208 NG_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define NG_NAMES_224 NG_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define NG_NAMES_240 NG_NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define NG_NAMES_256 NG_NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define NG_EIGHT(c, i) \
   c(sums[(i)]), c(sums[(i) + 1]), c(sums[(i) + 2]), c(sums[(i) + 3]), \
@@ -98,10 +96,18 @@ struct Wgmma;
 #define NG_SUMS_32(c) NG_SUMS_16(c), NG_EIGHT(c, 8)
 #define NG_SUMS_48(c) NG_SUMS_32(c), NG_EIGHT(c, 16)
 #define NG_SUMS_64(c) NG_SUMS_48(c), NG_EIGHT(c, 24)
-#define NG_SUMS_96(c) NG_SUMS_64(c), NG_EIGHT(c, 32), NG_EIGHT(c, 40)
-#define NG_SUMS_128(c) NG_SUMS_96(c), NG_EIGHT(c, 48), NG_EIGHT(c, 56)
-#define NG_SUMS_192(c) NG_SUMS_128(c), NG_EIGHT(c, 64), NG_EIGHT(c, 72), NG_EIGHT(c, 80), NG_EIGHT(c, 88)
-#define NG_SUMS_256(c) NG_SUMS_192(c), NG_EIGHT(c, 96), NG_EIGHT(c, 104), NG_EIGHT(c, 112), NG_EIGHT(c, 120)
+#define NG_SUMS_80(c) NG_SUMS_64(c), NG_EIGHT(c, 32)
+#define NG_SUMS_96(c) NG_SUMS_80(c), NG_EIGHT(c, 40)
+#define NG_SUMS_112(c) NG_SUMS_96(c), NG_EIGHT(c, 48)
+#define NG_SUMS_128(c) NG_SUMS_112(c), NG_EIGHT(c, 56)
+#define NG_SUMS_144(c) NG_SUMS_128(c), NG_EIGHT(c, 64)
+#define NG_SUMS_160(c) NG_SUMS_144(c), NG_EIGHT(c, 72)
+#define NG_SUMS_176(c) NG_SUMS_160(c), NG_EIGHT(c, 80)
+#define NG_SUMS_192(c) NG_SUMS_176(c), NG_EIGHT(c, 88)
+#define NG_SUMS_208(c) NG_SUMS_192(c), NG_EIGHT(c, 96)
+#define NG_SUMS_224(c) NG_SUMS_208(c), NG_EIGHT(c, 104)
+#define NG_SUMS_240(c) NG_SUMS_224(c), NG_EIGHT(c, 112)
+#define NG_SUMS_256(c) NG_SUMS_240(c), NG_EIGHT(c, 120)
 
 #define NG_ISSUE(n, types, constraint, flag, operands, ...)                                      \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, " flag ", 0;"                                     \
@@ -146,9 +152,17 @@ NG_WGMMA(16, "%8", "%9", "%10", "%11", "%12", "%13")
 NG_WGMMA(32, "%16", "%17", "%18", "%19", "%20", "%21")
 NG_WGMMA(48, "%24", "%25", "%26", "%27", "%28", "%29")
 NG_WGMMA(64, "%32", "%33", "%34", "%35", "%36", "%37")
+NG_WGMMA(80, "%40", "%41", "%42", "%43", "%44", "%45")
 NG_WGMMA(96, "%48", "%49", "%50", "%51", "%52", "%53")
+NG_WGMMA(112, "%56", "%57", "%58", "%59", "%60", "%61")
 NG_WGMMA(128, "%64", "%65", "%66", "%67", "%68", "%69")
+NG_WGMMA(144, "%72", "%73", "%74", "%75", "%76", "%77")
+NG_WGMMA(160, "%80", "%81", "%82", "%83", "%84", "%85")
+NG_WGMMA(176, "%88", "%89", "%90", "%91", "%92", "%93")
 NG_WGMMA(192, "%96", "%97", "%98", "%99", "%100", "%101")
+NG_WGMMA(208, "%104", "%105", "%106", "%107", "%108", "%109")
+NG_WGMMA(224, "%112", "%113", "%114", "%115", "%116", "%117")
+NG_WGMMA(240, "%120", "%121", "%122", "%123", "%124", "%125")
 NG_WGMMA(256, "%128", "%129", "%130", "%131", "%132", "%133")
 // clang-format on
 

@@ -33,9 +33,7 @@ class WgmmaLoop {
 
  public:
   __device__ explicit WgmmaLoop(Team team)
-      : team_(team),
-        ring_(Shared::start_consuming(team.slice)),
-        turns_(team.first_panel / Config::kPanels) {}
+      : team_(team), ring_(Shared::start_consuming(team.slice)), turns_(team.group) {}
 
   /// Sets `sums` to the product over this slice's next `blocks` stages, at least one.
   ///
@@ -110,7 +108,8 @@ class WgmmaLoop {
       const SharedOperand tokens = activations(place.step + i);
       const bool continues = Accumulation::continues(place) || i > 0;
       if constexpr (Config::kTokenRows) {
-        const SharedOperand rows = tokens.advanced(place.product * kProductRows * kLineBytes);
+        const int first_row = team_.first_token + place.product * kProductRows;
+        const SharedOperand rows = tokens.advanced(first_row * kLineBytes);
         Product::template multiply<Operand>(sums, rows, batch.operands[i], continues);
       } else {
         Product::template multiply<Operand>(sums, batch.operands[i], tokens, continues);

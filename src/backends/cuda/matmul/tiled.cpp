@@ -139,6 +139,7 @@ Program program_of(const Matmul::Problem& problem, const TiledPlan& plan) {
                                  {"kPanels", plan.tile.panels},
                                  {"kSlices", plan.tile.slices},
                                  {"kTokenRows", plan.tile.token_rows ? 1 : 0},
+                                 {"kStacked", plan.tile.stacked ? 1 : 0},
                                  {"kSplit", plan.is_split() ? 1 : 0},
                                  {"kSharers", plan.sharers},
                                  {"kStages", plan.stages},

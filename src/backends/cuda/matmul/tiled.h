@@ -13,8 +13,11 @@ struct TileShape {
   int panels = 1;
   int slices = 1;
   bool token_rows = false;
+  bool stacked = false;
 
-  [[nodiscard]] int channels() const { return groups * panels * device::kPanelChannels; }
+  [[nodiscard]] int groups_across() const { return stacked ? 1 : groups; }
+  [[nodiscard]] int group_tokens() const { return stacked ? tokens / groups : tokens; }
+  [[nodiscard]] int channels() const { return groups_across() * panels * device::kPanelChannels; }
 };
 
 /// Hopper's TMA, `wgmma` and clusters, or only what sm_80 has.

@@ -24,20 +24,32 @@ constexpr auto kHopperTiles = std::to_array<TileShape>({
     {.tokens = 64, .slices = 2},
     {.tokens = 64, .groups = 2},
     {.tokens = 64, .groups = 4},
+    {.tokens = 80, .slices = 2},
+    {.tokens = 80, .groups = 2},
+    {.tokens = 80, .groups = 2, .panels = 2},
     {.tokens = 96, .slices = 2},
     {.tokens = 96, .groups = 2},
     {.tokens = 96, .groups = 3},
     {.tokens = 96, .groups = 2, .panels = 2},
+    {.tokens = 112, .groups = 2},
+    {.tokens = 112, .groups = 2, .panels = 2},
     {.tokens = 128, .slices = 2},
     {.tokens = 128, .groups = 2},
     {.tokens = 128, .groups = 3},
     {.tokens = 128, .groups = 2, .panels = 2},
+    {.tokens = 144, .groups = 2},
+    {.tokens = 144, .groups = 2, .panels = 2},
+    {.tokens = 176, .groups = 2},
+    {.tokens = 176, .groups = 2, .panels = 2},
     {.tokens = 192, .groups = 2},
+    {.tokens = 208, .groups = 2},
+    {.tokens = 224, .groups = 2},
     {.tokens = 256, .groups = 2},
     {.tokens = 64, .panels = 2, .slices = 2, .token_rows = true},
     {.tokens = 64, .groups = 2, .panels = 2, .token_rows = true},
     {.tokens = 128, .panels = 2, .slices = 2, .token_rows = true},
     {.tokens = 128, .groups = 2, .panels = 2, .token_rows = true},
+    {.tokens = 128, .groups = 2, .panels = 2, .token_rows = true, .stacked = true},
 });
 
 constexpr auto kPortableTiles = std::to_array<TileShape>({
@@ -120,11 +132,13 @@ class Planner {
     return is_portable() ? std::span<const TileShape>(kPortableTiles) : kHopperTiles;
   }
 
-  /// A narrow tile is for a problem, or a typical expert, that it covers in one go.
+  /// A narrow tile, or one of four groups, is for a problem or a typical expert that it covers in
+  /// one go.
   [[nodiscard]] bool suits_rows(const TileShape& tile) const {
     const std::int64_t typical = round_up(spread_.typical_rows(), 16);
     const std::int64_t busiest = round_up(spread_.busiest_rows(), 16);
-    const std::int64_t least = std::min<std::int64_t>(typical, is_portable() ? 32 : 64);
+    const std::int64_t least =
+        tile.groups == 4 ? typical : std::min<std::int64_t>(typical, is_portable() ? 32 : 64);
     const bool has_exact_fit = !is_portable() && busiest <= 64;
     return tile.tokens >= least &&
            (has_exact_fit ? tile.tokens <= busiest : tile.tokens < 2 * busiest);
@@ -138,32 +152,33 @@ class Planner {
 
   [[nodiscard]] bool fits_registers(const TileShape& tile) const {
     const auto consumer_groups = static_cast<std::size_t>(tile.groups) * tile.slices;
-    const int panel_sums = tile.tokens / 2;
+    const int panel_sums = tile.group_tokens() / 2;
     if (is_portable()) {
       // FP8 operands are widened, and their sums may have scales.
       const int sums = tile.panels * panel_sums * (problem_.operand() == DType::e4m3 ? 2 : 1);
       return sums <= (consumer_groups <= 2 ? 64 : 16);
     }
     // By the number of consumer groups, and after what the main loop needs.
-    constexpr std::array kRoomForSums = {0, 208, 208, 96, 64};
-    return tile.panels * panel_sums + promotion_registers(tile) <= kRoomForSums.at(consumer_groups);
+    constexpr std::array kRoomForSums = {0, 200, 200, 96, 64};
+    return tile.panels * panel_sums + working_registers(tile) <= kRoomForSums.at(consumer_groups);
   }
 
-  /// For one product's sums, its decoded weights and the tokens' scales.
-  [[nodiscard]] int promotion_registers(const TileShape& tile) const {
+  /// For two batches of decoded weights or, if sums are promoted, for one product's sums, its
+  /// decoded weights and the tokens' scales.
+  [[nodiscard]] int working_registers(const TileShape& tile) const {
     if (tile.token_rows) {
       return tile.panels * device::kPanelChannels / 2;
     }
     const int weights = geometry_.tile.is_decoded() ? 16 : 0;
     const int scales = problem_.token_group_columns() == 0 ? 0 : tile.tokens / 4;
-    return promotes(problem_) ? tile.tokens / 2 + weights + scales : 0;
+    return promotes(problem_) ? tile.tokens / 2 + weights + scales : 2 * weights;
   }
 
   [[nodiscard]] bool can_split(const TiledPlan& plan) const {
     // A cluster lies within one group of multiprocessors, and those are not all of one size.
     const std::int64_t processors = hardware_.processors * (plan.cluster > 2 ? 85 : 100) / 100;
     const bool parts_fit_ring =
-        plan.tile.tokens <= 128 && (plan.tile.panels == 1 || plan.tile.token_rows);
+        plan.tile.tokens <= 192 && (plan.tile.panels == 1 || plan.tile.token_rows);
     const std::int64_t tiles = spread_.most_tiles(plan.tile.tokens) * channel_tiles(plan.tile);
     return parts_fit_ring && tiles * plan.cluster <= processors &&
            std::int64_t{plan.cluster} * plan.tile.slices <= geometry_.blocks;
@@ -196,7 +211,7 @@ class Planner {
         .weights = geometry_.tile,
         .operand_bytes = bit_width(problem_.operand()) / 8,
         .tokens = tile.tokens,
-        .groups = tile.groups,
+        .groups = tile.groups_across(),
         .panels = tile.panels,
         .token_rows = tile.token_rows,
         .token_scales = problem_.token_group_columns() != 0,
@@ -213,7 +228,7 @@ class Planner {
     const TileShape& tile = plan.tile;
     const double steps = static_cast<double>(row_bytes()) / 32 * tile.panels;
     const double step_issue =
-        token_cycles(tile) * tile.tokens + (geometry_.tile.is_decoded() ? 23 : 0);
+        token_cycles(tile) * tile.group_tokens() + (geometry_.tile.is_decoded() ? 23 : 0);
     return overlapped({steps * tile.groups * step_issue, steps * kStepLatency / tile.slices,
                        static_cast<double>(plan.stage_bytes) / copy_bytes_per_cycle});
   }
@@ -230,13 +245,16 @@ class Planner {
   }
 
   static double finish_cycles(const TiledPlan& plan) {
-    constexpr double kClusterExchange = 2200;
+    constexpr double kPairExchange = 2200;
+    constexpr double kFurtherPeer = 400;
     const TileShape& tile = plan.tile;
-    const double panel_rows = static_cast<double>(tile.tokens) * tile.groups * tile.panels;
+    const double panel_rows = static_cast<double>(tile.tokens) * tile.groups_across() * tile.panels;
     if (!plan.is_split()) {
       return 4.5 * panel_rows;
     }
-    return 13 * panel_rows * tile.slices + (plan.cluster > 1 ? kClusterExchange : 0);
+    const double exchange =
+        plan.cluster > 1 ? kPairExchange + kFurtherPeer * (plan.cluster - 2) : 0;
+    return 13 * panel_rows * tile.slices + exchange;
   }
 
   const Matmul::Problem& problem_;
