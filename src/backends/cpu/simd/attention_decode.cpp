@@ -11,7 +11,7 @@ HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 namespace {
 
-constexpr std::int64_t kMinRangeKeys = 256;
+constexpr std::int64_t kMinRangeKeys = 128;
 constexpr std::int64_t kMaxRanges = 32;
 
 /// The run of keys that a token sees, cut at multiples of `kMaxBlockKeys`.

@@ -33,6 +33,8 @@ class PanelStream {
 
   /// `starts` are the values from which the rows' totals start.
   HWY_INLINE void open(const Panels& panels, const std::byte* panel, const Word* starts) {
+    // Later turns are prefetched by the ones before them.
+    prefetch(panel, 0, Weights::kTurnBytes);
     place_ = start_of(panels, 0, panel);
     for (int row = 0; row < kRows; ++row) {
       fill_panel(Word{0}, sums_[row].channels.data());
