@@ -113,7 +113,7 @@ class EveryPlan : public testing::TestWithParam<std::string_view> {
 };
 
 TEST_P(EveryPlan, MatchesTheReference) {
-  for (const std::int64_t rows : {13, 250}) {
+  for (const std::int64_t rows : {13, 60, 250}) {
     expect_every_plan_right(case_of(GetParam(), rows));
   }
 }
@@ -137,7 +137,7 @@ TEST_P(EveryPlan, MatchesTheReferenceOnFewProcessors) {
 
 INSTANTIATE_TEST_SUITE_P(cuda, EveryPlan,
                          testing::Values("w4a16", "w8a8-int8", "w8a8-fp8", "w8a8-fp8-block",
-                                         "w4a8-fp8"));
+                                         "w4a8-fp8", "nvfp4"));
 
 TEST(Planner, SharesTokensOnlyIfEachBlockHasSeveralTiles) {
   Hardware hardware = Hardware::named("h100");

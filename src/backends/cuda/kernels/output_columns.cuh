@@ -14,8 +14,8 @@ __device__ inline OutputPair sum_of(OutputPair a, OutputPair b) {
 
 struct OutputPlace {
   int token;
-  /// An even number of channels. If it is a constant, a token's pairs share one address.
-  int further = 0;
+  /// Even. If it is a constant, a token's pairs share one address.
+  int channel_offset = 0;
 };
 
 /// A product's output and residual, from an even channel on. Channels and tokens past the end are
@@ -80,13 +80,13 @@ class OutputColumns {
 
   template <bool kJoined>
   __device__ bool exists(OutputPlace place, int i) const {
-    return place.token < params_.tokens && (kJoined || place.further + i < channels_left_);
+    return place.token < params_.tokens && (kJoined || place.channel_offset + i < channels_left_);
   }
 
   __device__ Output* address_in(const u8* matrix, i64 row_bytes, OutputPlace place) const {
     u8* column = const_cast<u8*>(matrix) + column_ * sizeof(Output);
     u8* first = column + static_cast<u32>(place.token) * row_bytes;
-    return reinterpret_cast<Output*>(first) + column_of(place.further);
+    return reinterpret_cast<Output*>(first) + column_of(place.channel_offset);
   }
 
   const EpilogueParams& params_;

@@ -30,6 +30,7 @@ template <class Config>
 class BulkProducer {
  public:
   static constexpr int kArrivals = 2 + (Config::kTokenGroups ? kWarpSize : 0);
+  /// Copying tokens' scales takes more, if it has to find its expert or the tile is of any width.
   static constexpr int kRegisters =
       Config::kTokenGroups && (Config::kExperts || !Config::kTokenRows) ? 40 : 24;
 

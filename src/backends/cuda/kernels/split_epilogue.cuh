@@ -61,7 +61,7 @@ class SplitEpilogue {
   /// All of a batch's loads are under way before its first store.
   __device__ void finish_batch(int first, int stride, int tokens) const {
     const auto row_of = [&](int i) { return min(first + i * stride, tokens - 1); };
-    Vector<f32, 2> addends[kBatch];
+    OutputPair addends[kBatch];
     TokenTerms terms[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

@@ -72,7 +72,7 @@ class TileEpilogue {
     constexpr int kCount = (kEnd - kFirst) * kOwnPairs;
     const auto place = [&](int i) {
       return OutputPlace{.token = corner_.token + team.token(kFirst + i / kOwnPairs),
-                         .further = i % kOwnPairs * Layout::kPairSpacing};
+                         .channel_offset = i % kOwnPairs * Layout::kPairSpacing};
     };
 
     OutputPair batch[kCount];

@@ -1,7 +1,6 @@
 #include "backends/cuda/matmul/tiled.h"
 
 #include <algorithm>
-#include <map>
 
 #include "backends/cuda/compiler.h"
 #include "backends/cuda/launch.h"
@@ -111,9 +110,11 @@ class TiledKernel final : public Kernel<Matmul> {
 
   void run(const Problem& problem, const Operands& operands,
            const Execution& execution) const override {
-    thread_local std::map<Instructions, RecentPlans<TiledPlan>> recent;
+    thread_local RecentPlans<TiledPlan> on_hopper;
+    thread_local RecentPlans<TiledPlan> portable;
+    RecentPlans<TiledPlan>& recent = instructions_ == Instructions::hopper ? on_hopper : portable;
     const auto plan = [&] { return plan_tiled(problem, execution.hardware, instructions_); };
-    const auto& found = recent[instructions_].find(problem, execution.device, plan);
+    const auto& found = recent.find(problem, execution.device, plan);
     launch_plan(problem, found.plan, *found.kernel, operands, execution);
   }
 

@@ -67,6 +67,8 @@ constexpr auto kPortableTiles = std::to_array<TileShape>({
 
 constexpr int kMaxStages = 16;
 constexpr int kMaxCluster = 4;
+/// The parts of a split tile meet in its ring, which `SplitEpilogue` checks.
+constexpr int kMaxSplitTokens = 192;
 
 /// The larger of several costs that overlap, plus a little where they are close.
 double overlapped(std::initializer_list<double> costs) {
@@ -178,7 +180,7 @@ class Planner {
     // A cluster lies within one group of multiprocessors, and those are not all of one size.
     const std::int64_t processors = hardware_.processors * (plan.cluster > 2 ? 85 : 100) / 100;
     const bool parts_fit_ring =
-        plan.tile.tokens <= 192 && (plan.tile.panels == 1 || plan.tile.token_rows);
+        plan.tile.tokens <= kMaxSplitTokens && (plan.tile.panels == 1 || plan.tile.token_rows);
     const std::int64_t tiles = spread_.most_tiles(plan.tile.tokens) * channel_tiles(plan.tile);
     return parts_fit_ring && tiles * plan.cluster <= processors &&
            std::int64_t{plan.cluster} * plan.tile.slices <= geometry_.blocks;
