@@ -49,6 +49,7 @@ FOREIGN = {
     },
     "gpt-neox": {**_SIZES, "model_type": "gpt_neox"},
     "falcon": {**_SIZES, "model_type": "falcon"},
+    "mpt": {**_SIZES, "model_type": "mpt"},
     "mamba": {**_SIZES, "model_type": "mamba", "time_step_rank": 32},
     "rwkv": {**_SIZES, "model_type": "rwkv", "rescale_every": 1},
     "granite-moe": {**_EXPERTS, "model_type": "granitemoe"},

@@ -232,8 +232,13 @@ def test_a_decoder_that_does_not_call_itself_causal_still_is(tmp_path):
 
 @pytest.mark.parametrize("asked", [None, "narrowgauge"])
 def test_a_family_with_attention_of_its_own_says_so(family, asked):
-    with pytest.warns(UserWarning, match="falcon keeps the attention of transformers"):
-        model = assert_same_model(family("falcon"), family("falcon"), attn_implementation=asked)
+    with pytest.warns(UserWarning, match="mpt keeps the attention of transformers"):
+        model = assert_same_model(family("mpt"), family("mpt"), attn_implementation=asked)
+    assert len(layers_of(model)) == 8
+
+
+def test_falcons_own_class_of_linear_modules_is_replaced(family):
+    model = assert_same_model(family("falcon"), family("falcon"), attn_implementation="eager")
     assert len(layers_of(model)) == 8
 
 

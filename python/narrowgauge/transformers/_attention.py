@@ -127,5 +127,6 @@ def _takes_attention(model_class: type[transformers.PreTrainedModel]) -> bool:
     # Such code builds its mask, as for sparse attention, only for the implementations it names.
     if re.search(r'_attn_implementation (==|!=|in|not in) .*"sdpa"', source):
         return False
-    lacks_only_sinks = model_class._supports_flash_attn and "s_aux=" in source
-    return bool(model_class._supports_sdpa or lacks_only_sinks)
+    # Sinks and softcaps rule out torch's attention, but not ours.
+    passes_extras = model_class._supports_flash_attn and re.search("s_aux=|softcap=", source)
+    return bool(model_class._supports_sdpa or passes_extras)

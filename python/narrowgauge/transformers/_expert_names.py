@@ -48,4 +48,5 @@ def _converter(form: ExpertsForm, stack: str, products: list[str], tensor: str) 
         operations.append(Transpose(1, 2))
     # These are regular expressions, in which a bare dot would also take in `shared_experts`.
     sources = [rf"\.experts.*.{product}_proj.{tensor}" for product in products]
-    return WeightConverter(sources, rf"\.experts.{stack}$", operations)
+    # It must not match the stack's `_bias`. Some versions would copy a `$` into the name.
+    return WeightConverter(sources, rf"\.experts.{stack}(?!_)", operations)

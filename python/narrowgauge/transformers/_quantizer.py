@@ -58,7 +58,8 @@ class Quantizer(HfQuantizer):  # type: ignore[misc]
     ) -> None:
         self.quantization_config.packer.survey(model)
 
-    def update_weight_conversions(self, conversions: list[WeightTransform]) -> list[Any]:
+    def update_weight_conversions(self, conversions: list[WeightTransform], *_: Any) -> list[Any]:
+        # Only later versions of transformers pass the model.
         model = self.quantization_config.packer.model
         return [*conversions, *missing_converters(model, conversions)]
 
