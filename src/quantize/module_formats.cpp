@@ -1,6 +1,7 @@
 #include "quantize/module_formats.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/check.h"
 #include "formats/blocks.h"
@@ -46,14 +47,16 @@ ModuleFormats::ModuleFormats(const Recipe& recipe, DType model_type)
   }
 }
 
-std::vector<Module> ModuleFormats::modules_of(const ProjectionPlan& projection, Role role) {
+std::vector<Module> ModuleFormats::modules_of(const ProjectionPlan& projection, Role role,
+                                              const Widths& expert_inputs) {
   std::vector<Module> modules = list_modules(projection);
   Scheme scheme = wanted_scheme(modules, role);
   if (role == Role::delicate) {
     scheme.activations.reset();
   }
   for (Module& module : modules) {
-    module.format = format_of(scheme, module.stored.spec.k);
+    module.format =
+        format_of(scheme, expert_inputs.empty() ? Widths{module.stored.spec.k} : expert_inputs);
   }
   return modules;
 }
@@ -89,14 +92,17 @@ Scheme ModuleFormats::wanted_scheme(const std::vector<Module>& siblings, Role ro
   return scheme;
 }
 
-ModuleFormat ModuleFormats::format_of(const Scheme& wanted, std::int64_t inputs) {
+ModuleFormat ModuleFormats::format_of(const Scheme& wanted, const Widths& inputs) {
   if (!wanted.weights) {
     return {};
   }
-  ModuleFormat format = {.scheme = storable_scheme(wanted, inputs, model_type_)};
+  const std::int64_t least = *inputs.begin();
+  const std::int64_t most = *inputs.rbegin();
+  ModuleFormat format = {.scheme = storable_scheme(wanted, std::gcd(least, most), model_type_)};
   if (format.scheme.weights.value().block != wanted.weights->block) {
-    warnings_.insert(concat("other engines need whole groups, so modules of ", inputs,
-                            " inputs get ", format.scheme.name(), " in place of ", wanted.name()));
+    warnings_.insert(concat("other engines need whole groups, so modules of ", least,
+                            least == most ? "" : concat(" and ", most), " inputs get ",
+                            format.scheme.name(), " in place of ", wanted.name()));
   }
   std::optional<Quantization>& activations = format.scheme.activations;
   // Checkpoints have no way to say that a scale above those of the groups is computed.

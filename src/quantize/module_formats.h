@@ -23,6 +23,9 @@ struct Module {
   [[nodiscard]] bool is_quantized() const { return format.scheme.weights.has_value(); }
 };
 
+/// The inputs of one module, or the two numbers of inputs that an expert's modules have.
+using Widths = std::set<std::int64_t>;
+
 /// Decides what each module becomes under a recipe.
 class ModuleFormats {
  public:
@@ -35,9 +38,11 @@ class ModuleFormats {
 
   ModuleFormats(const Recipe& recipe, DType model_type);
 
-  /// All get one scheme, since engines that fuse them cannot load anything else.
+  /// All get one scheme, since engines that fuse them cannot load anything else. They also take one
+  /// size of groups for a routed expert's modules, so those come with the inputs of all of them.
   [[nodiscard]] std::vector<Module> modules_of(const ProjectionPlan& projection,
-                                               Role role = Role::ordinary);
+                                               Role role = Role::ordinary,
+                                               const Widths& expert_inputs = {});
 
   // These two cover all the modules so far.
   [[nodiscard]] const std::set<std::string>& warnings() const { return warnings_; }
@@ -51,7 +56,7 @@ class ModuleFormats {
   };
 
   [[nodiscard]] Scheme wanted_scheme(const std::vector<Module>& siblings, Role role);
-  [[nodiscard]] ModuleFormat format_of(const Scheme& wanted, std::int64_t inputs);
+  [[nodiscard]] ModuleFormat format_of(const Scheme& wanted, const Widths& inputs);
 
   const Recipe& recipe_;
   DType model_type_;

@@ -16,8 +16,10 @@ void append(std::vector<Module>& modules, const std::vector<Module>& more) {
 }
 
 Site site_of(std::optional<Tap> tap, const ProjectionPlan& projection, ModuleFormats& formats,
-             Role role = Role::ordinary) {
-  return {.tap = tap, .readers = formats.modules_of(projection, role), .norm = projection.norm};
+             Role role = Role::ordinary, const Widths& expert_inputs = {}) {
+  return {.tap = tap,
+          .readers = formats.modules_of(projection, role, expert_inputs),
+          .norm = projection.norm};
 }
 
 /// The values of each key/value head are the last rows of a run of `stride`, and those runs end the
@@ -74,9 +76,9 @@ Sites attention_sites(const AttentionPlan& plan, ModuleFormats& formats) {
   return {inner, expansion, input};
 }
 
-Sites mlp_sites(const MlpPlan& plan, ModuleFormats& formats) {
-  Site inner = site_of(Tap::inner, plan.down, formats);
-  const Site input = site_of(Tap::input, plan.up, formats);
+Sites mlp_sites(const MlpPlan& plan, ModuleFormats& formats, const Widths& expert_inputs) {
+  Site inner = site_of(Tap::inner, plan.down, formats, Role::ordinary, expert_inputs);
+  const Site input = site_of(Tap::input, plan.up, formats, Role::ordinary, expert_inputs);
   inner.producer = linear_rows(input.readers.back(), plan.up.epilogue, inner.columns());
   return {inner, input};
 }
@@ -88,7 +90,8 @@ MixtureSites mixture_sites(const MixturePlan& plan, ModuleFormats& formats) {
   }
   MixtureSites sites = {.routers = input.readers, .input = input, .experts = {}};
   for (const MlpPlan& expert : plan.experts) {
-    sites.experts.push_back(mlp_sites(expert, formats));
+    const WeightSpec& down = expert.down.products.front().parts.front().spec;
+    sites.experts.push_back(mlp_sites(expert, formats, {down.k, down.n}));
     if (plan.interleaved) {
       // Its linear rows are not a half.
       sites.experts.back().front().producer.reset();

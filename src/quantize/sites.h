@@ -43,7 +43,8 @@ struct MixtureSites {
 };
 
 [[nodiscard]] Sites attention_sites(const AttentionPlan& plan, ModuleFormats& formats);
-[[nodiscard]] Sites mlp_sites(const MlpPlan& plan, ModuleFormats& formats);
+[[nodiscard]] Sites mlp_sites(const MlpPlan& plan, ModuleFormats& formats,
+                              const Widths& expert_inputs = {});
 [[nodiscard]] MixtureSites mixture_sites(const MixturePlan& plan, ModuleFormats& formats);
 [[nodiscard]] Site head_site(const DecoderPlan& plan, const WeightSource& source,
                              ModuleFormats& formats);

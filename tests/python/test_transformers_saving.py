@@ -81,6 +81,14 @@ def test_it_is_what_quantize_writes(family, name, scheme, tmp_path):
     assert (ours == its).all()
 
 
+def test_experts_get_one_group_size_as_from_quantize(family, tmp_path):
+    saved, written = tmp_path / "saved", tmp_path / "written"
+    with pytest.warns(UserWarning, match=r"modules of 64 and 96 inputs get w4a16 \(group 32"):
+        load(family("moe-qwen3"), "w4a16").save_pretrained(saved)
+    quantizing.quantize(family("moe-qwen3"), written, "--scheme=w4a16", "--method=rtn", "--no-clip")
+    assert_same_tensors(saved, written)
+
+
 def test_two_levels_of_scales_are_saved_in_the_layout_of_qserve(family, tmp_path):
     model = load(family("moe-qwen3"), "w4a8-int8")
     model.save_pretrained(tmp_path)

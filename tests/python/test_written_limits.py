@@ -1,26 +1,34 @@
-"""`quantize` warns about transformers if and only if that fails to load our weights and run."""
+"""`quantize` warns about transformers if and only if that fails to load our weights and run.
+
+The example that the warning names must then do both.
+"""
 
 import functools
+import runpy
 import warnings
 
 import pytest
 import torch
 import transformers
 
+import adapting
 import checkpoints
 import mixture_families
 import narrowgauge
 import oracles
 from quantizing import SAMPLES, add_text, calibration, dequantize, quantize
 
+EXAMPLE = adapting.ROOT / "examples/transformers_load.py"
 TOKENS = SAMPLES[0]
 SMALL = {"num_hidden_layers": 2, "num_experts_per_tok": 2}
 WHOLE_BLOCKS = {"hidden_size": 256, "moe_intermediate_size": 128, "num_key_value_heads": 4}
 MODELS = {
     **{name: mixture_families.CONFIGS[name] | SMALL for name in mixture_families.MAIN},
-    # In groups of 32 and of 64, with several in every row.
+    # Its hidden size takes groups of 32, and its experts' width would take 64.
     "qwen3-uneven": mixture_families.CONFIGS["qwen3"] | SMALL | {"moe_intermediate_size": 192},
     "qwen3-blocks": mixture_families.CONFIGS["qwen3"] | SMALL | WHOLE_BLOCKS,
+    "qwen3-half-blocks": mixture_families.CONFIGS["qwen3"] | SMALL | {"hidden_size": 256},
+    "gpt2": checkpoints.TINY["gpt2"] | {"n_embd": 96},
     "llama": checkpoints.TINY["llama"] | {"intermediate_size": 192},
 }
 INT4 = "--scheme=w4a16 --group-size=32"
@@ -62,10 +70,27 @@ def load(folder, dtype="auto"):
     return model
 
 
-def assert_loads_as(folder, expected):
-    decoded = load(folder).state_dict()
+def assert_same_weights(model, expected, rounded=None):
+    """`rounded` is a type that it may have decoded to before it took its own."""
+    decoded = model.state_dict()
     for name, values in expected.state_dict().items():
-        assert torch.equal(decoded[name], values.to(decoded[name].dtype)), name
+        actual = decoded[name]
+        kinds = (actual.dtype, rounded or actual.dtype)
+        assert any(torch.equal(actual, values.to(kind).to(actual.dtype)) for kind in kinds), name
+
+
+def assert_loads_as(folder, expected):
+    assert_same_weights(load(folder), expected)
+
+
+def assert_only_the_example_loads(folder, expected, warning, rounded=None):
+    with pytest.raises((AssertionError, IndexError, RuntimeError)):
+        assert_loads_as(folder, expected)
+    assert f"examples/{EXAMPLE.name}" in warning
+    model = runpy.run_path(str(EXAMPLE))["load"](folder)
+    assert model.dtype == transformers.AutoConfig.from_pretrained(folder).dtype
+    assert oracles.logits(model, TOKENS).isfinite().all()
+    assert_same_weights(model, expected, rounded)
 
 
 def written(source, folder, flags):
@@ -91,6 +116,9 @@ def written(source, folder, flags):
             (model, flags, "compressed-tensors")
             for model, flags in [
                 ("qwen3", "--scheme=w4a16"),
+                ("qwen3-uneven", "--scheme=w4a16"),
+                ("qwen3-uneven stacked", "--scheme=w4a16"),
+                ("qwen3-half-blocks", BLOCKS),
                 ("qwen3", f"{INT4} --skip=layers.0"),
                 ("qwen3 stacked", f"{INT4} --skip=layers.0"),
                 ("qwen3", f"{INT4} --override=self_attn=w8a8-fp8 --skip=layers.0.mlp"),
@@ -132,27 +160,51 @@ def test_without_a_warning_it_loads(source, tmp_path, model, flags, layout):
         ("qwen3", "--scheme=nvfp4 --weight-only", "decodes experts only from"),
         ("qwen3-blocks", f"{BLOCKS} --weight-only", "decodes experts only from"),
         ("qwen3", f"{INT4} --override=down_proj=w8a16", "one type of codes"),
-        ("qwen3-uneven", "--scheme=w4a16", "one group size"),
+        ("qwen3-blocks", f"{INT4} --override=down_proj=w4a16:64", "one group size"),
         ("qwen3", f"{INT4} --skip=down_proj", "finds float experts only"),
         ("qwen3", f"{FP8} --skip=experts.3", "finds float experts only"),
         ("qwen3", "--scheme=none --kv-cache=fp8", "to have quantized weights"),
-        ("mixtral float16", MXFP4, "`narrowgauge dequantize` makes one that it does run"),
+        ("qwen3", "--scheme=w8a8-int8 --static-activations --kv-cache=int8", "decodes experts"),
+        ("mixtral", "--scheme=nvfp4 --skip=layers.0 --head-scheme=w8a16", "decodes experts"),
+        ("gpt-oss", "--scheme=w8a8-fp8 --skip=layers.0 --kv-cache=fp8", "quantized experts"),
+        ("gpt2", f"{INT4} --skip=attn.c_proj --head-scheme=w8a16", "Conv1D"),
+        ("gpt2 float32", FP8, "Conv1D"),
+        ("mixtral float16", MXFP4, "not the model's type"),
     ],
 )
-def test_with_a_warning_it_fails(source, tmp_path, model, flags, reason):
+def test_with_a_warning_it_takes_the_example(source, tmp_path, model, flags, reason):
     _, (warning,), plain = written(source(model), tmp_path / "out", flags)
     assert reason in warning
-    with pytest.raises((AssertionError, IndexError, RuntimeError)):
+    assert_only_the_example_loads(tmp_path / "out", plain, warning)
+
+
+@pytest.mark.parametrize("scheme", oracles.SCHEMES[1:])
+@pytest.mark.parametrize("model", ["gpt2", "mixtral", "qwen2", "deepseek-v3", "gpt-oss"])
+def test_every_scheme_loads_one_way_or_the_other(source, tmp_path, model, scheme):
+    # In groups it has QServe's layout.
+    flags = f"--scheme={scheme}" + (" --group-size=0" if scheme == "w4a8-int8" else "")
+    _, said, plain = written(source(model), tmp_path / "out", flags)
+    if said:
+        assert_only_the_example_loads(tmp_path / "out", plain, *said)
+    else:
         assert_loads_as(tmp_path / "out", plain)
+
+
+def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys):
+    quantize(source("gpt-oss"), tmp_path, "--scheme=mxfp4")
+    adapting.run_script(monkeypatch, EXAMPLE, tmp_path, "1 2 3")
+    assert capsys.readouterr().out.startswith("1 2 3 ")
 
 
 @pytest.mark.parametrize(
     ("model", "scheme"),
     [("llama float16", "nvfp4"), ("llama float32", "mxfp8"), ("qwen3 float16", "mxfp4")],
 )
-def test_block_formats_run_only_in_bfloat16(source, tmp_path, model, scheme):
-    _, (warning,), _ = written(source(model), tmp_path / "out", f"--scheme={scheme} --weight-only")
-    assert "dtype=torch.bfloat16" in warning
+def test_block_formats_run_by_themselves_only_in_bfloat16(source, tmp_path, model, scheme):
+    flags = f"--scheme={scheme} --weight-only"
+    _, (warning,), plain = written(source(model), tmp_path / "out", flags)
+    assert "bfloat16" in warning
+    assert_only_the_example_loads(tmp_path / "out", plain, warning, rounded=torch.bfloat16)
     with pytest.raises(RuntimeError, match="dtype"):
         load(tmp_path / "out")
     load(tmp_path / "out", torch.bfloat16)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import re
 
 import torch
@@ -194,14 +195,17 @@ class Packer:
             matrix = self._checkpoint.values(
                 matrix, torch.float32 if scheme.weights else site.dtype
             )
-        return wrap(_core.quantize(_arrays.view(matrix), self._storable(scheme, matrix.shape[1])))
+        # Other engines take one size of groups for all of an expert's modules.
+        inputs = sorted(set(matrix.shape)) if site.kind is Experts else [matrix.shape[1]]
+        return wrap(_core.quantize(_arrays.view(matrix), self._storable(scheme, inputs)))
 
-    def _storable(self, wanted: _core.Scheme, inputs: int) -> _core.Scheme:
+    def _storable(self, wanted: _core.Scheme, inputs: list[int]) -> _core.Scheme:
         """The scheme that `narrowgauge quantize` would use, so that the model can be saved."""
-        scheme = _core.storable_scheme(wanted, inputs, _values.type_name(self._dtype))
+        scheme = _core.storable_scheme(wanted, math.gcd(*inputs), _values.type_name(self._dtype))
         if _group_size(scheme) != _group_size(wanted):
+            widths = " and ".join(map(str, inputs))
             self.warnings.add(
-                f"checkpoints need whole groups, so modules of {inputs} inputs get {scheme.name} "
+                f"checkpoints need whole groups, so modules of {widths} inputs get {scheme.name} "
                 f"in place of {wanted.name}"
             )
         return scheme

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "checkpoint/expert_names.h"
 #include "checkpoint/packed_codes.h"
 #include "checkpoint/readers/producers.h"
 
@@ -78,7 +79,7 @@ Json settings_of(const Declaration& declaration) {
 /// The same module in the blocks before and after. Experts have none, as each is calibrated apart.
 std::vector<std::string> neighbours_of(const std::string& module) {
   const std::size_t begin = module.find_first_of("0123456789");
-  if (begin == std::string::npos || module.find(".experts.") != std::string::npos) {
+  if (begin == std::string::npos || is_expert(module)) {
     return {};
   }
   std::int32_t block = 0;

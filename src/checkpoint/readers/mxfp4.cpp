@@ -1,5 +1,6 @@
 // gpt-oss: the experts of a layer in one stack of MXFP4 blocks, `[experts, N, K / 32, 16]`.
 
+#include "checkpoint/expert_names.h"
 #include "checkpoint/readers/producers.h"
 #include "formats/selection.h"
 
@@ -24,7 +25,7 @@ class Mxfp4Reader final : public Reader {
   }
 
   [[nodiscard]] bool covers(const std::string& module) const override {
-    return module.find(".experts.") != std::string::npos && !skipped_.contains(module);
+    return is_expert(module) && !skipped_.contains(module);
   }
 
   void read(ModuleReading& module) const override {

@@ -4,7 +4,7 @@
 #include <array>
 #include <string_view>
 
-#include "checkpoint/writers/expert_names.h"
+#include "checkpoint/expert_names.h"
 #include "core/check.h"
 
 namespace narrowgauge::compressed_tensors {

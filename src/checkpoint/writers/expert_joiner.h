@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/writers/expert_names.h"
+#include "checkpoint/expert_names.h"
 #include "checkpoint/writers/safetensors_writer.h"
 
 namespace narrowgauge {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/writers/expert_names.h"
+#include "checkpoint/expert_names.h"
 #include "checkpoint/writers/layout.h"
 #include "checkpoint/writers/remainder.h"
 #include "core/matrix.h"

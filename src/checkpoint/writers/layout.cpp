@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/writers/expert_names.h"
+#include "checkpoint/expert_names.h"
 #include "core/check.h"
 
 namespace narrowgauge {

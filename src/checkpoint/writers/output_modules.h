@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/expert_names.h"
 #include "checkpoint/writers/checkpoint_writer.h"
-#include "checkpoint/writers/expert_names.h"
 #include "formats/selection.h"
 
 namespace narrowgauge {

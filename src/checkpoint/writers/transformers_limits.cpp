@@ -4,8 +4,8 @@
 #include <set>
 #include <string_view>
 
+#include "checkpoint/expert_names.h"
 #include "checkpoint/writers/compressed_tensors_config.h"
-#include "checkpoint/writers/expert_names.h"
 #include "checkpoint/writers/plain_tensors.h"
 #include "core/check.h"
 #include "core/matrix.h"
@@ -128,17 +128,10 @@ bool is_linear_in_bf16(const WrittenModule& module) {
   return !is_expert(module.name) && !is_float(module.format.scheme.weights.value().scale_type);
 }
 
-std::vector<std::string> limits_of_type(const OutputContents& contents) {
-  const auto module = std::ranges::find_if(contents.quantized, is_linear_in_bf16);
-  if (contents.dtype == DType::bf16 || module == contents.quantized.end()) {
-    return {};
-  }
-  // It never casts a tensor that it renames, as it does Mixtral's routers.
-  const bool casts_all = expert_names(contents.model_type).mixture == kUsualMixture;
-  return {concat("transformers will not run this checkpoint in ", contents.dtype,
-                 ", as it decodes ", module->format.scheme.name(), " to bfloat16; ",
-                 casts_all ? "load it with dtype=torch.bfloat16"
-                           : "`narrowgauge dequantize` makes one that it does run")};
+std::string_view limit_on_type(const OutputContents& contents) {
+  return contents.dtype != DType::bf16 && std::ranges::any_of(contents.quantized, is_linear_in_bf16)
+             ? "decodes MX and NVFP4 to bfloat16, which is not the model's type"
+             : "";
 }
 
 }  // namespace
@@ -154,13 +147,15 @@ bool transformers_finds_float_experts(const OutputContents& contents) {
 
 std::vector<std::string> limits_of_transformers(const OutputContents& contents) {
   for (const auto limit_on :
-       {limit_on_classes, limit_on_quantized_experts, limit_on_float_experts}) {
+       {limit_on_classes, limit_on_quantized_experts, limit_on_float_experts, limit_on_type}) {
     if (const std::string_view limit = limit_on(contents); !limit.empty()) {
-      return {concat("transformers will not load this checkpoint correctly, as it ", limit,
-                     "; `narrowgauge dequantize` makes one that it does load")};
+      return {
+          concat("transformers will not load this checkpoint correctly by itself, as it ", limit,
+                 "; it does once compressed-tensors has decoded the weights, as in narrowgauge's "
+                 "examples/transformers_load.py, or after `narrowgauge dequantize`")};
     }
   }
-  return limits_of_type(contents);
+  return {};
 }
 
 }  // namespace narrowgauge

@@ -5,7 +5,8 @@
 
 #include "checkpoint/writers/layout.h"
 
-// What compressed-tensors holds, but transformers 5 misreads or cannot run.
+// What compressed-tensors holds, but a plain `from_pretrained` of transformers 5.17 or 5.27
+// misreads or cannot run.
 namespace narrowgauge {
 
 /// Whether it finds float experts that are a module each.

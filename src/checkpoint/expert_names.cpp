@@ -1,4 +1,4 @@
-#include "checkpoint/writers/expert_names.h"
+#include "checkpoint/expert_names.h"
 
 #include <algorithm>
 #include <array>
