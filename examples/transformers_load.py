@@ -39,7 +39,10 @@ def load(folder: Path) -> transformers.PreTrainedModel:
         stack_experts(tensors, config.num_local_experts)
 
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    return model_class.from_pretrained(None, config=config, state_dict=tensors)
+    model = model_class.from_pretrained(None, config=config, state_dict=tensors)
+    if (folder / "generation_config.json").exists():
+        model.generation_config = transformers.GenerationConfig.from_pretrained(folder)
+    return model
 
 
 def take_decoded(tensors: Tensors, quantization: QuantizationConfig) -> Tensors:

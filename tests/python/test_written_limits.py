@@ -16,6 +16,8 @@ import checkpoints
 import mixture_families
 import narrowgauge
 import oracles
+import stored
+import test_mixture_checkpoints as mixtures
 from quantizing import SAMPLES, add_text, calibration, dequantize, quantize
 
 EXAMPLE = adapting.ROOT / "examples/transformers_load.py"
@@ -90,7 +92,8 @@ def assert_only_the_example_loads(folder, expected, warning, rounded=None):
     model = runpy.run_path(str(EXAMPLE))["load"](folder)
     assert model.dtype == transformers.AutoConfig.from_pretrained(folder).dtype
     assert oracles.logits(model, TOKENS).isfinite().all()
-    assert_same_weights(model, expected, rounded)
+    # A router may be widened to float32 once it is decoded.
+    assert_same_weights(model, expected, rounded or model.dtype)
 
 
 def written(source, folder, flags):
@@ -188,6 +191,19 @@ def test_every_scheme_loads_one_way_or_the_other(source, tmp_path, model, scheme
         assert_only_the_example_loads(tmp_path / "out", plain, *said)
     else:
         assert_loads_as(tmp_path / "out", plain)
+
+
+def test_the_example_takes_experts_with_zero_points(source, tmp_path):
+    """Only `save_pretrained` writes those."""
+    awq, _ = stored.write_twins(
+        source("qwen3 float16"), tmp_path, *mixtures.FORMATS["awq"], mixtures.is_linear
+    )
+    with pytest.warns(UserWarning, match="decodes experts only from") as said:
+        adapting.load(awq, dtype="auto").save_pretrained(tmp_path / "out")
+    dequantize(tmp_path / "out", tmp_path / "decoded")
+    assert_only_the_example_loads(
+        tmp_path / "out", load(tmp_path / "decoded"), str(said[0].message)
+    )
 
 
 def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys):
