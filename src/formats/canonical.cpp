@@ -133,8 +133,9 @@ std::optional<Tensor> copy_if_lost(const std::optional<Tensor>& original,
   return convert(*original, original->dtype());
 }
 
-bool meets_token_groups(const WeightSpec& spec) {
-  return spec.has_group_scales() && spec.token_group_columns() != 0;
+bool may_have_wide_scales(const WeightSpec& spec) {
+  return spec.has_group_scales() && spec.token_group_columns() != 0 &&
+         !spec.scheme.weights->outer_block;
 }
 
 bool has_wide_scales(const Tensor& row_scales) {
@@ -154,7 +155,7 @@ bool has_wide_scales(const Tensor& row_scales) {
 WeightSpec CanonicalWeight::spec() const {
   WeightSpec result = spec_of(weight);
   result.has_channel_offsets = remainder.channel_offsets.has_value();
-  result.has_wide_scales = meets_token_groups(result) && has_wide_scales(weight.scales().value());
+  result.has_wide_scales = may_have_wide_scales(result) && has_wide_scales(weight.scales().value());
   return result;
 }
 
@@ -162,7 +163,7 @@ WeightSpec canonical(const WeightSpec& spec) {
   WeightSpec result = spec;
   result.scheme = with_row_scales(spec.scheme);
   result.has_wide_scales |=
-      meets_token_groups(spec) && spec.scheme.weights->block.rows % kWideScaleChannels == 0;
+      may_have_wide_scales(spec) && spec.scheme.weights->block.rows % kWideScaleChannels == 0;
   if (!result.scheme.weights || spec.has_group_scales()) {
     return result;
   }

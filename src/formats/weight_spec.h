@@ -19,8 +19,8 @@ struct WeightSpec {
   /// sum. The offsets are not in the packed buffer.
   bool has_channel_offsets = false;
   /// Of a canonical weight that meets group scales of tokens: whether, in each
-  /// `kWideScaleChannels`, the even channels share their scales and so do the odd ones. That is so
-  /// with blocks of as many rows, also after gate and up have been interleaved.
+  /// `kWideScaleChannels`, the even channels share all their scales and so do the odd ones. That is
+  /// so with blocks of as many rows, also after gate and up have been interleaved.
   bool has_wide_scales = false;
 
   /// Whether scales vary along K, so that they cannot wait for the epilogue.

@@ -74,6 +74,12 @@ __device__ inline TokenTerms load_token_terms(const EpilogueParams& params, int 
   return load_row_terms<Config>(params, input_row<Config>(params, token));
 }
 
+/// Of an even channel and the next.
+__device__ inline Vector<f32, 2> load_pair_scales(const EpilogueParams& params, int channel) {
+  const auto load = [&](int own) { return own < params.channels ? params.channel_scales[own] : 0; };
+  return {load(channel), load(channel + 1)};
+}
+
 /// Turns the sums of an even channel and the next into their outputs, up to the residual.
 template <class Config>
 class ChannelPair {
@@ -82,10 +88,14 @@ class ChannelPair {
  public:
   /// Loading is a step of its own so that kernels can hide its latency.
   __device__ void load(const EpilogueParams& params, int channel) {
+    load(params, channel, load_pair_scales(params, channel));
+  }
+
+  __device__ void load(const EpilogueParams& params, int channel, Vector<f32, 2> scales) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const bool exists = channel + i < params.channels;
-      scales_[i] = exists ? params.channel_scales[channel + i] * params.sum_factor : 0.0F;
+      scales_[i] = scales[i] * params.sum_factor;
       weight_sums_[i] = Config::kTokenZeros && exists ? params.weight_sums[channel + i] : 0;
       offsets_[i] = Config::kChannelOffsets && exists ? params.channel_offsets[channel + i] : 0.0F;
       biases_[i] = exists && params.bias != nullptr ? params.bias[channel + i] : 0.0F;

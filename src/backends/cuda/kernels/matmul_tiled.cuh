@@ -99,11 +99,11 @@ class TiledMatmul {
     for_each_job(params, [&](Job job) {
       wait_for_previous_kernel();
       const EpilogueParams outputs = epilogue_of<Config>(params.matmul, job.expert);
-      Finish epilogue(outputs, job.corner);
+      Finish epilogue(outputs, job.corner, team);
       typename Team::Sums sums;
       loop.run(sums, ceil_div(job.blocks - team.slice, Config::kSlices));
       Team::Layout::arrange(sums);
-      epilogue.store(sums, team);
+      epilogue.store(sums);
       // Lets the compiler keep the main loop's addresses in uniform registers.
       __syncwarp();
     });

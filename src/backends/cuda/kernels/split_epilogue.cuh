@@ -25,13 +25,16 @@ class SplitEpilogue {
   static constexpr int kBatch = 4;
 
  public:
-  __device__ SplitEpilogue(const EpilogueParams& params, TileCorner corner)
-      : params_(params), corner_(corner), epilogue_(params, corner.channel + 2 * own_pair()) {}
+  __device__ SplitEpilogue(const EpilogueParams& params, TileCorner corner, Team team)
+      : params_(params),
+        corner_(corner),
+        team_(team),
+        epilogue_(params, corner.channel + 2 * own_pair()) {}
 
-  __device__ void store(const typename Team::Sums& sums, Team team) const {
+  __device__ void store(const typename Team::Sums& sums) const {
     static_assert(sizeof(Parts) <= Stages<Config>::kBytes);
     synchronize_first<Team::kThreads>();
-    deposit(sums, team);
+    deposit(sums, team_);
     Peers::synchronize();
 
     const int tokens = min(kTokens, params_.tokens - corner_.token);
@@ -93,6 +96,7 @@ class SplitEpilogue {
 
   const EpilogueParams& params_;
   TileCorner corner_;
+  Team team_;
   Epilogue<Config> epilogue_;
 };
 

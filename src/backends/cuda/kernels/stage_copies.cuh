@@ -57,7 +57,7 @@ class BulkWeights {
   Panels panels_;
 };
 
-/// A box that hangs over the last row takes the copy engine up to twice as long, so a shorter one
+/// A box that hangs over the last row takes the copy engine up to 60% longer, so a shorter one
 /// stands in. Behind it a stage keeps what it held, as behind an expert's rows it gets the next
 /// expert's. The sums of either are never stored.
 template <class Config>

@@ -16,13 +16,17 @@ class TileEpilogue {
   static constexpr int kOwnPairs = Layout::kOwnPairs;
   /// Gating needs the registers that a larger batch would take.
   static constexpr int kBatchTokens = (Config::kGated ? 8 : 16) / kOwnPairs;
+  static constexpr bool kPairsShareScales = Config::kTokenRows != 0;
   static constexpr int kLaneTokens = ceil_div(Config::kTokens, kWarpSize);
 
  public:
-  /// The sums leave no registers for the channels' scales, so those only come as far as L2 now.
-  /// The lanes hold the tokens' scales between them.
-  __device__ TileEpilogue(const EpilogueParams& params, TileCorner corner)
-      : params_(params), corner_(corner) {
+  /// The sums leave no registers for the channels' scales, so those only come as far as L2 now,
+  /// unless all of a thread's pairs have the same. The lanes hold the tokens' scales between them.
+  __device__ TileEpilogue(const EpilogueParams& params, TileCorner corner, Team team)
+      : params_(params), corner_(corner), team_(team) {
+    if constexpr (kPairsShareScales) {
+      shared_scales_ = load_pair_scales(params, corner.channel + team.channel(0));
+    }
     if (threadIdx.x < Team::kTileChannels && corner.channel + threadIdx.x < params.channels) {
       prefetch_to_l2(params.channel_scales + corner.channel + threadIdx.x);
       if (Config::kExperts && params.bias != nullptr) {
@@ -38,21 +42,23 @@ class TileEpilogue {
     }
   }
 
-  __device__ void store(const Sums& sums, Team team) {
+  __device__ void store(const Sums& sums) {
     // Any earlier, the main loop would have waited for the gathered rows' numbers.
     if constexpr (Config::kGathers) {
       load_terms();
     }
-    const int channel = corner_.channel + team.channel(0);
+    const int channel = corner_.channel + team_.channel(0);
 #pragma unroll
     for (int pair = 0; pair < kOwnPairs; ++pair) {
-      pairs_[pair].load(params_, channel + pair * Layout::kPairSpacing);
+      const int even = channel + pair * Layout::kPairSpacing;
+      pairs_[pair].load(params_, even,
+                        kPairsShareScales ? shared_scales_ : load_pair_scales(params_, even));
     }
     const OutputColumns<Config> columns(params_, channel);
     if (__all_sync(kWholeWarp, columns.are_joined((kOwnPairs - 1) * Layout::kPairSpacing + 2))) {
-      store_from<0, true>(sums, team, columns);
+      store_from<0, true>(sums, columns);
     } else {
-      store_from<0, false>(sums, team, columns);
+      store_from<0, false>(sums, columns);
     }
   }
 
@@ -67,11 +73,11 @@ class TileEpilogue {
   /// A batch of tokens at a time. The residual may be the output, so its loads would otherwise wait
   /// for each store.
   template <int kFirst, bool kJoined>
-  __device__ void store_from(const Sums& sums, Team team, OutputColumns<Config> columns) const {
+  __device__ void store_from(const Sums& sums, OutputColumns<Config> columns) const {
     constexpr int kEnd = kFirst + kBatchTokens < kOwnTokens ? kFirst + kBatchTokens : kOwnTokens;
     constexpr int kCount = (kEnd - kFirst) * kOwnPairs;
     const auto place = [&](int i) {
-      return OutputPlace{.token = corner_.token + team.token(kFirst + i / kOwnPairs),
+      return OutputPlace{.token = corner_.token + team_.token(kFirst + i / kOwnPairs),
                          .channel_offset = i % kOwnPairs * Layout::kPairSpacing};
     };
 
@@ -97,7 +103,7 @@ class TileEpilogue {
     }
 
     if constexpr (kEnd < kOwnTokens) {
-      store_from<kEnd, kJoined>(sums, team, columns);
+      store_from<kEnd, kJoined>(sums, columns);
     }
   }
 
@@ -118,6 +124,8 @@ class TileEpilogue {
 
   const EpilogueParams& params_;
   TileCorner corner_;
+  Team team_;
+  Vector<f32, 2> shared_scales_ = {};
   int rows_[kLaneTokens];
   TokenTerms terms_[kLaneTokens];
   ChannelPair<Config> pairs_[kOwnPairs];
