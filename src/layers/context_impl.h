@@ -3,6 +3,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -58,6 +59,12 @@ class Context::Impl {
   [[nodiscard]] std::shared_ptr<void> lease(std::int64_t bytes);
 
   [[nodiscard]] Execution execution(std::int64_t scratch_bytes);
+
+  /// See `Runtime::run_series`.
+  template <class Work>
+  void run_series(const Work& work) {
+    runtime_.run_series(hardware_, std::cref(work));
+  }
 
   /// Gives up all memory but the counters.
   void release_scratch();

@@ -352,7 +352,8 @@ void RoutedMlp::forward(Context& context, const Call& call, const Operands& oper
   Call batch = call;
   for (std::int64_t first = 0; first < call.tokens; first += step) {
     batch.tokens = std::min(step, call.tokens - first);
-    Pass(*this, batch, context.impl().hardware()).run(context, operands, first);
+    const Pass pass(*this, batch, context.impl().hardware());
+    context.impl().run_series([&] { pass.run(context, operands, first); });
   }
 }
 

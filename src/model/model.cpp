@@ -100,8 +100,10 @@ void run_step(const Model::Impl& model, Context& context, const Step& step, Step
   Matrix unwritten = as_matrix(step.logits, "step: logits");
   const auto run = [&](const Pass& pass) {
     const auto work = [&] {
-      run_blocks(model, pass, [] {});
-      pass.run_head(model.head, wanted, unwritten);
+      context.impl().run_series([&] {
+        run_blocks(model, pass, [] {});
+        pass.run_head(model.head, wanted, unwritten);
+      });
     };
     // A replay would leave out the exchanges between ranks.
     if (replays != nullptr && !is_split(model.parallel)) {

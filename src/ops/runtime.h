@@ -37,6 +37,11 @@ class Runtime {
   /// Compiles and loads, in parallel, those programs that are not yet ready to launch.
   virtual void load(std::span<const Program> programs) = 0;
 
+  /// Does `work`, which runs many short kernels. The CPU keeps its threads at hand meanwhile.
+  virtual void run_series(const Hardware& /*hardware*/, const std::function<void()>& work) {
+    work();
+  }
+
   /// Does `work`, all on one stream, and returns a quicker way to issue the same kernels on the
   /// same memory again. That is null on the host, and if the work also copied or filled.
   [[nodiscard]] virtual Replay record(const std::function<void()>& work) = 0;

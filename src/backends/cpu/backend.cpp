@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <string>
 
+#include "backends/cpu/crew.h"
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/panels.h"
 #include "core/check.h"
@@ -27,6 +28,10 @@ class CpuRuntime final : public HostRuntime {
       : HostRuntime({.kind = Device::Kind::cpu,
                      .name = std::string(chosen_set().name),
                      .processors = omp_get_max_threads()}) {}
+
+  void run_series(const Hardware& hardware, const std::function<void()>& work) override {
+    with_crew(hardware.processors, work);
+  }
 
   void read(std::span<const std::byte> memory, const Execution& execution) override {
     chosen_set().routines().read(memory, execution.hardware.processors);

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
+#include <functional>
 
+#include "backends/cpu/crew.h"
 #include "core/arithmetic.h"
 
 // Loops over independent tasks. A task is told its thread only so that it can find its scratch: how
@@ -14,6 +14,15 @@
 //
 // The team always has its full size, because OpenMP ends and restarts threads when that changes.
 namespace narrowgauge::cpu {
+
+/// Hands out 0, 1, 2 and so on. Its cache line is its own, as it goes from core to core.
+class alignas(128) Tickets {
+ public:
+  [[nodiscard]] std::int64_t take() { return next_++; }
+
+ private:
+  std::atomic<std::int64_t> next_ = 0;
+};
 
 /// Calls `body(task, thread)`, handing out one task at a time, in order.
 template <class Body>
@@ -24,10 +33,13 @@ void parallel_for(int threads, std::int64_t tasks, const Body& body) {
     }
     return;
   }
-#pragma omp parallel for num_threads(threads) schedule(dynamic)
-  for (std::int64_t task = 0; task < tasks; ++task) {
-    body(task, omp_get_thread_num());
-  }
+  Tickets tickets;
+  const auto job = [&](int thread) {
+    for (std::int64_t task = tickets.take(); task < tasks; task = tickets.take()) {
+      body(task, thread);
+    }
+  };
+  share_job(threads, std::cref(job));
 }
 
 /// Calls `body(first task, end task, thread)`. Each thread takes long runs of consecutive tasks,
@@ -39,14 +51,20 @@ void parallel_runs(int threads, std::int64_t tasks, const Body& body) {
     body(0, tasks, 0);
     return;
   }
-  std::atomic<std::int64_t> next = 0;
-#pragma omp parallel num_threads(threads)
-  for (std::int64_t first = next; first < tasks; first = next) {
-    const std::int64_t end = first + ceil_div(tasks - first, threads);
-    if (next.compare_exchange_weak(first, end)) {
-      body(first, end, omp_get_thread_num());
+  Tickets tickets;
+  const auto job = [&](int thread) {
+    std::int64_t ticket = tickets.take();
+    for (std::int64_t run = 0, first = 0; first < tasks; ++run) {
+      // Half of a fair share, so that a thread which is slowed down holds up no other.
+      const std::int64_t end = first + ceil_div(tasks - first, 2 * threads);
+      if (run == ticket) {
+        body(first, end, thread);
+        ticket = tickets.take();
+      }
+      first = end;
     }
-  }
+  };
+  share_job(threads, std::cref(job));
 }
 
 /// Calls `body(task)`, in such runs.
