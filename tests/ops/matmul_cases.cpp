@@ -271,6 +271,10 @@ void add_block_scales(Table& table) {
   Scheme for_each_channel = scheme;
   for_each_channel.weights = in_blocks(e4m3, 64, bf16);
   add_variant(table, "narrow", for_each_channel, {});
+
+  Scheme with_outer_scales = scheme;
+  with_outer_scales.weights = under(kPerRow, scheme.weights.value());
+  table.add("outer_scales", with_outer_scales, {250, 5900, 300}, {.input = padded});
 }
 
 /// QServe per channel, whose offsets multiply the tokens' sums.
@@ -304,6 +308,19 @@ void add_expanded_tokens(Table& table) {
   add_variant(table, "expanded", with_activations("w8a16", kFp8Tensor), {.type = f32});
   add_variant(table, "expanded", with_activations("nvfp4", kFp8Tokens), {});
   add_variant(table, "expanded", with_activations("w4a16", kInt8Tokens), {.norm = Norm::Kind::rms});
+}
+
+/// A CPU cuts these along K, and the last part is short.
+void add_narrow_weights(Table& table) {
+  const Scheme with_zero_points = {.weights = with_zeros(in_blocks(i4, 96, bf16))};
+  const Scheme with_offsets = {.weights = with_zeros(in_blocks(i8, 64, f16), ZeroPoints::offset)};
+  for (const Scheme& scheme :
+       {Scheme{}, Scheme::named("w4a16"), Scheme::named("w4a8-int8"), Scheme::named("w8a8-int8"),
+        Scheme::named("w8a8-fp8-block"), Scheme::named("nvfp4"), with_zero_points, with_offsets}) {
+    table.add("narrow", scheme, {1, 33, 9000}, {.input = padded, .bias = true});
+    table.add("narrow", scheme, {4, 130, 9000}, {.input = padded, .residual = Residual::in_place});
+  }
+  table.add("narrow", with_zero_points, {3, 70, 9000}, {.input = padded, .math = Math::fast});
 }
 
 void add_column_maps(Table& table) {
@@ -354,6 +371,7 @@ std::vector<MatmulCase> make_cases() {
   add_block_scales(table);
   add_channel_offsets(table);
   add_expanded_tokens(table);
+  add_narrow_weights(table);
   add_column_maps(table);
   add_fast_math(table);
   add_activations(table);

@@ -56,6 +56,7 @@ class Schedule {
         panels_(problem.weight),
         threads_(execution.hardware.processors),
         scratch_(execution.scratch),
+        counters_(execution.counters),
         layout_(problem, loop, threads_) {
     list_shares();
     place_shares();
@@ -146,7 +147,8 @@ class Schedule {
             .first_row = entry.first_row,
             .rows = entry.rows,
             .staged = scratch_ + layout_.rows_at + entry.first_staged * layout_.bytes_per_row,
-            .threads = ceil_div(threads_ * entry.rows, rows_)};
+            .threads = ceil_div(threads_ * entry.rows, rows_),
+            .counters = counters_};
   }
 
   const Matmul::Problem& problem_;
@@ -155,6 +157,7 @@ class Schedule {
   Panels panels_;
   int threads_;
   std::byte* scratch_;
+  std::uint32_t* counters_;
   ScratchLayout layout_;
   std::span<Entry> entries_;
   /// Of all shares together.

@@ -22,6 +22,8 @@ struct Share {
   std::byte* staged = nullptr;
   /// How many threads' worth of all the work it is, rounded up.
   std::int64_t threads = 1;
+  /// See `Execution::counters`.
+  std::uint32_t* counters = nullptr;
 
   [[nodiscard]] const std::byte* weight() const {
     return operands.weight + expert * operands.expert_bytes;

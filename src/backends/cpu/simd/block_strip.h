@@ -9,6 +9,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace narrowgauge::cpu::NARROWGAUGE_ISA {
 
+/// The rows that one pass over a panel serves.
+inline constexpr int kStreamedRows = 4;
+
 inline constexpr std::int64_t kStreams = HWY_TARGET == HWY_AVX2 ? 3 : 2;
 inline constexpr std::int64_t kUsualTurnBytes = HWY_TARGET == HWY_AVX2 ? 1024 : 2048;
 /// For a product that is bound by arithmetic, to which every change of stream adds.

@@ -18,7 +18,9 @@ struct InputSums {
   Word* first = nullptr;
   std::int64_t group_stride = 0;
 
-  [[nodiscard]] InputSums from_row(std::int64_t row) const { return {first + row, group_stride}; }
+  [[nodiscard]] InputSums from(std::int64_t row, std::int64_t group) const {
+    return {of_group(group) + row, group_stride};
+  }
   [[nodiscard]] Word* of_group(std::int64_t group) const { return first + group * group_stride; }
 };
 
