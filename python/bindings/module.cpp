@@ -15,7 +15,9 @@ NB_MODULE(_core, module) {
   python::bind_linear(module);
   python::bind_adapter(module);
   python::bind_moe(module);
+  python::bind_hosted_workspace(module);
   python::bind_hosted(module);
+  python::bind_hosted_linear(module);
   python::bind_hosted_attention(module);
   python::bind_cache(module);
   python::bind_attention_options(module);

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.modules import module
 
 import mixtures
 import narrowgauge
@@ -124,6 +125,40 @@ def test_function_transforms_reach_the_operations(transform):
 
     for call, given in ((layers.linear(), x), (layers.moe(), x), (attend, heads)):
         torch.testing.assert_close(transform(call)(given), call(given))
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda layer: layer.register_forward_hook(lambda _layer, _inputs, y: -y),
+        lambda layer: layer.register_forward_pre_hook(lambda _layer, inputs: 2 * inputs[0]),
+        lambda _: module.register_module_forward_hook(lambda _layer, _inputs, y: -y),
+        lambda _: module.register_module_forward_pre_hook(lambda _layer, inputs: 2 * inputs[0]),
+    ],
+)
+def test_a_call_runs_hooks_as_any_module_does(register):
+    layer, x = layers.linear(), randn(3, K)
+    plain = layer(x)
+    with register(layer):
+        assert torch.equal(layer(x), torch.nn.Module.__call__(layer, x))
+        assert not torch.equal(layer(x), plain)
+    assert torch.equal(layer(x=x), plain)
+
+
+def test_a_call_finds_whatever_stands_in_for_forward(monkeypatch):
+    class Subclass(Linear):
+        def forward(self, x):
+            return "subclass"
+
+    layer, compiled, x = layers.linear(), layers.linear(), randn(3, K)
+    assert Subclass(layers.weight("w4a16"))(x) == "subclass"
+    layer.forward = lambda x: "instance"
+    assert layer(x) == "instance"
+
+    compiled.compile(backend=lambda _graph, _inputs: lambda *_: (torch.ones(1),))
+    assert compiled(x).tolist() == [1]
+    monkeypatch.setattr(Linear, "forward", lambda self, x: "class")
+    assert layers.linear()(x) == "class"
 
 
 @on_each_device
@@ -260,7 +295,7 @@ def test_calls_release_the_gil(operation, monkeypatch):
     """Python never switches threads here, so another runs during a call only if that lets it."""
     x, heads = randn(256, K), randn(1, 2, 256, 32)
     owner, name, call = {
-        "linear": (_core, "run_linear", lambda: layers.linear()(x)),
+        "linear": (_core.HostedLinear, "run_if_plain", lambda: layers.linear()(x)),
         "moe": (_core, "run_moe", lambda: layers.moe()(x)),
         "attention": (
             _core.AttendCall,
@@ -306,7 +341,7 @@ def test_streams_that_are_first_seen_in_a_capture_get_a_context_made_before(buil
     x, cpu = randn(40, K), torch.device("cpu")
     expected = build("w8a8-int8")(x)
 
-    monkeypatch.setitem(_workspaces._devices, cpu, _workspaces._Gpu(cpu))
+    monkeypatch.setitem(_workspaces._devices, cpu, _workspaces._on_gpu(cpu))
     layer, scratch, empty = build("w8a8-int8"), [], _workspaces._empty_on
 
     def noted_empty(device, shape, strides, dtype):

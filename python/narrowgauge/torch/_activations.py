@@ -34,7 +34,7 @@ def _check(operation: str, x: torch.Tensor) -> None:
 
 def _quantize(x: torch.Tensor, scheme: str) -> list[torch.Tensor]:
     _check("quantize", x)
-    with _workspaces.on(x.device)() as context, _contexts.using(context):
+    with _workspaces.on(x.device).current() as context, _contexts.using(context):
         return _listed(ops.quantize(x, _quantizer(scheme)))
 
 
@@ -59,7 +59,7 @@ def _norm(
 ) -> list[torch.Tensor]:
     _check("norm", x)
     to = None if scheme is None else _quantizer(scheme)
-    with _workspaces.on(x.device)() as context, _contexts.using(context):
+    with _workspaces.on(x.device).current() as context, _contexts.using(context):
         result = ops.norm(x, weight, bias, kind=kind, epsilon=epsilon, residual=residual, to=to)
     y, *total = (result,) if residual is None else result
     return [y, *total] if to is None else [*_listed(y), *total]

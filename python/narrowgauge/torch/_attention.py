@@ -31,7 +31,7 @@ def attention(
     **options: Any,
 ) -> torch.Tensor:
     """The operation, but past the dispatcher if that has nothing to do."""
-    if _library.is_plain_call(query) and _library.are_plain(key, value, attn_mask, sinks):
+    if _library.is_plain_call(query, key, value, attn_mask, sinks):
         return _attention(query, key, value, attn_mask, sinks, **options)
     return torch.ops.narrowgauge.attention.default(query, key, value, attn_mask, sinks, **options)
 

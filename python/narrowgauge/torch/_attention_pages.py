@@ -69,7 +69,7 @@ def attend(operands: Operands, rules: Rules, mask: torch.Tensor | None) -> torch
     batch, heads, rows, size = query.shape
     _, key_heads, keys, value_size = value.shape
     device, dtype = query.device, query.dtype
-    workspace = _workspaces.on(device)()
+    workspace = _workspaces.on(device).current()
     heads_are_alike = sinks is None and rules.bias is None
     pages = _pages(key, value, may_part=rows == 1 and heads_are_alike, may_share=mask is None)
     lanes = pages.lanes

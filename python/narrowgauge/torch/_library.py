@@ -5,18 +5,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._C import (
-    _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
 from torch.compiler import is_dynamo_compiling
-from torch.overrides import has_torch_function_unary
 
+from narrowgauge import _core
 from narrowgauge._errors import Error, InvalidArgument
 
 TYPE_NAMES = {torch.float32: "float32", torch.float16: "float16", torch.bfloat16: "bfloat16"}
+
+PLAIN_CALLS = _core.PlainCalls(
+    torch.Tensor,
+    torch.is_grad_enabled,
+    [
+        torch._C._is_torch_function_mode_enabled,
+        torch._C._len_torch_dispatch_stack,
+        torch._C._is_any_autocast_enabled,
+        torch._C._is_tracing,
+        torch._C._are_functorch_transforms_active,
+    ],
+)
 
 _LIBRARY = torch.library.Library("narrowgauge", "DEF")
 _AUTOCAST_KEYS = {"cpu": "AutocastCPU", "cuda": "AutocastCUDA"}
@@ -35,28 +41,11 @@ def define(
             _LIBRARY.impl(name, functools.partial(_autocast, name, autocasts, device_type), key)
 
 
-def is_plain_call(x: torch.Tensor) -> bool:
+def is_plain_call(x: torch.Tensor, *others: torch.Tensor | None) -> bool:
     """Whether the dispatcher would only pass a call on, at several times the cost of this check."""
-    return not (
-        is_dynamo_compiling()
-        or type(x) is not torch.Tensor
-        or (x.requires_grad and torch.is_grad_enabled())
-        or has_torch_function_unary(x)
-        or _len_torch_dispatch_stack()
-        or _is_any_autocast_enabled()
-        or _is_tracing()
-        or _are_functorch_transforms_active()
-    )
-
-
-def are_plain(*tensors: torch.Tensor | None) -> bool:
-    """Whether a call that is plain for its first tensor is so with these too."""
-    for x in tensors:
-        if x is not None and (
-            type(x) is not torch.Tensor or (x.requires_grad and torch.is_grad_enabled())
-        ):
-            return False
-    return True
+    if is_dynamo_compiling() or not PLAIN_CALLS.is_plain(x):
+        return False
+    return all(other is None or PLAIN_CALLS.takes(other) for other in others)
 
 
 def check_float(name: str, x: torch.Tensor) -> None:

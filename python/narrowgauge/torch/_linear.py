@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from narrowgauge import _arrays, _core
 from narrowgauge._activations import QuantizedTensor
@@ -20,15 +21,16 @@ class _Parts(NamedTuple):
     bias: Any
 
 
-class _PackedLinear:
+class _PackedLinear(_core.HostedLinear):
     def __init__(self, native: _core.Linear, scheme: Scheme, device: torch.device) -> None:
+        self._workspaces = _workspaces.on(device)
+        super().__init__(native, self._workspaces, _library.PLAIN_CALLS)
         self.native = native
         self.bias = self.view_bias()
         self.scheme = scheme
         self.in_features = native.in_features
         self.out_features = native.out_features
         self._device = device
-        self._workspace = _workspaces.on(device)
 
     def view_bias(self) -> torch.Tensor | None:
         """What the kernels add, even if `bias.data` has been pointed elsewhere."""
@@ -36,7 +38,7 @@ class _PackedLinear:
         return None if bias is None else torch.from_dlpack(bias.export())
 
     def run(self, x: torch.Tensor) -> torch.Tensor:
-        y = _core.run_linear(self.native, self._workspace(), x, x.dtype)
+        y = self.run_in_place(x)
         return self._run_on_copy(x) if y is None else y
 
     def _run_on_copy(self, x: torch.Tensor) -> torch.Tensor:
@@ -58,7 +60,7 @@ class _PackedLinear:
             columns=self.in_features,
         )
         y = codes.new_empty((*codes.shape[:-1], self.out_features), dtype=dtype)
-        with self._workspace() as context:
+        with self._workspaces.current() as context:
             self.native.forward(context, x._native(), _arrays.view(y), [])
         return y
 
@@ -88,8 +90,15 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
         super().__init__(_Parts(weight, bias), device, math, dtype or torch.get_default_dtype())
         self.out_features, self.in_features = weight.shape
 
+    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
+        """Skips torch's way to `forward` if nothing lies on it. That takes a fifth of a call."""
+        is_direct = not is_dynamo_compiling() and not keywords and self._is_bare(_FORWARD)
+        if is_direct and len(inputs) == 1 and (y := self._packed.run_if_plain(inputs[0])) is not None:
+            return y
+        return super().__call__(*inputs, **keywords)
+
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if self._calls_directly(x):
+        if _library.is_plain_call(x) and self._has_own_handle():
             return self._packed.run(x)
         return torch.ops.narrowgauge.linear.default(x, self.handle, self.out_features)
 
@@ -140,6 +149,9 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
             f"in_features={packed.in_features}, out_features={packed.out_features}, "
             f"bias={packed.bias is not None}"
         )
+
+
+_FORWARD = Linear.forward
 
 
 def _check_parts(parts: list[torch.Tensor]) -> None:

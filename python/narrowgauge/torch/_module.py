@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from narrowgauge import _core, _values
 from narrowgauge._errors import CheckpointError, DeviceError, InvalidArgument, first_line
 from narrowgauge.torch import _state, _workspaces
 from narrowgauge.torch._handles import Handles
-from narrowgauge.torch._library import is_plain_call
 
 Parts = TypeVar("Parts")
 Packed = TypeVar("Packed")
@@ -82,9 +82,22 @@ class PackedModule(torch.nn.Module, Generic[Parts, Packed], abc.ABC):  # type: i
         self._packed, self._device, self._own_buffers = packed, device, tuple(buffers)
         self._own_handle = buffers["handle"]
 
-    def _calls_directly(self, x: torch.Tensor) -> bool:
+    def _has_own_handle(self) -> bool:
         """`torch.func.functional_call` may have lent the module another's handle."""
-        return is_plain_call(x) and self._buffers["handle"] is self._own_handle
+        return self._buffers["handle"] is self._own_handle
+
+    def _is_bare(self, forward: Callable[..., Any]) -> bool:
+        """Whether a call without gradients would only run `forward`, on this layer's weights."""
+        return not (
+            self._forward_pre_hooks
+            or self._forward_hooks
+            or _global_forward_pre_hooks
+            or _global_forward_hooks
+            or self._compiled_call_impl
+            or "forward" in self.__dict__
+            or type(self).forward is not forward
+            or not self._has_own_handle()
+        )
 
     def _stored(self) -> dict[str, torch.Tensor]:
         writer = _state.Writer(self._KIND)

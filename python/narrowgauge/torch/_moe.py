@@ -19,7 +19,7 @@ class _PackedMoe:
         self.experts = parts.native.experts
         self.hidden_size = parts.native.hidden_size
         self._device = device
-        self._workspace = _workspaces.on(device)
+        self._workspaces = _workspaces.on(device)
 
     def run(
         self, x: torch.Tensor, ids: torch.Tensor | None, weights: torch.Tensor | None
@@ -33,7 +33,7 @@ class _PackedMoe:
         y = torch.empty_like(x)
         dtype, tokens = _library.TYPE_NAMES[x.dtype], x.numel() // self.hidden_size
         native = self.parts.native
-        with self._workspace() as context:
+        with self._workspaces.current() as context:
             _core.run_moe(native, context, dtype, tokens, x.data_ptr(), y.data_ptr(), *routes)
         return y
 
@@ -73,7 +73,7 @@ class Moe(PackedModule[MoeParts, _PackedMoe]):
         `ids` and `weights` are `[..., slots]`, in place of the router's. A token may name an expert
         more than once, and a slot whose id is negative or too large is skipped.
         """
-        if self._calls_directly(x) and _library.are_plain(ids, weights):
+        if _library.is_plain_call(x, ids, weights) and self._has_own_handle():
             return self._packed.run(x, ids, weights)
         if ids is not None and torch.compiler.is_compiling():
             # Outside the operation, these casts are fused with whatever made the routes.

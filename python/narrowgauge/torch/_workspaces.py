@@ -56,8 +56,7 @@ class _Host(threading.local):
     def __init__(self) -> None:
         self._by_threads: dict[int, Workspace] = {}
 
-    def current(self) -> Workspace:
-        threads = torch.get_num_threads()
+    def find(self, threads: int) -> Workspace:
         if (workspace := self._by_threads.get(threads)) is None:
             context = _contexts.current(_core.Device.named("cpu"), threads)
             workspace = self._by_threads[threads] = Workspace(context, _empty_strided_cpu)
@@ -72,12 +71,9 @@ class _Gpu:
         self._workspaces: dict[tuple[int, int, int], Workspace] = {}
         self._spares: list[_core.Context] = []
         self._lock = threading.Lock()
-        self._current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
-        self._current_index = torch._C._cuda_getDevice
         self._restock()
 
-    def current(self) -> Workspace:
-        stream, current_index = self._current_stream(), self._current_index()
+    def find(self, stream: int, current_index: int) -> Workspace:
         key = threading.get_ident(), stream, current_index
         if (workspace := self._workspaces.get(key)) is None:
             workspace = self._workspaces[key] = self._borrowing(stream, current_index)
@@ -114,10 +110,13 @@ class _Gpu:
             self._spares.append(context)
 
 
-_devices: dict[torch.device, _Host | _Gpu] = {torch.device("cpu"): _Host()}
+def _on_gpu(device: torch.device) -> _core.Workspaces:
+    current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
+    return _core.Workspaces(_Gpu(device).find, [current_stream, torch._C._cuda_getDevice])
 
 
-def on(device: torch.device) -> Callable[[], Workspace]:
-    """What gives the workspace of the calling thread and its current stream."""
-    found = _devices.get(device) or _devices.setdefault(device, _Gpu(device))
-    return found.current
+_devices = {torch.device("cpu"): _core.Workspaces(_Host().find, [torch.get_num_threads])}
+
+
+def on(device: torch.device) -> _core.Workspaces:
+    return _devices.get(device) or _devices.setdefault(device, _on_gpu(device))

@@ -1,0 +1,95 @@
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <optional>
+#include <vector>
+
+#include "bindings.h"
+#include "core/check.h"
+#include "formats/limits.h"
+#include "hosted_workspace.h"
+#include "layers/linear_impl.h"
+
+// The eager call of a linear layer inside a framework. It is all here, because each step that
+// Python takes for it costs the host about as much as the library's whole work.
+namespace narrowgauge::python {
+namespace {
+
+nb::str interned(const char* name) {
+  return nb::steal<nb::str>(PyUnicode_InternFromString(name));
+}
+
+bool holds(const nb::callable& condition) {
+  return PyObject_IsTrue(condition().ptr()) == 1;
+}
+
+/// Tells the calls that the framework's dispatcher would only pass on.
+struct PlainCalls {
+  nb::type_object tensor_type;
+  nb::callable records_gradients;
+  /// Each says whether something is watching or changing all calls.
+  std::vector<nb::callable> modes;
+  nb::str requires_grad = interned("requires_grad");
+
+  [[nodiscard]] bool takes(nb::handle x) const {
+    return x.type().is(tensor_type) &&
+           !(holds(records_gradients) && x.attr(requires_grad).is(Py_True));
+  }
+
+  [[nodiscard]] bool is_plain(nb::handle x) const {
+    return std::ranges::none_of(modes, holds) && takes(x);
+  }
+};
+
+class HostedLinear {
+ public:
+  HostedLinear(Linear layer, Workspaces& workspaces, const PlainCalls& calls)
+      : layer_(std::move(layer)), workspaces_(workspaces), calls_(calls) {}
+
+  /// The result, or None unless `x` is rows that the layer can take as they lie.
+  [[nodiscard]] nb::object run_in_place(nb::handle x) const {
+    const nb::object owner = workspaces_.current();
+    const Workspace& workspace = *nb::inst_ptr<Workspace>(owner);
+    const std::optional<HostedRows> input = workspace.tensors.rows_of(x);
+    if (!input || input->device != layer_.device() || input->shape.back() != layer_.in_features()) {
+      return nb::none();
+    }
+    require(input->count <= kMaxExtent, "Linear: x may have at most 2^30 rows, got ", input->count);
+    nb::object y = workspace.tensors.empty_like(*input, layer_.out_features(), x.attr(dtype_));
+    const CallShape shape = {
+        .rows = {.count = input->count}, .input = input->dtype, .output = input->dtype};
+    const CallOperands operands = {.input = input->matrix,
+                                   .output = workspace.tensors.rows_of(y).value().matrix};
+    const CallScope scope(workspace);
+    const nb::gil_scoped_release without_gil;
+    layer_.impl().projection.forward(workspace.context, shape, operands);
+    return y;
+  }
+
+  [[nodiscard]] nb::object run_if_plain(nb::handle x) const {
+    return calls_.is_plain(x) ? run_in_place(x) : nb::none();
+  }
+
+ private:
+  Linear layer_;
+  Workspaces& workspaces_;
+  const PlainCalls& calls_;
+  nb::str dtype_ = interned("dtype");
+};
+
+}  // namespace
+
+void bind_hosted_linear(nb::module_& module) {
+  nb::class_<PlainCalls>(module, "PlainCalls")
+      .def(nb::init<nb::type_object, nb::callable, std::vector<nb::callable>>())
+      .def("takes", &PlainCalls::takes, nb::arg().none())
+      .def("is_plain", &PlainCalls::is_plain, nb::arg().none());
+
+  nb::class_<HostedLinear>(module, "HostedLinear")
+      .def(nb::init<Linear, Workspaces&, const PlainCalls&>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>())
+      .def("run_in_place", &HostedLinear::run_in_place)
+      .def("run_if_plain", &HostedLinear::run_if_plain);
+}
+
+}  // namespace narrowgauge::python
