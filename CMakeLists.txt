@@ -40,6 +40,8 @@ list(FILTER sources EXCLUDE REGEX /src/backends/reference/)
 narrowgauge_compile_by_folder(narrowgauge ${sources})
 
 include(cmake/dependencies.cmake)
+# Position-independent code would otherwise inline none of its own public functions.
+target_compile_options(narrowgauge PRIVATE -fno-semantic-interposition)
 include(cmake/cpu_targets.cmake)
 include(cmake/device_sources.cmake)
 if(PROJECT_IS_TOP_LEVEL)

@@ -20,7 +20,7 @@ nb::str interned(const char* name) {
 }
 
 bool holds(const nb::callable& condition) {
-  return PyObject_IsTrue(condition().ptr()) == 1;
+  return PyObject_IsTrue(call(condition).ptr()) == 1;
 }
 
 /// Tells the calls that the framework's dispatcher would only pass on.
@@ -58,11 +58,12 @@ class HostedLinear {
     nb::object y = workspace.tensors.empty_like(*input, layer_.out_features(), x.attr(dtype_));
     const CallShape shape = {
         .rows = {.count = input->count}, .input = input->dtype, .output = input->dtype};
-    const CallOperands operands = {.input = input->matrix,
-                                   .output = workspace.tensors.rows_of(y).value().matrix};
+    const Matrix output = {.data = workspace.tensors.start_of(y),
+                           .row_bytes = bytes_of(input->dtype, layer_.out_features())};
     const CallScope scope(workspace);
     const nb::gil_scoped_release without_gil;
-    layer_.impl().projection.forward(workspace.context, shape, operands);
+    layer_.impl().projection.forward(workspace.context, shape,
+                                     {.input = input->matrix, .output = output});
     return y;
   }
 

@@ -70,6 +70,14 @@ std::optional<HostedRows> HostedTensors::rows_of(nb::handle tensor) const {
   return rows;
 }
 
+std::byte* HostedTensors::start_of(nb::handle tensor) const {
+  nb::dlpack::dltensor view;
+  if (view_(tensor.ptr(), &view) != 0) {
+    throw nb::python_error();
+  }
+  return static_cast<std::byte*>(view.data) + view.byte_offset;
+}
+
 nb::object HostedTensors::empty_like(const HostedRows& rows, std::int64_t columns,
                                      nb::handle dtype) const {
   const std::size_t axes = rows.shape.size();

@@ -32,6 +32,8 @@ class HostedTensors {
   /// Empty if the tensor is anything else.
   [[nodiscard]] std::optional<HostedRows> rows_of(nb::handle tensor) const;
 
+  [[nodiscard]] std::byte* start_of(nb::handle tensor) const;
+
   /// A dense tensor with the leading axes of `rows`. `dtype` is the framework's own object.
   [[nodiscard]] nb::object empty_like(const HostedRows& rows, std::int64_t columns,
                                       nb::handle dtype) const;

@@ -48,7 +48,7 @@ Workspaces::Workspaces(nb::callable find, std::vector<nb::callable> settings)
 nb::object Workspaces::current() {
   Key key = {.thread = std::this_thread::get_id()};
   for (std::size_t index = 0; index < settings_.size(); ++index) {
-    key.settings.at(index) = nb::cast<Address>(settings_[index]());
+    key.settings.at(index) = nb::cast<Address>(call(settings_[index]));
   }
   if (key == latest_key_) {
     return latest_;

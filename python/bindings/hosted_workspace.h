@@ -15,6 +15,15 @@
 // The memory and the contexts of layers inside a framework.
 namespace narrowgauge::python {
 
+/// `function()`, without nanobind's handling of arguments.
+inline nb::object call(const nb::callable& function) {
+  PyObject* result = PyObject_CallNoArgs(function.ptr());
+  if (result == nullptr) {
+    throw nb::python_error();
+  }
+  return nb::steal(result);
+}
+
 /// Calls `make(bytes)` for an object that owns that memory, and whose `data_ptr()` is aligned.
 class HostedAllocator {
  public:

@@ -337,6 +337,7 @@ def test_streams_that_are_first_seen_in_a_capture_get_a_context_made_before(buil
     monkeypatch.setattr(
         torch._C, "_cuda_getCurrentRawStream", lambda _: state["stream"], raising=False
     )
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     x, cpu = randn(40, K), torch.device("cpu")
     expected = build("w8a8-int8")(x)

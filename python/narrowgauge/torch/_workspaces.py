@@ -73,7 +73,7 @@ class _Gpu:
         self._lock = threading.Lock()
         self._restock()
 
-    def find(self, stream: int, current_index: int) -> Workspace:
+    def find(self, stream: int, current_index: int = 0) -> Workspace:
         key = threading.get_ident(), stream, current_index
         if (workspace := self._workspaces.get(key)) is None:
             workspace = self._workspaces[key] = self._borrowing(stream, current_index)
@@ -112,7 +112,10 @@ class _Gpu:
 
 def _on_gpu(device: torch.device) -> _core.Workspaces:
     current_stream = functools.partial(torch._C._cuda_getCurrentRawStream, device.index)
-    return _core.Workspaces(_Gpu(device).find, [current_stream, torch._C._cuda_getDevice])
+    settings: list[Callable[[], int]] = [current_stream]
+    if torch.cuda.device_count() > 1:
+        settings.append(torch._C._cuda_getDevice)
+    return _core.Workspaces(_Gpu(device).find, settings)
 
 
 _devices = {torch.device("cpu"): _core.Workspaces(_Host().find, [torch.get_num_threads])}

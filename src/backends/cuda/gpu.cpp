@@ -44,19 +44,19 @@ Hardware hardware_of(int device) {
   };
 }
 
-LoadedKernel load_kernel(const Binary& binary, std::string_view entry, const Hardware& hardware) {
+LoadedKernel load_kernel(const Binary& binary, std::string_view entry, const Gpu& gpu) {
   const Driver& cuda = driver();
   ModuleHandle module = nullptr;
   cuda.load_module(&module, binary.cubin.data());
 
-  LoadedKernel kernel = {.name = entry};
+  LoadedKernel kernel = {.gpu = gpu, .name = entry};
   cuda.function(&kernel.function, module, std::string(entry).c_str());
   cuda.function_attribute(&kernel.threads, FunctionAttribute::max_threads, kernel.function);
 
   int static_bytes = 0;
   cuda.function_attribute(&static_bytes, FunctionAttribute::static_shared_bytes, kernel.function);
   cuda.set_function_attribute(kernel.function, FunctionAttribute::max_dynamic_shared_bytes,
-                              hardware.shared_memory_bytes - static_bytes);
+                              gpu.hardware().shared_memory_bytes - static_bytes);
   // Two kernels share a multiprocessor only if they split its L1 and shared memory alike.
   cuda.set_function_attribute(kernel.function, FunctionAttribute::shared_carveout_percent, 100);
   return kernel;
@@ -122,7 +122,7 @@ void Gpu::load(std::span<const Program> programs) {
 
   const ContextScope scope(context_);
   for (std::size_t index = 0; index < missing.size(); ++index) {
-    const LoadedKernel kernel = load_kernel(binaries[index], missing[index].kernel, hardware_);
+    const LoadedKernel kernel = load_kernel(binaries[index], missing[index].kernel, *this);
     const std::scoped_lock lock(kernels_mutex_);
     kernels_.emplace(missing[index], kernel);
   }

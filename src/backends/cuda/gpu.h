@@ -22,7 +22,10 @@ class ContextScope {
   bool pushed_ = false;
 };
 
+class Gpu;
+
 struct LoadedKernel {
+  const Gpu& gpu;
   std::string_view name;
   FunctionHandle function = nullptr;
   int threads = 0;

@@ -27,7 +27,7 @@ void launch(const Program& program, const LaunchShape& shape, const void* params
 
 void launch(const LoadedKernel& kernel, const LaunchShape& shape, const void* params,
             const Execution& execution) {
-  const Gpu& gpu = Gpu::at(execution.device.index);
+  const Gpu& gpu = kernel.gpu;
   std::array<LaunchAttribute, 2> attributes;
   unsigned count = 0;
   if (gpu.hardware().compute_capability >= kHopperCapability) {

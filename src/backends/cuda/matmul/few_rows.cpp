@@ -76,6 +76,11 @@ device::FewRowsLayout shared_layout(const Matmul::Problem& problem, const FewRow
   return layout;
 }
 
+std::int64_t end_of(const device::FewRowsLayout& layout, const Rows& rows) {
+  const std::int64_t batches = rows.experts != 0 ? rows.count : 0;
+  return layout.batch_offset + batches * std::int64_t{sizeof(device::TokenBatch)};
+}
+
 Refusal rows_refusal(const Matmul::Problem& problem) {
   const Rows& rows = problem.rows;
   if (rows.experts == 0) {
@@ -102,12 +107,12 @@ void launch_plan(const Matmul::Problem& problem, const FewRowsPlan& plan,
   // Blocks start wherever the previous launch leaves room. Two on one multiprocessor and none on
   // another would take almost twice as long, so each claims over half of the shared memory.
   const std::int64_t over_half = execution.hardware.shared_memory_bytes / 2;
+  const device::FewRowsLayout layout = shared_layout(problem, plan);
   const LaunchShape shape = {
       .grid = {std::min<std::int64_t>(strips, execution.hardware.processors)},
-      .shared_bytes = std::max(shared_bytes(problem, plan), over_half)};
+      .shared_bytes = std::max(end_of(layout, problem.rows), over_half)};
 
-  const device::FewRowsMatmulParams params = {matmul_params(problem, operands),
-                                              shared_layout(problem, plan)};
+  const device::FewRowsMatmulParams params = {matmul_params(problem, operands), layout};
   launch(kernel, shape, &params, execution);
 }
 
@@ -161,7 +166,7 @@ FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardwa
       .depth = bytes_in_flight / kWarps / tile.code_bytes(),
       .team_warps = problem.rows.experts != 0 ? team_warps_for(geometry.blocks) : kWarps};
   const auto fits = [&] { return shared_bytes(problem, plan) <= shared_budget(hardware); };
-  while (!fits() && plan.tokens / 2 >= usual_rows(problem.rows)) {
+  while (plan.tokens / 2 >= usual_rows(problem.rows) && !fits()) {
     plan.tokens /= 2;
   }
   // Rather than run on a queue of one, experts leave their prologue to a pass of its own.
@@ -173,9 +178,7 @@ FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardwa
 }
 
 std::int64_t shared_bytes(const Matmul::Problem& problem, const FewRowsPlan& plan) {
-  const std::int64_t batches = problem.rows.experts != 0 ? problem.rows.count : 0;
-  return shared_layout(problem, plan).batch_offset +
-         batches * std::int64_t{sizeof(device::TokenBatch)};
+  return end_of(shared_layout(problem, plan), problem.rows);
 }
 
 Program program_of(const Matmul::Problem& problem, const FewRowsPlan& plan) {
