@@ -165,7 +165,8 @@ class Workload {
     const std::int64_t tokens = problem.rows.count / shape_.slots;
     const std::int64_t active = std::llround(RowSpread(problem.rows).active_experts());
     const auto draw = [&] { return random_routes(shape_, tokens, engine_, context_.device()); };
-    bench::Ring<Routes> routes(draw(), active * expert_bytes_,
+    bench::Ring<Routes> routes(draw(),
+                               bench::cold_copies(active * expert_bytes_, context_.device()),
                                [&](const Routes& /*first*/) { return draw(); });
 
     run<Matmul>(context_, problem, next_operands(routes.front()), "cuda.fma");
@@ -215,7 +216,8 @@ class Workload {
       context_.synchronize();
       return experts;
     };
-    return {stack(), bytes, [&](const Tensor& /*first*/) { return stack(); }};
+    return {stack(), bench::cold_copies(bytes, context_.device()),
+            [&](const Tensor& /*first*/) { return stack(); }};
   }
 
   [[nodiscard]] Matmul::Operands next_operands(const Routes& routes) {

@@ -49,7 +49,8 @@ void bind_bench(nb::module_& module) {
       .def_rw("tokens", &MoeCase::tokens)
       .def_rw("dtype", &MoeCase::dtype)
       .def_rw("math", &MoeCase::math)
-      .def("experts_in_use", &MoeCase::experts_in_use);
+      .def("experts_in_use", &MoeCase::experts_in_use)
+      .def("cold_layers", &MoeCase::cold_layers);
 
   using bench::MoeTiming;
   nb::class_<MoeTiming>(module, "MoeTiming")

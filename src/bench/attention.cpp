@@ -210,7 +210,7 @@ double time_attention(Context& context, const AttentionCase& entry) {
                        .values = entry.latent ? own_keys : keys.on(device),
                        .output = touched(context, output)};
   };
-  Ring<Activations> copies(make(), entry.operand_bytes(),
+  Ring<Activations> copies(make(), cold_copies(entry.operand_bytes(), context.device()),
                            [&](const Activations& /*first*/) { return make(); });
 
   // The random matrices' rows have length 1. This gives the scores a variance of 1.

@@ -52,7 +52,8 @@ class LinearBench {
   LinearBench(Context& context, const LinearCase& linear, const Projection& projection)
       : context_(context),
         linear_(linear),
-        weights_(projection, projection.packed_bytes(), &Projection::clone) {}
+        weights_(projection, cold_copies(projection.packed_bytes(), context.device()),
+                 &Projection::clone) {}
 
   void measure(LinearTiming& timing) {
     const Tensor input =
@@ -86,7 +87,8 @@ class LinearBench {
     };
     // An input takes turns only as often as a weight does, however small it is.
     const std::int64_t bytes = std::ssize(bytes_in(input));
-    Ring<Tensor> inputs(input, std::max(bytes, weights_.front().packed_bytes()), copy);
+    Ring<Tensor> inputs(input, std::min(cold_copies(bytes, context_.device()), weights_.size()),
+                        copy);
     return seconds_per_call(context_, weights_.size(), [&] { call(inputs.next()); });
   }
 

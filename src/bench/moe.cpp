@@ -78,12 +78,14 @@ RoutedMlp random_layer(const MoeCase& moe, Device device) {
           device};
 }
 
+std::int64_t expert_bytes(const MoeCase& moe, Device device) {
+  const WeightLayout& layout = backend_of(device.kind).layout;
+  return layout.packed_bytes(up_spec(moe)) + layout.packed_bytes(down_spec(moe));
+}
+
 /// The bytes of the experts that so many tokens use.
 std::int64_t bytes_in_use(const MoeCase& moe, std::int64_t tokens, Device device) {
-  const WeightLayout& layout = backend_of(device.kind).layout;
-  const std::int64_t expert =
-      layout.packed_bytes(up_spec(moe)) + layout.packed_bytes(down_spec(moe));
-  return std::llround(moe.experts_in_use(tokens) * static_cast<double>(expert));
+  return std::llround(moe.experts_in_use(tokens) * static_cast<double>(expert_bytes(moe, device)));
 }
 
 double layer_seconds(Context& context, const MoeCase& moe, const RoutedMlp& layer,
@@ -93,7 +95,9 @@ double layer_seconds(Context& context, const MoeCase& moe, const RoutedMlp& laye
   const Tensor output = context.allocate(moe.dtype, {tokens, moe.hidden_size});
   const Matrix input_rows = as_matrix(input, "bench: the input");
 
-  Ring<RoutedMlp> layers(layer, bytes_in_use(moe, tokens, context.device()), &RoutedMlp::clone);
+  const Device device = context.device();
+  Ring<RoutedMlp> layers(layer, moe.cold_layers(tokens, expert_bytes(moe, device), device),
+                         &RoutedMlp::clone);
   std::int64_t turn = 0;
   return seconds_per_call(context, layers.size(), [&] {
     layers.next().forward(context, {.tokens = tokens, .dtype = moe.dtype},
@@ -108,6 +112,14 @@ double MoeCase::experts_in_use(std::int64_t token_count) const {
   const auto count = static_cast<double>(experts);
   const double passed_over = 1 - static_cast<double>(top_k) / count;
   return count * (1 - std::pow(passed_over, static_cast<double>(token_count)));
+}
+
+std::int64_t MoeCase::cold_layers(std::int64_t token_count, std::int64_t expert_bytes,
+                                  Device device) const {
+  // A graph replays its routes. On the host they change, so fewer layers do, and take less memory.
+  const double least_experts = device.is_host() ? static_cast<double>(experts) / 4 : 0;
+  const double counted = std::max(experts_in_use(token_count), least_experts);
+  return cold_copies(std::llround(counted * static_cast<double>(expert_bytes)), device);
 }
 
 void prepare_moe(Context& context, const std::vector<MoeCase>& cases) {

@@ -23,6 +23,10 @@ struct MoeCase {
 
   /// How many experts so many tokens are expected to use, if their routes are uniform.
   [[nodiscard]] double experts_in_use(std::int64_t token_count) const;
+
+  /// `cold_copies`, of the whole layer.
+  [[nodiscard]] std::int64_t cold_layers(std::int64_t token_count, std::int64_t expert_bytes,
+                                         Device device) const;
 };
 
 struct MoeTiming {

@@ -35,7 +35,8 @@ double time_norm(Context& context, std::int64_t rows, std::int64_t columns, DTyp
                                     .residual_sum = sum},
                         .y = y};
   };
-  Ring<NormOperands> operands(make(), 2 * bytes_of(dtype, values.elements()),
+  const std::int64_t bytes = 2 * bytes_of(dtype, values.elements());
+  Ring<NormOperands> operands(make(), cold_copies(bytes, context.device()),
                               [&](const NormOperands& /*first*/) { return make(); });
   return seconds_per_call(context, operands.size(), [&] {
     const NormOperands& next = operands.next();

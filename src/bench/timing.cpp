@@ -15,7 +15,9 @@ namespace narrowgauge::bench {
 namespace {
 
 /// Four times the L2 cache of an H100.
-constexpr std::int64_t kColdBytes = std::int64_t{200} << 20;
+constexpr std::int64_t kColdGpuBytes = std::int64_t{200} << 20;
+/// A server's L3 cache can hold all of that.
+constexpr std::int64_t kColdHostBytes = 1'000'000'000;
 constexpr std::int64_t kMaxCopies = 1024;
 constexpr int kSamples = 9;
 /// Enough for the launch of the graph itself not to show.
@@ -55,9 +57,10 @@ Tensor touched(Context& context, Tensor tensor) {
   return tensor;
 }
 
-std::int64_t cold_copies(std::int64_t bytes) {
+std::int64_t cold_copies(std::int64_t bytes, Device device) {
   require(bytes > 0, "bench: an operand must have a positive size, but has ", bytes, " bytes");
-  return std::clamp<std::int64_t>(ceil_div(kColdBytes, bytes), 2, kMaxCopies);
+  const std::int64_t cold_bytes = device.is_host() ? kColdHostBytes : kColdGpuBytes;
+  return std::clamp<std::int64_t>(ceil_div(cold_bytes, bytes), 2, kMaxCopies);
 }
 
 double seconds_per_call(Context& context, std::int64_t copies, const std::function<void()>& call) {
@@ -79,7 +82,8 @@ double seconds_per_call(Context& context, std::int64_t copies, const std::functi
 double read_seconds(Context& context, std::int64_t bytes) {
   Runtime& runtime = context.impl().runtime();
   const auto filled = [&] { return touched(context, context.allocate(DType::u8, {bytes})); };
-  Ring<Tensor> buffers(filled(), bytes, [&](const Tensor& /*first*/) { return filled(); });
+  Ring<Tensor> buffers(filled(), cold_copies(bytes, context.device()),
+                       [&](const Tensor& /*first*/) { return filled(); });
   const Execution execution = context.impl().execution(0);
   return seconds_per_call(context, buffers.size(),
                           [&] { runtime.read(bytes_in(buffers.next()), execution); });

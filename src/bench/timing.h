@@ -24,15 +24,14 @@ void check_size(std::string_view what, std::int64_t rows, std::int64_t columns);
 Tensor touched(Context& context, Tensor tensor);
 
 /// How many copies of an operand to rotate through, so that none is still cached on its next turn.
-[[nodiscard]] std::int64_t cold_copies(std::int64_t bytes);
+[[nodiscard]] std::int64_t cold_copies(std::int64_t bytes, Device device);
 
 /// Copies of an operand, handed out in turn.
 template <class T>
 class Ring {
  public:
-  /// `copy` makes another from the first, which occupies `bytes`.
-  Ring(T first, std::int64_t bytes, const std::function<T(const T&)>& copy) {
-    const std::int64_t count = cold_copies(bytes);
+  /// `copy` makes another from the first.
+  Ring(T first, std::int64_t count, const std::function<T(const T&)>& copy) {
     copies_.push_back(std::move(first));
     while (size() < count) {
       copies_.push_back(copy(copies_.front()));

@@ -35,7 +35,7 @@ def time(device: _core.Device, case: _core.AttentionCase, backend: SDPBackend) -
         operands = (random(queries), cached, values)
         return functools.partial(attend, *operands, is_causal=case.new_tokens > 1, enable_gqa=True)
 
-    calls = [call_on_own_operands() for _ in range(_core.cold_copies(case.operand_bytes))]
+    calls = [call_on_own_operands() for _ in range(_core.cold_copies(case.operand_bytes, device))]
     try:
         with sdpa_kernel(backend), warnings.catch_warnings():
             # A back end that declines a case warns of each reason before it raises.

@@ -40,7 +40,7 @@ class Peer:
 
 class TorchPeers:
     def __init__(self, device: _core.Device, dtype: str, threads: int) -> None:
-        self._on_host = device.is_host
+        self._native_device = device
         self._device = "cpu" if device.is_host else f"cuda:{device.index}"
         self._dtype = getattr(torch, dtype)
         torch.manual_seed(0)
@@ -54,7 +54,7 @@ class TorchPeers:
     def peers(self, schemes: Sequence[str]) -> Iterator[Peer]:
         """The float product, which every scheme has to beat, and the schemes' counterparts."""
         yield Peer("torch F.linear", self._floats, self._floats, torch.nn.functional.linear)
-        if self._on_host:
+        if self._native_device.is_host:
             return
         if "w4a16" in schemes:
             name = "torch _weight_int4pack_mm"
@@ -79,13 +79,17 @@ class TorchPeers:
 
     def _time(self, peer: Peer, shape: Shape, rows: int) -> float:
         weight, x = peer.weight(*shape), peer.input(rows, shape[1])
-        weights = _copies(weight, _bytes(weight))
-        inputs = _copies(x, max(_bytes(x), _bytes(weight)))
+        weights = self._copies(weight, _bytes(weight))
+        inputs = self._copies(x, max(_bytes(x), _bytes(weight)))
         calls = [
             functools.partial(peer.multiply, *x, *weight)
             for x, weight in zip(itertools.cycle(inputs), weights)
         ]
-        return seconds_per_call(calls, self._on_host)
+        return seconds_per_call(calls, self._native_device.is_host)
+
+    def _copies(self, operands: Operands, size: int) -> list[Operands]:
+        count = _core.cold_copies(size, self._native_device)
+        return [tuple(part.clone() for part in operands) for _ in range(count)]
 
     def _humming(self, scheme: str) -> Peer:
         def weight(rows: int, columns: int) -> Operands:
@@ -147,7 +151,3 @@ def _humming_mm(*operands: Any) -> object:
 
 def _bytes(operands: Operands) -> int:
     return sum(operand.nbytes for operand in operands)
-
-
-def _copies(operands: Operands, size: int) -> list[Operands]:
-    return [tuple(part.clone() for part in operands) for _ in range(_core.cold_copies(size))]

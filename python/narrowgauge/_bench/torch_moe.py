@@ -44,9 +44,9 @@ def time(device: _core.Device, case: _core.MoeCase, tokens: int, threads: int) -
         ups, downs = (weight.repeat(case.experts, 1, 1) for weight in (up, down))
         return functools.partial(mixture, random(tokens, hidden), router, ups, downs, case.top_k)
 
-    bytes_in_use = round(case.experts_in_use(tokens) * (up.nbytes + down.nbytes))
+    layers = case.cold_layers(tokens, up.nbytes + down.nbytes, device)
     try:
-        calls = [call_on_own_operands() for _ in range(_core.cold_copies(bytes_in_use))]
+        calls = [call_on_own_operands() for _ in range(layers)]
         return seconds_per_call(calls, device.is_host)
     except RuntimeError:
         return None

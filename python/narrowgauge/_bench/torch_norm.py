@@ -20,6 +20,6 @@ def time(device: _core.Device, shape: tuple[int, int], dtype: str) -> float:
     where = "cpu" if device.is_host else device.name
     random = functools.partial(torch.randn, device=where, dtype=getattr(torch, dtype))
     fused, weight = torch.compile(_add_norm_quantize, dynamic=False), random(shape[1])
-    copies = _core.cold_copies(2 * weight.nbytes * shape[0])
+    copies = _core.cold_copies(2 * weight.nbytes * shape[0], device)
     calls = [functools.partial(fused, random(shape), random(shape), weight) for _ in range(copies)]
     return seconds_per_call(calls, device.is_host)

@@ -93,7 +93,11 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         """Skips torch's way to `forward` if nothing lies on it. That takes a fifth of a call."""
         is_direct = not is_dynamo_compiling() and not keywords and self._is_bare(_FORWARD)
-        if is_direct and len(inputs) == 1 and (y := self._packed.run_if_plain(inputs[0])) is not None:
+        if (
+            is_direct
+            and len(inputs) == 1
+            and (y := self._packed.run_if_plain(inputs[0])) is not None
+        ):
             return y
         return super().__call__(*inputs, **keywords)
 
