@@ -25,6 +25,8 @@ RUN_TIME_SCALE = re.compile(r"\.(input_(global_)?scale|input_zero_point|[kv]_sca
 
 def load(folder: Path) -> transformers.PreTrainedModel:
     config = transformers.AutoConfig.from_pretrained(folder)
+    if config.quantization_config["quant_method"] != "compressed-tensors":
+        return transformers.AutoModelForCausalLM.from_pretrained(folder)
     quantization = QuantizationConfig.model_validate(vars(config).pop("quantization_config"))
     tensors = {
         name: tensor

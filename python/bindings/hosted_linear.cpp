@@ -90,7 +90,7 @@ void bind_hosted_linear(nb::module_& module) {
       .def(nb::init<Linear, Workspaces&, const PlainCalls&>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>())
       .def("run_in_place", &HostedLinear::run_in_place)
-      .def("run_if_plain", &HostedLinear::run_if_plain);
+      .def("run_if_plain", &HostedLinear::run_if_plain, nb::arg().none());
 }
 
 }  // namespace narrowgauge::python

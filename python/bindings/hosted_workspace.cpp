@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/vector.h>
 
+#include <atomic>
 #include <span>
 #include <utility>
 
@@ -18,6 +19,14 @@ std::shared_ptr<PyObject> share(nb::object object) {
               nb::handle(owned).dec_ref();
             }
           }};
+}
+
+/// From 1. A thread's id would pass to a later one, which after a fork would get a context that
+/// was in the middle of a call.
+std::uint64_t thread_number() {
+  static std::atomic<std::uint64_t> count = 0;
+  thread_local const std::uint64_t number = ++count;
+  return number;
 }
 
 }  // namespace
@@ -46,7 +55,7 @@ Workspaces::Workspaces(nb::callable find, std::vector<nb::callable> settings)
     : find_(std::move(find)), settings_(std::move(settings)) {}
 
 nb::object Workspaces::current() {
-  Key key = {.thread = std::this_thread::get_id()};
+  Key key = {.thread = thread_number()};
   for (std::size_t index = 0; index < settings_.size(); ++index) {
     key.settings.at(index) = nb::cast<Address>(call(settings_[index]));
   }

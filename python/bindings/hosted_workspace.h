@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <thread>
 #include <vector>
 
 #include "addresses.h"
@@ -71,7 +70,7 @@ class Workspaces {
 
  private:
   struct Key {
-    std::thread::id thread;
+    std::uint64_t thread = 0;
     std::array<Address, kMaxSettings> settings = {};
 
     bool operator==(const Key&) const = default;

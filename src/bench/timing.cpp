@@ -16,7 +16,7 @@ namespace {
 
 /// Four times the L2 cache of an H100.
 constexpr std::int64_t kColdGpuBytes = std::int64_t{200} << 20;
-/// A server's L3 cache can hold all of that.
+/// A server's L3 cache alone can have 300 MB.
 constexpr std::int64_t kColdHostBytes = 1'000'000'000;
 constexpr std::int64_t kMaxCopies = 1024;
 constexpr int kSamples = 9;

@@ -61,6 +61,15 @@ std::vector<Module> ModuleFormats::modules_of(const ProjectionPlan& projection, 
   return modules;
 }
 
+Widths ModuleFormats::shared_inputs(const MlpPlan& expert) {
+  const std::vector<Module> up = list_modules(expert.up);
+  const std::vector<Module> down = list_modules(expert.down);
+  if (wanted_scheme(up, Role::ordinary) != wanted_scheme(down, Role::ordinary)) {
+    return {};
+  }
+  return {up.front().stored.spec.k, down.front().stored.spec.k};
+}
+
 void ModuleFormats::require_every_pattern_used() const {
   for (const Rule& rule : rules_) {
     require(rule.is_used, "quantize: the pattern \"", rule.pattern.text(),

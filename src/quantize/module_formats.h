@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/writers/checkpoint_writer.h"
+#include "model/block_plan.h"
 #include "model/module_planner.h"
 #include "quantize/name_pattern.h"
 #include "quantize/recipe.h"
@@ -43,6 +44,9 @@ class ModuleFormats {
   [[nodiscard]] std::vector<Module> modules_of(const ProjectionPlan& projection,
                                                Role role = Role::ordinary,
                                                const Widths& expert_inputs = {});
+
+  /// Those inputs; none if the expert's modules are to have different schemes anyway.
+  [[nodiscard]] Widths shared_inputs(const MlpPlan& expert);
 
   // These two cover all the modules so far.
   [[nodiscard]] const std::set<std::string>& warnings() const { return warnings_; }

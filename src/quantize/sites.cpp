@@ -90,8 +90,7 @@ MixtureSites mixture_sites(const MixturePlan& plan, ModuleFormats& formats) {
   }
   MixtureSites sites = {.routers = input.readers, .input = input, .experts = {}};
   for (const MlpPlan& expert : plan.experts) {
-    const WeightSpec& down = expert.down.products.front().parts.front().spec;
-    sites.experts.push_back(mlp_sites(expert, formats, {down.k, down.n}));
+    sites.experts.push_back(mlp_sites(expert, formats, formats.shared_inputs(expert)));
     if (plan.interleaved) {
       // Its linear rows are not a half.
       sites.experts.back().front().producer.reset();

@@ -204,6 +204,11 @@ TEST(Canonical, FindsWideScalesInTheValues) {
   EXPECT_TRUE(is_wide(interleave(weight(300, 1), weight(300, 2))));
   EXPECT_TRUE(is_wide(join(std::array{weight(128, 1), weight(70, 2)})));
   EXPECT_FALSE(is_wide(join(std::array{weight(70, 1), weight(128, 2)})));
+
+  Scheme outer = blocks;
+  outer.weights.value().outer_block = kPerRow;
+  EXPECT_FALSE(
+      is_wide(Random(1).weight({.scheme = outer, .element = DType::e4m3, .n = 300, .k = 200})));
 }
 
 TEST(Canonical, IsUndoneExactly) {

@@ -161,6 +161,19 @@ def test_a_call_finds_whatever_stands_in_for_forward(monkeypatch):
     assert layers.linear()(x) == "class"
 
 
+def test_a_call_goes_through_a_patch_of_all_modules_calls(monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "__call__", lambda self, x: "patched")
+    assert layers.linear()(randn(3, K)) == "patched"
+
+
+def test_a_new_thread_never_gets_the_workspace_of_an_ended_one():
+    def in_new_thread():
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(_workspaces.on(torch.device("cpu")).current).result()
+
+    assert len({in_new_thread() for _ in range(10)}) == 10
+
+
 @on_each_device
 def test_a_result_is_an_ordinary_tensor(device):
     layer, x = layers.linear(device=device), randn(3, K, device=device)

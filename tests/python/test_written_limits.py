@@ -206,10 +206,20 @@ def test_the_example_takes_experts_with_zero_points(source, tmp_path):
     )
 
 
-def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys):
-    quantize(source("gpt-oss"), tmp_path, "--scheme=mxfp4")
+@pytest.mark.parametrize("flag", ["--skip=down_proj", "--override=down_proj=w8a16"])
+def test_an_experts_groups_do_not_shrink_for_a_module_of_another_scheme(source, tmp_path, flag):
+    folder = source("qwen3-half-blocks")
+    report = quantize(folder, tmp_path, "--scheme=w4a16", "--skip=self_attn", flag)
+    assert not [each for each in report["warnings"] if "whole groups" in each]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"), [("gpt-oss", "--scheme=mxfp4"), ("qwen3-blocks", BLOCKS)]
+)
+def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys, model, flags):
+    quantize(source(model), tmp_path, flags)
     adapting.run_script(monkeypatch, EXAMPLE, tmp_path, "1 2 3")
-    assert capsys.readouterr().out.startswith("1 2 3 ")
+    assert capsys.readouterr().out.replace(" ", "").startswith("123")
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
 """A mixture of experts on `torch._grouped_mm`, as a peer."""
 
 import functools
+import math
 
 import torch
 from torch.nn import functional
 
 from narrowgauge import _core
-from narrowgauge._bench.torch_timing import Call, seconds_per_call
+from narrowgauge._bench.torch_timing import seconds_per_call
 
 NAME = "torch _grouped_mm"
+_MIN_HOST_TOKENS = 1024
 
 
 def mixture(
@@ -40,13 +42,18 @@ def time(device: _core.Device, case: _core.MoeCase, tokens: int, threads: int) -
     router = random(case.experts, hidden)
     up, down = random(2 * inner, hidden) / hidden**0.5, random(hidden, inner) / inner**0.5
 
-    def call_on_own_operands() -> Call:
-        ups, downs = (weight.repeat(case.experts, 1, 1) for weight in (up, down))
-        return functools.partial(mixture, random(tokens, hidden), router, ups, downs, case.top_k)
+    def own_experts() -> tuple[torch.Tensor, torch.Tensor]:
+        return up.repeat(case.experts, 1, 1), down.repeat(case.experts, 1, 1)
 
-    layers = case.cold_layers(tokens, up.nbytes + down.nbytes, device)
+    count = case.cold_layers(tokens, up.nbytes + down.nbytes, device)
+    # On the host each turn has other routes, as ours has.
+    turns = math.ceil(_MIN_HOST_TOKENS / tokens / count) if device.is_host else 1
     try:
-        calls = [call_on_own_operands() for _ in range(layers)]
+        layers = [own_experts() for _ in range(count)]
+        calls = [
+            functools.partial(mixture, random(tokens, hidden), router, *experts, case.top_k)
+            for experts in layers * turns
+        ]
         return seconds_per_call(calls, device.is_host)
     except RuntimeError:
         return None

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from narrowgauge import _arrays, _core
 from narrowgauge._activations import QuantizedTensor
@@ -92,7 +93,7 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
         """Skips torch's way to `forward` if nothing lies on it. That takes a fifth of a call."""
-        is_direct = not is_dynamo_compiling() and not keywords and self._is_bare(_FORWARD)
+        is_direct = not is_dynamo_compiling() and not keywords and self._is_bare()
         if (
             is_direct
             and len(inputs) == 1
@@ -126,6 +127,19 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
     def extra_repr(self) -> str:
         return f"{self._outline(self._packed)}, scheme={self.scheme}"
 
+    def _is_bare(self) -> bool:
+        """Whether a call without gradients would only run our `forward`, on these weights."""
+        return not (
+            self._forward_pre_hooks
+            or self._forward_hooks
+            or _global_forward_pre_hooks
+            or _global_forward_hooks
+            or self._compiled_call_impl
+            or getattr(self.forward, "__func__", None) is not _FORWARD
+            or getattr(super().__call__, "__func__", None) is not _TORCHS_CALL
+            or not self._has_own_handle()
+        )
+
     def _pack(
         self, parts: _Parts, device: torch.device, allocator: _core.HostedAllocator
     ) -> _PackedLinear:
@@ -156,6 +170,7 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
 
 
 _FORWARD = Linear.forward
+_TORCHS_CALL = torch.nn.Module._wrapped_call_impl
 
 
 def _check_parts(parts: list[torch.Tensor]) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from narrowgauge import _core, _values
 from narrowgauge._errors import CheckpointError, DeviceError, InvalidArgument, first_line
@@ -85,19 +84,6 @@ class PackedModule(torch.nn.Module, Generic[Parts, Packed], abc.ABC):  # type: i
     def _has_own_handle(self) -> bool:
         """`torch.func.functional_call` may have lent the module another's handle."""
         return self._buffers["handle"] is self._own_handle
-
-    def _is_bare(self, forward: Callable[..., Any]) -> bool:
-        """Whether a call without gradients would only run `forward`, on this layer's weights."""
-        return not (
-            self._forward_pre_hooks
-            or self._forward_hooks
-            or _global_forward_pre_hooks
-            or _global_forward_hooks
-            or self._compiled_call_impl
-            or "forward" in self.__dict__
-            or type(self).forward is not forward
-            or not self._has_own_handle()
-        )
 
     def _stored(self) -> dict[str, torch.Tensor]:
         writer = _state.Writer(self._KIND)

@@ -45,7 +45,7 @@ class Crew {
 
   [[nodiscard]] int threads() const { return threads_; }
 
-  void share(const Job& job) {
+  void share(const Job& job) noexcept {
     job_ = &job;
     round_.add(1);
     job(0);

@@ -56,7 +56,7 @@ void parallel_runs(int threads, std::int64_t tasks, const Body& body) {
     std::int64_t ticket = tickets.take();
     for (std::int64_t run = 0, first = 0; first < tasks; ++run) {
       // Half of a fair share, so that a thread which is slowed down holds up no other.
-      const std::int64_t end = first + ceil_div(tasks - first, 2 * threads);
+      const std::int64_t end = first + ceil_div(tasks - first, std::int64_t{2} * threads);
       if (run == ticket) {
         body(first, end, thread);
         ticket = tickets.take();

@@ -84,8 +84,8 @@ class PanelParts {
   static constexpr std::int64_t kMostPieces = 32;
   static constexpr std::int64_t kLeastPieceBytes = 32 << 10;
 
-  /// A part starts with a header, if panels have any. So the int8 products whose sums do not start
-  /// from zero, which have one group, are never cut.
+  /// A part starts with a header, if panels have any. So a quantized weight without groups is never
+  /// cut, and only such a one has sums that do not start from zero.
   [[nodiscard]] static std::int64_t part_blocks(const Matmul::Problem& problem,
                                                 const Panels& panels) {
     const std::int64_t parts =
