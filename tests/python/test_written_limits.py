@@ -214,12 +214,14 @@ def test_an_experts_groups_do_not_shrink_for_a_module_of_another_scheme(source, 
 
 
 @pytest.mark.parametrize(
-    ("model", "flags"), [("gpt-oss", "--scheme=mxfp4"), ("qwen3-blocks", BLOCKS)]
+    ("model", "flags", "start"),
+    # Qwen's tokenizer decodes without spaces.
+    [("gpt-oss", "--scheme=mxfp4", "1 2 3 "), ("qwen3-blocks", BLOCKS, "123")],
 )
-def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys, model, flags):
+def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys, model, flags, start):
     quantize(source(model), tmp_path, flags)
     adapting.run_script(monkeypatch, EXAMPLE, tmp_path, "1 2 3")
-    assert capsys.readouterr().out.replace(" ", "").startswith("123")
+    assert capsys.readouterr().out.startswith(start)
 
 
 @pytest.mark.parametrize(
@@ -229,7 +231,7 @@ def test_the_example_continues_a_prompt(source, tmp_path, monkeypatch, capsys, m
 def test_block_formats_run_by_themselves_only_in_bfloat16(source, tmp_path, model, scheme):
     flags = f"--scheme={scheme} --weight-only"
     _, (warning,), plain = written(source(model), tmp_path / "out", flags)
-    assert "bfloat16" in warning
+    assert "decodes MX and NVFP4 to bfloat16, which is not the model's type" in warning
     assert_only_the_example_loads(tmp_path / "out", plain, warning, rounded=torch.bfloat16)
     with pytest.raises(RuntimeError, match="dtype"):
         load(tmp_path / "out")
