@@ -6,6 +6,9 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <mutex>
+
+#include "core/crew.h"
 
 namespace narrowgauge {
 namespace {
@@ -33,22 +36,29 @@ void parallel_for(const Workload& workload, const std::function<void(std::int64_
   const std::int64_t chunk = 1 + kChunkCost / std::max<std::int64_t>(workload.item_cost, 1);
   const int threads = workload.threads > 0 ? workload.threads : omp_get_max_threads();
 
+  std::atomic<std::int64_t> untaken = 0;
   std::atomic<std::int64_t> first_failed = workload.items;
   std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic, chunk) num_threads(threads) if (workload.items > chunk)
-  for (std::int64_t item = 0; item < workload.items; ++item) {
+  std::mutex failure_mutex;
+  const auto try_item = [&](std::int64_t item) {
     try {
-      if (item < first_failed) {
-        body(item);
-      }
+      body(item);
     } catch (...) {
-#pragma omp critical(narrowgauge_parallel_failure)
+      const std::scoped_lock lock(failure_mutex);
       if (item < first_failed) {
         first_failed = item;
         failure = std::current_exception();
       }
     }
-  }
+  };
+  const auto job = [&](int /*thread*/) {
+    for (std::int64_t first = 0; (first = untaken.fetch_add(chunk)) < first_failed;) {
+      for (std::int64_t item = first; item < first + chunk && item < first_failed; ++item) {
+        try_item(item);
+      }
+    }
+  };
+  workload.items > chunk ? share_job(threads, std::cref(job)) : job(0);
   if (failure) {
     std::rethrow_exception(failure);
   }

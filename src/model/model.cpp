@@ -58,9 +58,10 @@ void check_logits(const ModelDescription& model, const Tensor& logits, std::int6
           ", but the logits are on ", logits.device());
 }
 
-/// Calls `observe()` before the first block, and after each.
+/// Calls `observe()` after the embedding, and after each block.
 template <class Observe>
 void run_blocks(const Model::Impl& model, const Pass& pass, Observe observe) {
+  pass.embed(model.embedding);
   observe();
   for (std::int64_t layer = 0; layer < std::ssize(model.blocks); ++layer) {
     pass.run(model.blocks[layer].attention, layer);
@@ -99,8 +100,6 @@ void run_step(const Model::Impl& model, Context& context, const Step& step, Step
   Matrix unwritten = as_matrix(step.logits, "step: logits");
   const auto run = [&](const Pass& pass) {
     const auto work = [&] {
-      // Its loop is OpenMP's own, which would get one thread within the series.
-      pass.embed(model.embedding);
       context.impl().run_series([&] {
         run_blocks(model, pass, [] {});
         pass.run_head(model.head, wanted, unwritten);
@@ -238,7 +237,6 @@ Tensor Model::hidden_states(Context& context, std::span<const std::int32_t> toke
   std::int64_t done = 0;
   const auto record = [&](const Pass& pass) {
     std::int64_t layer = 0;
-    pass.embed(impl_->embedding);
     run_blocks(*impl_, pass, [&] {
       pass.read_hidden(result.slice(0, layer, layer + 1).slice(1, done, done + pass.tokens()));
       ++layer;

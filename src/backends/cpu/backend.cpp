@@ -5,10 +5,10 @@
 #include <cstdlib>
 #include <string>
 
-#include "backends/cpu/crew.h"
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/panels.h"
 #include "core/check.h"
+#include "core/crew.h"
 #include "ops/host_runtime.h"
 
 namespace narrowgauge::cpu {

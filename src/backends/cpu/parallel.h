@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <functional>
 
-#include "backends/cpu/crew.h"
 #include "core/arithmetic.h"
+#include "core/crew.h"
 
 // Loops over independent tasks. A task is told its thread only so that it can find its scratch: how
 // work is cut into sums never depends on the number of threads, so neither do results. Bodies must

@@ -1,4 +1,4 @@
-#include "backends/cpu/crew.h"
+#include "core/crew.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -6,10 +6,12 @@
 #include <chrono>
 #include <latch>
 #include <stdexcept>
+#include <string>
 #include <thread>
 #include <vector>
 
 #include "backends/cpu/parallel.h"
+#include "core/parallel.h"
 
 namespace narrowgauge::test {
 namespace {
@@ -29,7 +31,7 @@ std::vector<int> task_counts(int threads, std::int64_t tasks, int loops) {
 }
 
 TEST(Crew, EachLoopRunsEveryTaskOnceBeforeTheNextBegins) {
-  cpu::with_crew(kCrewThreads, [] {
+  with_crew(kCrewThreads, [] {
     for (const std::int64_t tasks : {0, 1, 2, 7, 1000}) {
       EXPECT_THAT(task_counts(kCrewThreads, tasks, 200), testing::Each(200));
     }
@@ -37,11 +39,11 @@ TEST(Crew, EachLoopRunsEveryTaskOnceBeforeTheNextBegins) {
 }
 
 TEST(Crew, ALoopForFewerThreadsIsNotGivenMore) {
-  cpu::with_crew(kCrewThreads, [] { EXPECT_THAT(task_counts(2, 1000, 20), testing::Each(20)); });
+  with_crew(kCrewThreads, [] { EXPECT_THAT(task_counts(2, 1000, 20), testing::Each(20)); });
 }
 
 TEST(Crew, HelpersThatHaveFallenAsleepComeBack) {
-  cpu::with_crew(kCrewThreads, [] {
+  with_crew(kCrewThreads, [] {
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     // No task ends before each has a thread.
     std::latch all_started(kCrewThreads);
@@ -54,11 +56,25 @@ TEST(Crew, HelpersThatHaveFallenAsleepComeBack) {
   });
 }
 
+TEST(Crew, TakesALoopThatMayThrowToo) {
+  with_crew(kCrewThreads, [] {
+    std::latch all_started(kCrewThreads);
+    const Workload workload = {
+        .items = kCrewThreads, .item_cost = 1 << 30, .threads = kCrewThreads};
+    const auto fail = [&](std::int64_t item) {
+      all_started.arrive_and_wait();
+      throw std::runtime_error(std::to_string(item));
+    };
+    EXPECT_THAT([&] { parallel_for(workload, fail); },
+                testing::ThrowsMessage<std::runtime_error>("0"));
+  });
+}
+
 TEST(Crew, AnExceptionReachesTheCallerThroughNestedCrews) {
   const auto fail = [] {
-    cpu::with_crew(kCrewThreads, [] { throw std::runtime_error("in the work"); });
+    with_crew(kCrewThreads, [] { throw std::runtime_error("in the work"); });
   };
-  EXPECT_THROW(cpu::with_crew(kCrewThreads, fail), std::runtime_error);
+  EXPECT_THROW(with_crew(kCrewThreads, fail), std::runtime_error);
   EXPECT_THAT(task_counts(kCrewThreads, 100, 2), testing::Each(2));
 }
 

@@ -1,4 +1,4 @@
-#include "backends/cpu/crew.h"
+#include "core/crew.h"
 
 #include <hwy/cache_control.h>
 #include <omp.h>
@@ -7,11 +7,10 @@
 #include <cstdint>
 #include <exception>
 
-namespace narrowgauge::cpu {
+namespace narrowgauge {
 namespace {
 
-/// A number that threads wait on, alone in the two cache lines that a core
-/// fetches together.
+/// A number that threads wait on, alone in the two cache lines that a core fetches together.
 class alignas(128) Signal {
  public:
   void add(int step) {
@@ -123,4 +122,4 @@ void share_job(int threads, const Job& job) {
   job(omp_get_thread_num());
 }
 
-}  // namespace narrowgauge::cpu
+}  // namespace narrowgauge
