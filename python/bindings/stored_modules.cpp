@@ -108,6 +108,9 @@ void bind_writing(nb::module_& module) {
       .def_prop_ro("warnings", &ModuleEncoder::warnings)
       .def("encode", &ModuleEncoder::encode, WithoutGil());
 
+  nb::class_<StorableScheme>(module, "StorableScheme")
+      .def_ro("scheme", &StorableScheme::scheme)
+      .def_ro("warning", &StorableScheme::warning);
   module.def("storable_scheme", &storable_scheme);
 }
 

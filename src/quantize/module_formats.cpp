@@ -1,7 +1,6 @@
 #include "quantize/module_formats.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "core/check.h"
 #include "formats/blocks.h"
@@ -105,14 +104,11 @@ ModuleFormat ModuleFormats::format_of(const Scheme& wanted, const Widths& inputs
   if (!wanted.weights) {
     return {};
   }
-  const std::int64_t least = *inputs.begin();
-  const std::int64_t most = *inputs.rbegin();
-  ModuleFormat format = {.scheme = storable_scheme(wanted, std::gcd(least, most), model_type_)};
-  if (format.scheme.weights.value().block != wanted.weights->block) {
-    warnings_.insert(concat("other engines need whole groups, so modules of ", least,
-                            least == most ? "" : concat(" and ", most), " inputs get ",
-                            format.scheme.name(), " in place of ", wanted.name()));
+  const StorableScheme storable = storable_scheme(wanted, inputs, model_type_);
+  if (storable.warning) {
+    warnings_.insert(*storable.warning);
   }
+  ModuleFormat format = {.scheme = storable.scheme};
   std::optional<Quantization>& activations = format.scheme.activations;
   // Checkpoints have no way to say that a scale above those of the groups is computed.
   format.has_input_scale = activations && activations->outer_block;

@@ -24,9 +24,6 @@ struct Module {
   [[nodiscard]] bool is_quantized() const { return format.scheme.weights.has_value(); }
 };
 
-/// The inputs of one module, or the two numbers of inputs that an expert's modules have.
-using Widths = std::set<std::int64_t>;
-
 /// Decides what each module becomes under a recipe.
 class ModuleFormats {
  public:

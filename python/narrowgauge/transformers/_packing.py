@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 import re
 
 import torch
@@ -196,19 +195,12 @@ class Packer:
                 matrix, torch.float32 if scheme.weights else site.dtype
             )
         # Other engines take one size of groups for all of an expert's modules.
-        inputs = sorted(set(matrix.shape)) if site.kind is Experts else [matrix.shape[1]]
-        return wrap(_core.quantize(_arrays.view(matrix), self._storable(scheme, inputs)))
-
-    def _storable(self, wanted: _core.Scheme, inputs: list[int]) -> _core.Scheme:
-        """The scheme that `narrowgauge quantize` would use, so that the model can be saved."""
-        scheme = _core.storable_scheme(wanted, math.gcd(*inputs), _values.type_name(self._dtype))
-        if _group_size(scheme) != _group_size(wanted):
-            widths = " and ".join(map(str, inputs))
-            self.warnings.add(
-                f"checkpoints need whole groups, so modules of {widths} inputs get {scheme.name} "
-                f"in place of {wanted.name}"
-            )
-        return scheme
+        inputs = set(matrix.shape) if site.kind is Experts else {matrix.shape[1]}
+        # As `narrowgauge quantize` would, so that the model can be saved.
+        storable = _core.storable_scheme(scheme, inputs, _values.type_name(self._dtype))
+        if storable.warning:
+            self.warnings.add(storable.warning)
+        return wrap(_core.quantize(_arrays.view(matrix), storable.scheme))
 
     def _replace(self, path: str, site: _Site) -> None:
         model = self.model
@@ -231,10 +223,6 @@ def _is_foreign_layer(module: torch.nn.Module) -> bool:
     has_stack = any(each.ndim == 3 for each in module.parameters(recurse=False))
     is_experts = has_stack and "Experts" in type(module).__name__
     return is_experts or isinstance(module, torch.nn.Linear | torch.nn.MultiheadAttention)
-
-
-def _group_size(scheme: _core.Scheme) -> int | None:
-    return scheme.weights.block.columns if scheme.weights else None
 
 
 def _first_few(names: list[str]) -> str:

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -74,10 +75,20 @@ struct OutputPart {
   NamedTensors state = {};
 };
 
-/// The scheme to quantize a module of so many inputs to, so that other engines decode it as we
+/// The inputs of one module, or the two numbers of inputs that an expert's modules have.
+using Widths = std::set<std::int64_t>;
+
+struct StorableScheme {
+  Scheme scheme;
+  /// If its groups are not those that were wanted.
+  std::optional<std::string> warning = {};
+};
+
+/// The scheme to quantize modules of so many inputs to, so that other engines decode them as we
 /// do. Float scales get the model's type, into which AWQ's alpha is folded. A group that does not
 /// divide the inputs shrinks to one that does, or else covers the row; so do blocks of FP8.
-[[nodiscard]] Scheme storable_scheme(const Scheme& wanted, std::int64_t inputs, DType model_type);
+[[nodiscard]] StorableScheme storable_scheme(const Scheme& wanted, const Widths& inputs,
+                                             DType model_type);
 
 /// Until `finish` returns, the output folder is as it was, and no folder loads that is incomplete.
 /// Failures of the disk throw `CheckpointError`, and leave the finished parts for a later run.

@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "checkpoint/writers/checkpoint_writer.h"
+#include "core/check.h"
 #include "core/matrix.h"
 #include "formats/blocks.h"
 
@@ -38,11 +39,13 @@ Scheme with_even_groups(Scheme scheme, std::int64_t inputs) {
 
 }  // namespace
 
-Scheme storable_scheme(const Scheme& wanted, std::int64_t inputs, DType model_type) {
+StorableScheme storable_scheme(const Scheme& wanted, const Widths& inputs, DType model_type) {
   if (!wanted.weights) {
-    return wanted;
+    return {.scheme = wanted};
   }
-  Scheme scheme = with_even_groups(wanted, inputs);
+  const std::int64_t least = *inputs.begin();
+  const std::int64_t most = *inputs.rbegin();
+  Scheme scheme = with_even_groups(wanted, std::gcd(least, most));
   if (Quantization& weights = scheme.weights.value(); is_float(weights.scale_type)) {
     // transformers rounds wider scales to that, and may decode weights to the type of narrower
     // ones.
@@ -52,7 +55,13 @@ Scheme storable_scheme(const Scheme& wanted, std::int64_t inputs, DType model_ty
   if (scheme.activations && scheme.activations->scale_type == DType::e8m0) {
     scheme.activations->scale_rule = ScaleRule::rounded;
   }
-  return scheme;
+  if (scheme.weights.value().block == wanted.weights->block) {
+    return {.scheme = scheme};
+  }
+  return {.scheme = scheme,
+          .warning = concat("other engines need whole groups, so modules of ", least,
+                            least == most ? "" : concat(" and ", most), " inputs get ",
+                            scheme.name(), " in place of ", wanted.name())};
 }
 
 }  // namespace narrowgauge

@@ -19,7 +19,7 @@ namespace {
 constexpr std::int64_t kInputs = SampleRun::kInputs;
 
 Scheme storable(std::string_view name) {
-  return storable_scheme(Scheme::named(name), kInputs, DType::bf16);
+  return storable_scheme(Scheme::named(name), {kInputs}, DType::bf16).scheme;
 }
 
 Scheme weight_only(std::string_view name) {
@@ -244,7 +244,7 @@ TEST(WrittenLayouts, StacksAreTakenApart) {
 
 TEST(StorableScheme, GroupsDivideTheInputs) {
   const auto block = [](std::string_view name, std::int64_t inputs) {
-    return storable_scheme(Scheme::named(name), inputs, DType::f16).weights->block;
+    return storable_scheme(Scheme::named(name), {inputs}, DType::f16).scheme.weights->block;
   };
   EXPECT_EQ(block("w4a16", 1536), Block{.columns = 128});
   EXPECT_EQ(block("w4a16", 576), Block{.columns = 64});
