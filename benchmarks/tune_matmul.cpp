@@ -76,8 +76,9 @@ std::vector<Candidate> candidates_of(const Matmul::Problem& problem, const Hardw
   if (problem.rows.experts == 0 && !few_rows_kernel().refusal(problem, hardware)) {
     const FewRowsPlan picked = plan_few_rows(problem, hardware);
     for (const int depth : {2, 3, 4}) {
-      const FewRowsPlan plan = {.tokens = picked.tokens, .depth = depth};
-      if (shared_bytes(problem, plan) <= shared_budget(hardware)) {
+      FewRowsPlan plan = {.tokens = picked.tokens, .depth = depth};
+      lay_out(problem, plan);
+      if (plan.shared_bytes <= shared_budget(hardware)) {
         add(plan, picked);
       }
     }
@@ -319,7 +320,9 @@ std::vector<Matmul::Problem> problems_of(const Format& format, const Shape& shap
   for (const std::string& tokens : token_counts) {
     problem.rows.count = std::stoll(tokens) * shape.slots;
     problem.rows.sources = shape.up ? std::stoll(tokens) : 0;
-    problems.push_back(problem.after_prologue());
+    Matmul::Problem staged = problem;
+    staged.gathers_first = wgmma_kernel().prefers_gathered_rows(problem);
+    problems.push_back(staged.after_prologue());
   }
   return problems;
 }

@@ -54,33 +54,6 @@ int team_warps_for(std::int64_t blocks) {
   return warps;
 }
 
-device::FewRowsLayout shared_layout(const Matmul::Problem& problem, const FewRowsPlan& plan) {
-  const PackedGeometry geometry(problem.weight);
-  const std::int64_t columns = geometry.blocks * geometry.tile.columns();
-  // Staggers the rows across the banks.
-  const int stagger = 16;
-
-  device::FewRowsLayout layout = {};
-  layout.operand_offset =
-      std::int64_t{round_strips(plan)} * plan.team_warps * plan.tokens * device::kStripChannels * 4;
-  const std::int64_t slot_bytes = geometry.tile.bytes() / device::kPanelStrips;
-  layout.operand_offset += slot_bytes * plan.depth * kWarps;
-  layout.operand_row_bytes = bytes_of(problem.operand(), columns) + stagger;
-  layout.input_offset = layout.operand_offset;
-  layout.input_row_bytes = layout.operand_row_bytes;
-  if (problem.quantizes()) {
-    layout.input_offset += plan.tokens * layout.operand_row_bytes;
-    layout.input_row_bytes = bytes_of(problem.input, columns);
-  }
-  layout.batch_offset = layout.input_offset + plan.tokens * layout.input_row_bytes;
-  return layout;
-}
-
-std::int64_t end_of(const device::FewRowsLayout& layout, const Rows& rows) {
-  const std::int64_t batches = rows.experts != 0 ? rows.count : 0;
-  return layout.batch_offset + batches * std::int64_t{sizeof(device::TokenBatch)};
-}
-
 Refusal rows_refusal(const Matmul::Problem& problem) {
   const Rows& rows = problem.rows;
   if (rows.experts == 0) {
@@ -107,12 +80,11 @@ void launch_plan(const Matmul::Problem& problem, const FewRowsPlan& plan,
   // Blocks start wherever the previous launch leaves room. Two on one multiprocessor and none on
   // another would take almost twice as long, so each claims over half of the shared memory.
   const std::int64_t over_half = execution.hardware.shared_memory_bytes / 2;
-  const device::FewRowsLayout layout = shared_layout(problem, plan);
   const LaunchShape shape = {
       .grid = {std::min<std::int64_t>(strips, execution.hardware.processors)},
-      .shared_bytes = std::max(end_of(layout, problem.rows), over_half)};
+      .shared_bytes = std::max(plan.shared_bytes, over_half)};
 
-  const device::FewRowsMatmulParams params = {matmul_params(problem, operands), layout};
+  const device::FewRowsMatmulParams params = {matmul_params(problem, operands), plan.layout};
   launch(kernel, shape, &params, execution);
 }
 
@@ -133,7 +105,7 @@ class FewRowsKernel final : public Kernel<Matmul> {
     const std::int64_t row_bytes = bytes_of(problem.operand(), problem.weight.k);
     const std::int64_t weights = std::max<std::int64_t>(problem.rows.experts, 1);
     if (ceil_div(problem.rows.count, weights) * row_bytes > kMaxStagedBytes ||
-        shared_bytes(problem, plan_few_rows(problem, hardware)) > shared_budget(hardware)) {
+        plan_few_rows(problem, hardware).shared_bytes > shared_budget(hardware)) {
       return "the rows are too long to copy into every block";
     }
     return std::nullopt;
@@ -155,6 +127,30 @@ class FewRowsKernel final : public Kernel<Matmul> {
 
 }  // namespace
 
+void lay_out(const Matmul::Problem& problem, FewRowsPlan& plan) {
+  const PackedGeometry geometry(problem.weight);
+  const std::int64_t columns = geometry.blocks * geometry.tile.columns();
+  // Staggers the rows across the banks.
+  const int stagger = 16;
+
+  device::FewRowsLayout& layout = plan.layout;
+  layout.operand_offset =
+      std::int64_t{round_strips(plan)} * plan.team_warps * plan.tokens * device::kStripChannels * 4;
+  const std::int64_t slot_bytes = geometry.tile.bytes() / device::kPanelStrips;
+  layout.operand_offset += slot_bytes * plan.depth * kWarps;
+  layout.operand_row_bytes = bytes_of(problem.operand(), columns) + stagger;
+  layout.input_offset = layout.operand_offset;
+  layout.input_row_bytes = layout.operand_row_bytes;
+  if (problem.quantizes()) {
+    layout.input_offset += plan.tokens * layout.operand_row_bytes;
+    layout.input_row_bytes = bytes_of(problem.input, columns);
+  }
+  layout.batch_offset = layout.input_offset + plan.tokens * layout.input_row_bytes;
+
+  const std::int64_t batches = problem.rows.experts != 0 ? problem.rows.count : 0;
+  plan.shared_bytes = layout.batch_offset + batches * std::int64_t{sizeof(device::TokenBatch)};
+}
+
 FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardware) {
   const auto rows = static_cast<unsigned>(std::min(most_rows(problem.rows), kMaxTokens));
   const PackedGeometry geometry(problem.weight);
@@ -165,20 +161,20 @@ FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardwa
       .tokens = static_cast<int>(std::bit_ceil(rows)),
       .depth = bytes_in_flight / kWarps / tile.code_bytes(),
       .team_warps = problem.rows.experts != 0 ? team_warps_for(geometry.blocks) : kWarps};
-  const auto fits = [&] { return shared_bytes(problem, plan) <= shared_budget(hardware); };
-  while (plan.tokens / 2 >= usual_rows(problem.rows) && !fits()) {
+  lay_out(problem, plan);
+
+  const auto fits = [&] { return plan.shared_bytes <= shared_budget(hardware); };
+  while (!fits() && plan.tokens / 2 >= usual_rows(problem.rows)) {
     plan.tokens /= 2;
+    lay_out(problem, plan);
   }
   // Rather than run on a queue of one, experts leave their prologue to a pass of its own.
   const int least_depth = problem.rows.experts != 0 ? 2 : 1;
-  while (plan.depth > least_depth && !fits()) {
+  while (!fits() && plan.depth > least_depth) {
     --plan.depth;
+    lay_out(problem, plan);
   }
   return plan;
-}
-
-std::int64_t shared_bytes(const Matmul::Problem& problem, const FewRowsPlan& plan) {
-  return end_of(shared_layout(problem, plan), problem.rows);
 }
 
 Program program_of(const Matmul::Problem& problem, const FewRowsPlan& plan) {
