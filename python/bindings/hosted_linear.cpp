@@ -41,21 +41,41 @@ struct PlainCalls {
   }
 };
 
+/// What `with` does to a workspace in Python.
+class CallScope {
+ public:
+  explicit CallScope(const Workspace& workspace) : workspace_(workspace) {}
+  CallScope(const CallScope&) = delete;
+  CallScope& operator=(const CallScope&) = delete;
+  ~CallScope() { workspace_.end_call(); }
+
+ private:
+  const Workspace& workspace_;
+};
+
 class HostedLinear {
  public:
-  HostedLinear(Linear layer, Workspaces& workspaces, const PlainCalls& calls)
-      : layer_(std::move(layer)), workspaces_(workspaces), calls_(calls) {}
+  /// `dense_copy(x)` is for an input that cannot be taken as it lies. It raises if no copy would
+  /// do.
+  HostedLinear(Linear layer, Workspaces& workspaces, const PlainCalls& calls,
+               nb::callable dense_copy)
+      : layer_(std::move(layer)),
+        workspaces_(workspaces),
+        calls_(calls),
+        dense_copy_(std::move(dense_copy)) {}
 
-  /// The result, or None unless `x` is rows that the layer can take as they lie.
-  [[nodiscard]] nb::object run_in_place(nb::handle x) const {
+  [[nodiscard]] nb::object run(nb::handle x) {
     const nb::object owner = workspaces_.current();
     const Workspace& workspace = *nb::inst_ptr<Workspace>(owner);
-    const std::optional<HostedRows> input = workspace.tensors.rows_of(x);
+    std::optional<HostedRows> input = workspace.tensors.rows_of(x);
+    nb::object copy;
     if (!input || input->device != layer_.device() || input->shape.back() != layer_.in_features()) {
-      return nb::none();
+      copy = dense_copy_(x);
+      input = workspace.tensors.rows_of(copy).value();
     }
     require(input->count <= kMaxExtent, "Linear: x may have at most 2^30 rows, got ", input->count);
-    nb::object y = workspace.tensors.empty_like(*input, layer_.out_features(), x.attr(dtype_));
+
+    nb::object y = workspace.tensors.empty(output_shape_for(*input), x.attr(dtype_));
     const CallShape shape = {
         .rows = {.count = input->count}, .input = input->dtype, .output = input->dtype};
     const Matrix output = {.data = workspace.tensors.start_of(y),
@@ -67,15 +87,29 @@ class HostedLinear {
     return y;
   }
 
-  [[nodiscard]] nb::object run_if_plain(nb::handle x) const {
-    return calls_.is_plain(x) ? run_in_place(x) : nb::none();
+  /// The result, or None.
+  [[nodiscard]] nb::object run_if_plain(nb::handle x) {
+    return calls_.is_plain(x) ? run(x) : nb::none();
   }
 
  private:
+  /// A copy, since making a tensor may let other threads in.
+  HostedShape output_shape_for(const HostedRows& input) {
+    if (!std::ranges::equal(input.shape, latest_input_)) {
+      latest_output_ = HostedShape::dense(input.shape, layer_.out_features());
+      latest_input_.assign(input.shape.begin(), input.shape.end());
+    }
+    return latest_output_;
+  }
+
   Linear layer_;
   Workspaces& workspaces_;
   const PlainCalls& calls_;
+  nb::callable dense_copy_;
   nb::str dtype_ = interned("dtype");
+  /// The GIL guards both.
+  std::vector<std::int64_t> latest_input_;
+  HostedShape latest_output_;
 };
 
 }  // namespace
@@ -87,9 +121,9 @@ void bind_hosted_linear(nb::module_& module) {
       .def("is_plain", &PlainCalls::is_plain, nb::arg().none());
 
   nb::class_<HostedLinear>(module, "HostedLinear")
-      .def(nb::init<Linear, Workspaces&, const PlainCalls&>(), nb::keep_alive<1, 3>(),
+      .def(nb::init<Linear, Workspaces&, const PlainCalls&, nb::callable>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>())
-      .def("run_in_place", &HostedLinear::run_in_place)
+      .def("run", &HostedLinear::run)
       .def("run_if_plain", &HostedLinear::run_if_plain, nb::arg().none());
 }
 

@@ -37,6 +37,22 @@ void set_item(const nb::tuple& tuple, std::size_t index, std::int64_t number) {
 
 }  // namespace
 
+HostedShape HostedShape::dense(std::span<const std::int64_t> like, std::int64_t columns) {
+  const std::size_t axes = like.size();
+  const auto new_tuple = [&] {
+    return nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(axes)));
+  };
+  HostedShape shape = {.extents = new_tuple(), .strides = new_tuple()};
+  std::int64_t stride = 1;
+  for (std::size_t axis = axes; axis-- > 0;) {
+    const std::int64_t extent = axis == axes - 1 ? columns : like[axis];
+    set_item(shape.extents, axis, extent);
+    set_item(shape.strides, axis, stride);
+    stride *= std::max<std::int64_t>(extent, 1);
+  }
+  return shape;
+}
+
 HostedTensors::HostedTensors(const nb::capsule& exchange_api, nb::callable empty)
     : view_(exchange_api_in(exchange_api).view), empty_(std::move(empty)) {}
 
@@ -76,21 +92,6 @@ std::byte* HostedTensors::start_of(nb::handle tensor) const {
     throw nb::python_error();
   }
   return static_cast<std::byte*>(view.data) + view.byte_offset;
-}
-
-nb::object HostedTensors::empty_like(const HostedRows& rows, std::int64_t columns,
-                                     nb::handle dtype) const {
-  const std::size_t axes = rows.shape.size();
-  const auto shape = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(axes)));
-  const auto strides = nb::steal<nb::tuple>(PyTuple_New(static_cast<Py_ssize_t>(axes)));
-  std::int64_t stride = 1;
-  for (std::size_t axis = axes; axis-- > 0;) {
-    const std::int64_t extent = axis == axes - 1 ? columns : rows.shape[axis];
-    set_item(shape, axis, extent);
-    set_item(strides, axis, stride);
-    stride *= std::max<std::int64_t>(extent, 1);
-  }
-  return empty_(shape, strides, dtype);
 }
 
 }  // namespace narrowgauge::python

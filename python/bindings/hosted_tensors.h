@@ -22,6 +22,15 @@ struct HostedRows {
   Matrix matrix;
 };
 
+/// As a framework takes it.
+struct HostedShape {
+  nb::tuple extents;
+  nb::tuple strides;
+
+  /// Dense, with `columns` in place of the last extent.
+  [[nodiscard]] static HostedShape dense(std::span<const std::int64_t> like, std::int64_t columns);
+};
+
 /// Reads and makes a framework's tensors, at a fraction of the cost of asking them in Python.
 class HostedTensors {
  public:
@@ -34,9 +43,10 @@ class HostedTensors {
 
   [[nodiscard]] std::byte* start_of(nb::handle tensor) const;
 
-  /// A dense tensor with the leading axes of `rows`. `dtype` is the framework's own object.
-  [[nodiscard]] nb::object empty_like(const HostedRows& rows, std::int64_t columns,
-                                      nb::handle dtype) const;
+  /// `dtype` is the framework's own object.
+  [[nodiscard]] nb::object empty(const HostedShape& shape, nb::handle dtype) const {
+    return empty_(shape.extents, shape.strides, dtype);
+  }
 
  private:
   int (*view_)(void* tensor, nb::dlpack::dltensor* view);

@@ -46,18 +46,6 @@ struct Workspace {
   void end_call() const;
 };
 
-/// What `with` does to a workspace in Python.
-class CallScope {
- public:
-  explicit CallScope(const Workspace& workspace) : workspace_(workspace) {}
-  CallScope(const CallScope&) = delete;
-  CallScope& operator=(const CallScope&) = delete;
-  ~CallScope() { workspace_.end_call(); }
-
- private:
-  const Workspace& workspace_;
-};
-
 /// Gives the calling thread's workspace on one device. That is `find(*settings)`, for what each of
 /// `settings` returns now. The latest is remembered, which spares most calls a detour into Python.
 class Workspaces {

@@ -166,6 +166,27 @@ def test_a_call_goes_through_a_patch_of_all_modules_calls(monkeypatch):
     assert layers.linear()(randn(3, K)) == "patched"
 
 
+def test_a_call_goes_through_a_base_that_follows_linear():
+    class Wrapping(torch.nn.Module):
+        def __call__(self, x):
+            return "wrapped"
+
+    class Both(Linear, Wrapping):
+        pass
+
+    assert Both(layers.weight("w4a16"))(randn(3, K)) == "wrapped"
+
+
+@on_each_device
+def test_each_result_has_the_leading_axes_of_its_own_input(device):
+    layer, x = layers.linear(device=device), randn(6, K).to(device)
+    flat = layer(x)
+    for axes in ((2, 3), (2, 3), (3, 2), (6,), (1, 6), (6, 1)):
+        y = layer(x.view(*axes, K))
+        assert y.is_contiguous()
+        assert torch.equal(y, flat.view(*axes, -1))
+
+
 def test_a_new_thread_never_gets_the_workspace_of_an_ended_one():
     def in_new_thread():
         with ThreadPoolExecutor(1) as pool:

@@ -1,5 +1,6 @@
 """`Linear`, and the operations `linear` and `linear_prequantized`."""
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -25,28 +26,18 @@ class _Parts(NamedTuple):
 class _PackedLinear(_core.HostedLinear):
     def __init__(self, native: _core.Linear, scheme: Scheme, device: torch.device) -> None:
         self._workspaces = _workspaces.on(device)
-        super().__init__(native, self._workspaces, _library.PLAIN_CALLS)
+        dense_copy = functools.partial(_dense_copy, native.in_features, device)
+        super().__init__(native, self._workspaces, _library.PLAIN_CALLS, dense_copy)
         self.native = native
         self.bias = self.view_bias()
         self.scheme = scheme
         self.in_features = native.in_features
         self.out_features = native.out_features
-        self._device = device
 
     def view_bias(self) -> torch.Tensor | None:
         """What the kernels add, even if `bias.data` has been pointed elsewhere."""
         bias = _core.linear_bias(self.native)
         return None if bias is None else torch.from_dlpack(bias.export())
-
-    def run(self, x: torch.Tensor) -> torch.Tensor:
-        y = self.run_in_place(x)
-        return self._run_on_copy(x) if y is None else y
-
-    def _run_on_copy(self, x: torch.Tensor) -> torch.Tensor:
-        _library.check_rows("Linear: x", x, self.in_features, self._device)
-        if x.untyped_storage().nbytes() == 0:
-            raise InvalidArgument("Linear: x has no memory, as after its storage was freed")
-        return self.run(x.clone(memory_format=torch.contiguous_format))
 
     def run_prequantized(self, parts: list[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
         if (form := self.native.input_form()) is None:
@@ -92,14 +83,11 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
         self.out_features, self.in_features = weight.shape
 
     def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        """Skips torch's way to `forward` if nothing lies on it. That takes a fifth of a call."""
-        is_direct = not is_dynamo_compiling() and not keywords and self._is_bare()
-        if (
-            is_direct
-            and len(inputs) == 1
-            and (y := self._packed.run_if_plain(inputs[0])) is not None
-        ):
-            return y
+        """Skips torch's way to `forward` if nothing lies on it. That way costs microseconds."""
+        if not is_dynamo_compiling() and not keywords and len(inputs) == 1 and _is_bare(self):
+            y = self._packed.run_if_plain(inputs[0])
+            if y is not None:
+                return y
         return super().__call__(*inputs, **keywords)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -126,19 +114,6 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
 
     def extra_repr(self) -> str:
         return f"{self._outline(self._packed)}, scheme={self.scheme}"
-
-    def _is_bare(self) -> bool:
-        """Whether a call without gradients would only run our `forward`, on these weights."""
-        return not (
-            self._forward_pre_hooks
-            or self._forward_hooks
-            or _global_forward_pre_hooks
-            or _global_forward_hooks
-            or self._compiled_call_impl
-            or getattr(self.forward, "__func__", None) is not _FORWARD
-            or getattr(super().__call__, "__func__", None) is not _TORCHS_CALL
-            or not self._has_own_handle()
-        )
 
     def _pack(
         self, parts: _Parts, device: torch.device, allocator: _core.HostedAllocator
@@ -171,6 +146,30 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
 
 _FORWARD = Linear.forward
 _TORCHS_CALL = torch.nn.Module._wrapped_call_impl
+
+
+def _is_bare(layer: Linear) -> bool:
+    """Whether a call without gradients would only run our `forward`, on the layer's own weights."""
+    # A module has a `__getattr__`, which makes each of its attributes slow to reach.
+    own, kind = layer.__dict__, type(layer)
+    return not (
+        own["_forward_pre_hooks"]
+        or own["_forward_hooks"]
+        or _global_forward_pre_hooks
+        or _global_forward_hooks
+        or "_compiled_call_impl" in own
+        or "forward" in own
+        or kind.forward is not _FORWARD
+        or super(Linear, kind).__call__ is not _TORCHS_CALL
+        or own["_buffers"]["handle"] is not own["_own_handle"]
+    )
+
+
+def _dense_copy(columns: int, device: torch.device, x: torch.Tensor) -> torch.Tensor:
+    _library.check_rows("Linear: x", x, columns, device)
+    if x.untyped_storage().nbytes() == 0:
+        raise InvalidArgument("Linear: x has no memory, as after its storage was freed")
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 def _check_parts(parts: list[torch.Tensor]) -> None:
