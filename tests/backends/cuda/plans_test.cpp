@@ -1,9 +1,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <optional>
+#include <random>
 #include <vector>
 
 #include "backends/cuda/kernel_lists.h"
@@ -166,6 +168,34 @@ TEST(RowSpread, KnowsADenseProductExactly) {
   EXPECT_EQ(spread.busiest_rows(), 257);
   EXPECT_EQ(spread.expected_tiles(128), 3);
   EXPECT_EQ(spread.most_tiles(128), 3);
+  EXPECT_EQ(spread.expected_waves(128, 44, 132), 1);
+  EXPECT_EQ(spread.expected_waves(128, 45, 132), 2);
+}
+
+TEST(RowSpread, ExpectsTheWavesOfSimulatedRoutes) {
+  constexpr int kExperts = 8;
+  constexpr int kRows = 2048;
+  constexpr int kBlocks = 16;
+  constexpr int kProcessors = 132;
+  constexpr int kDraws = 400;
+  const RowSpread spread({.count = kRows, .experts = kExperts});
+  std::mt19937 engine(1);
+  for (const int tile_rows : {64, 96, 128, 144, 176, 256}) {
+    std::int64_t waves = 0;
+    for (int draw = 0; draw < kDraws; ++draw) {
+      std::array<std::int64_t, kExperts> rows = {};
+      for (int row = 0; row < kRows; ++row) {
+        ++rows.at(engine() % kExperts);
+      }
+      std::int64_t tiles = 0;
+      for (const std::int64_t own : rows) {
+        tiles += ceil_div(own, tile_rows);
+      }
+      waves += ceil_div(tiles * kBlocks, kProcessors);
+    }
+    EXPECT_NEAR(spread.expected_waves(tile_rows, kBlocks, kProcessors), 1.0 * waves / kDraws, 0.2)
+        << "tiles of " << tile_rows;
+  }
 }
 
 /// A split plan launches so many clusters, and would leave any further tile undone.

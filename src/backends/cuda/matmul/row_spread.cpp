@@ -6,8 +6,10 @@
 namespace narrowgauge::cuda {
 namespace {
 
-/// In standard deviations.
-constexpr double kMargin = 2.5;
+/// In standard deviations from the mean: the busiest expert's rows, and the counts that are taken
+/// as equally likely. Chance alone would make the latter √3, but real routers are less even.
+constexpr double kBusiestMargin = 2.5;
+constexpr double kLikelyMargin = 2;
 
 double expected_active(std::int64_t rows, double experts) {
   const double idle_share = std::pow(1 - 1 / experts, static_cast<double>(rows));
@@ -20,6 +22,15 @@ double area_under_ceiling(double x) {
   return (whole + 1) * (x - whole / 2);
 }
 
+/// Over a range whose numbers are equally likely.
+double mean_ceiling(double least, double most) {
+  constexpr double kNarrowest = 1e-6;
+  if (most - least < kNarrowest) {
+    return std::ceil(least);
+  }
+  return (area_under_ceiling(most) - area_under_ceiling(least)) / (most - least);
+}
+
 }  // namespace
 
 RowSpread::RowSpread(const Rows& rows)
@@ -28,7 +39,7 @@ RowSpread::RowSpread(const Rows& rows)
       all_experts_(static_cast<double>(experts_ + rows.other_experts)),
       all_active_(expected_active(rows_, all_experts_)),
       mean_(static_cast<double>(rows_) / all_active_),
-      margin_(kMargin * std::sqrt(mean_ * (1 - 1 / all_experts_))),
+      deviation_(std::sqrt(mean_ * (1 - 1 / all_experts_))),
       active_experts_(std::max(1.0, all_active_ * (static_cast<double>(experts_) / all_experts_))) {
 }
 
@@ -37,19 +48,25 @@ std::int64_t RowSpread::typical_rows() const {
 }
 
 std::int64_t RowSpread::busiest_rows() const {
-  return std::min<std::int64_t>(std::llround(mean_ + margin_), rows_);
+  return std::min<std::int64_t>(std::llround(mean_ + kBusiestMargin * deviation_), rows_);
 }
 
-/// Takes all counts within the margin as equally likely, since real routers are less even than
-/// chance.
 double RowSpread::expected_tiles(int tile_rows) const {
-  if (all_experts_ == 1) {
-    return static_cast<double>(most_tiles(tile_rows));
-  }
-  const double least = std::max(mean_ - margin_, 0.0) / tile_rows;
-  const double most = (mean_ + margin_) / tile_rows;
-  const double each = (area_under_ceiling(most) - area_under_ceiling(least)) / (most - least);
+  const double margin = kLikelyMargin * deviation_;
+  const double each =
+      mean_ceiling(std::max(mean_ - margin, 0.0) / tile_rows, (mean_ + margin) / tile_rows);
   return std::min(active_experts_ * each, static_cast<double>(most_tiles(tile_rows)));
+}
+
+double RowSpread::expected_waves(int tile_rows, std::int64_t blocks, int processors) const {
+  const double tiles = expected_tiles(tile_rows);
+  // Each expert needs one tile more with this chance. An even range with the variance of that:
+  const double chance = std::fmod(tiles / active_experts_, 1);
+  const double margin = std::sqrt(3 * active_experts_ * chance * (1 - chance));
+  const double least = std::max(tiles - margin, 1.0);
+  const double most = std::min(tiles + margin, static_cast<double>(most_tiles(tile_rows)));
+  const auto waves = [&](double count) { return count * static_cast<double>(blocks) / processors; };
+  return mean_ceiling(waves(least), waves(most));
 }
 
 std::int64_t RowSpread::most_tiles(int tile_rows) const {

@@ -22,7 +22,11 @@ class RowSpread {
   /// The tiles of so many rows that all experts need together.
   [[nodiscard]] double expected_tiles(int tile_rows) const;
 
-  /// The most that they can need, however the rows fall.
+  /// The waves in which those run, if each is so many thread blocks. Where the number of tiles is
+  /// open to chance, so is a last wave, which then counts in part.
+  [[nodiscard]] double expected_waves(int tile_rows, std::int64_t blocks, int processors) const;
+
+  /// The most tiles that they can need, however the rows fall.
   [[nodiscard]] std::int64_t most_tiles(int tile_rows) const;
 
  private:
@@ -31,8 +35,8 @@ class RowSpread {
   double all_experts_;
   double all_active_;
   double mean_;
-  /// How far an expert's rows may be from the mean.
-  double margin_;
+  /// The standard deviation of an expert's rows.
+  double deviation_;
   double active_experts_;
 };
 

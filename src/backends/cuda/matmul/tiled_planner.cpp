@@ -120,9 +120,8 @@ class Planner {
     const double weight_bytes =
         spread_.active_experts() * static_cast<double>(geometry_.channel_scales_offset());
     const double memory = weight_bytes / hardware_.processors / kMemoryBytesPerCycle;
-    const double tiles =
-        spread_.expected_tiles(plan.tile.tokens) * static_cast<double>(channel_tiles(plan.tile));
-    const double waves = std::ceil(tiles * plan.cluster / hardware_.processors);
+    const double waves = spread_.expected_waves(
+        plan.tile.tokens, channel_tiles(plan.tile) * plan.cluster, hardware_.processors);
     const auto blocks = static_cast<double>(ceil_div(geometry_.blocks, plan.cluster));
     return overlapped({memory, waves * blocks * block_cycles(plan)}) + waves * finish_cycles(plan);
   }
@@ -225,14 +224,25 @@ class Planner {
   /// instructions, or by the copies from L2.
   [[nodiscard]] double block_cycles(const TiledPlan& plan) const {
     constexpr double kStepLatency = 72;
-    // Over experts, all multiprocessors draw on L2 at once, and for long.
-    const double copy_bytes_per_cycle = problem_.rows.experts == 0 ? 83 : 42;
     const TileShape& tile = plan.tile;
     const double steps = static_cast<double>(row_bytes()) / 32 * tile.panels;
     const double step_issue =
         token_cycles(tile) * tile.group_tokens() + (geometry_.tile.is_decoded() ? 23 : 0);
-    return overlapped({steps * tile.groups * step_issue, steps * kStepLatency / tile.slices,
-                       static_cast<double>(plan.stage_bytes) / copy_bytes_per_cycle});
+    return overlapped(
+        {steps * tile.groups * step_issue, steps * kStepLatency / tile.slices, copy_cycles(plan)});
+  }
+
+  [[nodiscard]] double copy_cycles(const TiledPlan& plan) const {
+    constexpr double kBytesPerCycle = 83;
+    const auto bytes = static_cast<double>(plan.stage_bytes);
+    if (problem_.rows.experts == 0) {
+      return bytes / kBytesPerCycle;
+    }
+    // Over experts, all multiprocessors draw on L2 at once, and for long. Shared tokens ease that.
+    constexpr double kCrowdedBytesPerCycle = 42;
+    constexpr double kSharedTokenSaving = 0.25;
+    const auto shared = static_cast<double>(plan.sharers > 1 ? plan.tile.tokens * row_bytes() : 0);
+    return (bytes - kSharedTokenSaving * shared) / kCrowdedBytesPerCycle;
   }
 
   /// What each of a tile's tokens adds to one step.
