@@ -17,6 +17,10 @@ import vllm_models
 import vllm_runner
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("vllm") is None, reason="needs vLLM")
+needs_avx512_on_x86 = pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() == "AVX2" and not torch.cuda.is_available(),
+    reason="vLLM has no 4-bit product or FP8 cache of its own for AVX2",
+)
 
 WEIGHT_ONLY = {"additional_config": {"narrowgauge": {"weight_only": True}}}
 EXPERT_PARALLEL = {"enable_expert_parallel": True}
@@ -47,6 +51,8 @@ WITH_ACTIVATIONS = {
     "fp8": ("fp8", 1, {}),
     "nvfp4": ("nvfp4", 1, {}),
     "own-qserve": ("own-qserve", 1, {}),
+    # Our own model takes each prompt alone, so the scale of its tensor is that of the token.
+    "tensor-scale-in-a-batch": ("own-fp8-tensor", 1, {}),
     "fp8-static": ("fp8-static", 2, {}),
     "fp8-blocks": ("fp8-blocks", 2, {}),
     "nvfp4-split": ("nvfp4", 2, {}),
@@ -63,6 +69,7 @@ JOBS = {
     **AS_TWIN,
     **WITH_ACTIVATIONS,
     "bfloat16": ("moe-awq", 1, {"dtype": "bfloat16"}),
+    "reloaded": ("moe-awq", 2, {"reload_first": True}),
     "fp8-cache": ("nvfp4", 1, {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}),
     "not-asked": ("own-defaults", 1, {"dtype": "bfloat16", "quantization": None}),
     **{name: job for name, (job, _) in REFUSED.items()},
@@ -143,7 +150,7 @@ def assert_as_close_as_transformers_in_bfloat16(twin, found):
     assert typical_error(centred(found["logprobs"])) < 2 * typical_error(rounded)
 
 
-@pytest.mark.parametrize("name", ["bfloat16", "not-asked"])
+@pytest.mark.parametrize("name", ["bfloat16", pytest.param("not-asked", marks=needs_avx512_on_x86)])
 def test_bfloat16(result, folders, name):
     assert_as_close_as_transformers_in_bfloat16(folders.twins(JOBS[name][0])[1], result(name))
 
@@ -172,10 +179,12 @@ def test_torch_holds_the_packed_weights_and_nothing_else_of_them(result):
     assert [name for name in whole["parameters"] if re.search("_proj|w13_|w2_", name)] == []
 
 
+@needs_avx512_on_x86
 def test_an_fp8_cache_gets_the_checkpoints_scales(result):
     assert result("fp8-cache")["key_scales"] == [vllm_models.KV_SCALE] * 2
 
 
+@needs_avx512_on_x86
 def test_without_the_option_vllm_runs_our_negative_scales_itself(result, folders):
     tensors = quantizing.tensors_in(folders.twins("own-defaults")[0])
     assert tensors["model.layers.0.mlp.up_proj.weight_scale"].min() < 0
@@ -185,6 +194,11 @@ def test_without_the_option_vllm_runs_our_negative_scales_itself(result, folders
 @pytest.mark.parametrize("name", REFUSED)
 def test_refusals_name_their_cause(outcome, name):
     assert re.search(REFUSED[name][1], outcome(name)["error"])
+
+
+def test_an_engine_goes_on_after_it_has_refused_a_reload(result):
+    assert "cannot reload its weights" in result("reloaded")["reload_refusal"]
+    assert result("reloaded")["logprobs"] == result("moe-awq-split")["logprobs"]
 
 
 @pytest.fixture

@@ -144,6 +144,7 @@ CHECKPOINTS = {
     "own-w4a16": Written("llama", "--scheme w4a16 --group-size 32 --head-scheme w8a16"),
     "own-defaults": Written("wide", "--scheme w4a16"),
     "own-qserve": Written("wide", "--scheme w4a8-int8"),
+    "own-fp8-tensor": Written("llama", "--scheme w8a8-fp8-tensor"),
     "own-mxfp4": Written("llama", "--scheme mxfp4"),
     "moe-awq": Produced("qwen3", AWQ, awq),
     "moe-gptq": Produced("mixtral", {**GPTQ, "desc_act": True}, scrambled),

@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
+import narrowgauge
+
 VOCABULARY = 211
 PROMPT = np.random.default_rng(0).integers(0, VOCABULARY, 20).tolist()
 NEW_TOKENS = 4
@@ -50,7 +52,7 @@ def loopback_store():
 
 
 def start(jobs, ranks):
-    """`jobs` is a JSON file of names and arguments of `vllm.LLM`. Results are written beside it."""
+    """`jobs` is a JSON file of names and arguments of `run`. Results are written beside it."""
     stores = [loopback_store() for _ in json.loads(jobs.read_text())]
     ports = [str(store.port) for store in stores]
     shared = os.environ | ENVIRONMENT | {"WORLD_SIZE": str(ranks)}
@@ -81,12 +83,22 @@ def as_rows(places):
     return [[place[token].logprob for token in range(VOCABULARY)] for place in places]
 
 
-def run(arguments):
+def refusal_of_a_reload(engine):
+    try:
+        engine.collective_rpc("reload_weights")
+    except narrowgauge.InvalidArgument as error:
+        return str(error)
+    return ""
+
+
+def run(*, reload_first=False, **arguments):
+    """`arguments` are those of `vllm.LLM`."""
     import vllm
 
     # Even in eager mode vLLM compiles some small functions, which takes longer than all the rest.
     torch.compiler.set_stance("force_eager" if arguments.get("enforce_eager", True) else "default")
     engine = vllm.LLM(**DEFAULTS | arguments, tensor_parallel_size=int(os.environ["WORLD_SIZE"]))
+    reload_refusal = refusal_of_a_reload(engine) if reload_first else ""
     greedy = {"temperature": 0, "ignore_eos": True, "logprobs": VOCABULARY}
     (text,) = engine.generate(
         {"prompt_token_ids": PROMPT},
@@ -102,6 +114,7 @@ def run(arguments):
         "tokens": PROMPT + list(text.outputs[0].token_ids),
         "logprobs": as_rows(text.prompt_logprobs[1:] + list(text.outputs[0].logprobs)),
         "singles": as_rows(single.outputs[0].logprobs[0] for single in singles),
+        "reload_refusal": reload_refusal,
         **engine.apply_model(describe)[0],
     }
 
@@ -112,7 +125,7 @@ def main(jobs, ports):
     for (name, arguments), port in zip(json.loads(jobs.read_text()).items(), ports, strict=True):
         os.environ["MASTER_PORT"] = port
         try:
-            result = run(arguments)
+            result = run(**arguments)
         except Exception as error:
             result = {"error": str(error), "traceback": traceback.format_exc()}
         cleanup_dist_env_and_memory()
