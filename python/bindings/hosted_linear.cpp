@@ -71,7 +71,8 @@ class HostedLinear {
     nb::object copy;
     if (!input || input->device != layer_.device() || input->shape.back() != layer_.in_features()) {
       copy = dense_copy_(x);
-      input = workspace.tensors.rows_of(copy).value();
+      input = workspace.tensors.rows_of(copy);
+      require(input.has_value(), "Linear: x wraps another tensor, and has no memory of its own");
     }
     require(input->count <= kMaxExtent, "Linear: x may have at most 2^30 rows, got ", input->count);
 

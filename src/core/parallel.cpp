@@ -58,7 +58,11 @@ void parallel_for(const Workload& workload, const std::function<void(std::int64_
       }
     }
   };
-  workload.items > chunk ? share_job(threads, std::cref(job)) : job(0);
+  if (workload.items > chunk) {
+    share_job(threads, std::cref(job));
+  } else {
+    job(0);
+  }
   if (failure) {
     std::rethrow_exception(failure);
   }

@@ -29,7 +29,7 @@ struct Workload {
 };
 
 /// Calls `body(item)` for each item, in parallel. If some throw, the lowest item's exception
-/// reaches the caller. Meant for work at load time: it may allocate.
+/// reaches the caller. Unlike the loops of kernels, it may allocate.
 void parallel_for(const Workload& workload, const std::function<void(std::int64_t)>& body);
 
 }  // namespace narrowgauge

@@ -166,6 +166,11 @@ def test_a_call_goes_through_a_patch_of_all_modules_calls(monkeypatch):
     assert layers.linear()(randn(3, K)) == "patched"
 
 
+def test_a_wrapper_that_has_escaped_its_transform_is_refused():
+    with pytest.raises(narrowgauge.InvalidArgument, match="no memory of its own"):
+        layers.linear()(torch._to_functional_tensor(randn(3, K)))
+
+
 def test_a_call_goes_through_a_base_that_follows_linear():
     class Wrapping(torch.nn.Module):
         def __call__(self, x):

@@ -150,7 +150,8 @@ _TORCHS_CALL = torch.nn.Module._wrapped_call_impl
 
 def _is_bare(layer: Linear) -> bool:
     """Whether a call without gradients would only run our `forward`, on the layer's own weights."""
-    # A module has a `__getattr__`, which makes each of its attributes slow to reach.
+    # A module has a `__getattr__`, which makes each of its attributes slow to reach. So this reads
+    # its dictionary, also in the last line, which is `_has_own_handle`.
     own, kind = layer.__dict__, type(layer)
     return not (
         own["_forward_pre_hooks"]

@@ -43,6 +43,7 @@ StorableScheme storable_scheme(const Scheme& wanted, const Widths& inputs, DType
   if (!wanted.weights) {
     return {.scheme = wanted};
   }
+  require(inputs.size() == 1 || inputs.size() == 2, "needs one or two widths, got ", inputs.size());
   const std::int64_t least = *inputs.begin();
   const std::int64_t most = *inputs.rbegin();
   Scheme scheme = with_even_groups(wanted, std::gcd(least, most));

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backends/cuda/kernel_lists.h"
+#include "core/parallel.h"
 #include "formats/numbers.h"
 
 namespace narrowgauge::cuda {
@@ -65,8 +66,8 @@ class Correspondence {
 
   template <bool kPacking>
   void copy_all() const {
-#pragma omp parallel for schedule(static)
-    for (std::int64_t panel = 0; panel < geometry_.panels; ++panel) {
+    const Workload panels = {.items = geometry_.panels, .item_cost = kPanelChannels * spec_.k};
+    parallel_for(panels, [&](std::int64_t panel) {
       if constexpr (kPacking) {
         std::memset(packed_ + geometry_.tile_offset(panel, 0), 0, geometry_.tile_offset(1, 0));
       }
@@ -76,7 +77,7 @@ class Correspondence {
         kPacking ? pack_scales(channel) : unpack_scales(channel);
         copy_zeros<kPacking>(channel);
       }
-    }
+    });
   }
 
  private:
@@ -219,9 +220,7 @@ class Correspondence {
     return true;
   }
 
-  [[nodiscard]] DType scale_type() const {
-    return spec_.scheme.weights->scale_type;
-  }
+  [[nodiscard]] DType scale_type() const { return spec_.scheme.weights->scale_type; }
 
   [[nodiscard]] DType packed_scale_type() const {
     return geometry_.scale_type.value_or(DType::f32);
@@ -231,9 +230,7 @@ class Correspondence {
     return load_number(scales_.row(channel), scale_type(), group);
   }
 
-  static int in_panel(std::int64_t channel) {
-    return static_cast<int>(channel % kPanelChannels);
-  }
+  static int in_panel(std::int64_t channel) { return static_cast<int>(channel % kPanelChannels); }
 
   [[nodiscard]] std::byte* tile_of(std::int64_t channel, std::int64_t block) const {
     return packed_ + geometry_.tile_offset(channel / kPanelChannels, block);
