@@ -161,7 +161,7 @@ def _is_bare(layer: Linear) -> bool:
         or "_compiled_call_impl" in own
         or "forward" in own
         or kind.forward is not _FORWARD
-        or super(Linear, kind).__call__ is not _TORCHS_CALL
+        or super(Linear, kind).__call__ is not _TORCHS_CALL  # type: ignore[misc]
         or own["_buffers"]["handle"] is not own["_own_handle"]
     )
 
