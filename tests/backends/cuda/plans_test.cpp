@@ -175,7 +175,8 @@ TEST(RowSpread, KnowsADenseProductExactly) {
 TEST(RowSpread, ExpectsTheWavesOfSimulatedRoutes) {
   constexpr int kExperts = 8;
   constexpr int kRows = 2048;
-  constexpr int kBlocks = 16;
+  // Tiles of 128 rows then need a third wave in some draws, and not in others.
+  constexpr int kBlocks = 13;
   constexpr int kProcessors = 132;
   constexpr int kDraws = 400;
   const RowSpread spread({.count = kRows, .experts = kExperts});

@@ -6,9 +6,11 @@
 namespace narrowgauge::cuda {
 namespace {
 
-/// In standard deviations from the mean: the busiest expert's rows, and the counts that are taken
-/// as equally likely. Chance alone would make the latter √3, but real routers are less even.
+/// How many standard deviations the busiest expert's rows lie above the mean.
 constexpr double kBusiestMargin = 2.5;
+
+/// Counts within so many are taken as equally likely. Chance alone would make it √3, but real
+/// routers are less even.
 constexpr double kLikelyMargin = 2;
 
 double expected_active(std::int64_t rows, double experts) {
@@ -60,7 +62,8 @@ double RowSpread::expected_tiles(int tile_rows) const {
 
 double RowSpread::expected_waves(int tile_rows, std::int64_t blocks, int processors) const {
   const double tiles = expected_tiles(tile_rows);
-  // Each expert needs one tile more with this chance. An even range with the variance of that:
+  // Each expert needs one tile more with this chance. Their sum is taken as uniform, over √3 of its
+  // standard deviations to either side, which gives it the same variance.
   const double chance = std::fmod(tiles / active_experts_, 1);
   const double margin = std::sqrt(3 * active_experts_ * chance * (1 - chance));
   const double least = std::max(tiles - margin, 1.0);

@@ -22,8 +22,8 @@ class RowSpread {
   /// The tiles of so many rows that all experts need together.
   [[nodiscard]] double expected_tiles(int tile_rows) const;
 
-  /// The waves in which those run, if each is so many thread blocks. Where the number of tiles is
-  /// open to chance, so is a last wave, which then counts in part.
+  /// The waves in which those run, if each is so many thread blocks. A last wave counts in part if
+  /// it depends on how many tiles each expert needs. The number of active experts is taken as sure.
   [[nodiscard]] double expected_waves(int tile_rows, std::int64_t blocks, int processors) const;
 
   /// The most tiles that they can need, however the rows fall.
