@@ -43,7 +43,8 @@ StorableScheme storable_scheme(const Scheme& wanted, const Widths& inputs, DType
   if (!wanted.weights) {
     return {.scheme = wanted};
   }
-  require(inputs.size() == 1 || inputs.size() == 2, "needs one or two widths, got ", inputs.size());
+  require(inputs.size() == 1 || inputs.size() == 2,
+          "storable_scheme: modules must have one or two widths, got ", inputs.size());
   const std::int64_t least = *inputs.begin();
   const std::int64_t most = *inputs.rbegin();
   Scheme scheme = with_even_groups(wanted, std::gcd(least, most));
