@@ -140,7 +140,7 @@ def test_a_call_runs_hooks_as_any_module_does(register):
     layer, x = layers.linear(), randn(3, K)
     plain = layer(x)
     with register(layer):
-        assert torch.equal(layer(x), torch.nn.Module.__call__(layer, x))
+        assert torch.equal(layer(x), torch.nn.Module._call_impl(layer, x))
         assert not torch.equal(layer(x), plain)
     assert torch.equal(layer(x=x), plain)
 

@@ -181,6 +181,23 @@ def test_inductor_compiles_a_layer_that_is_then_loaded_anew(device):
     assert torch.equal(compiled(x[:2]), other(x[:2]))
 
 
+def test_the_compiler_goes_straight_to_a_layers_forward():
+    """Else each step of a compiled model checks guards on the way there, for every layer."""
+    traced = torch._dynamo.explain(torch.nn.Sequential(layers.linear()))(randn(3, K))
+    guarded = " ".join(guard.name for guard in traced.out_guards)
+    assert "handle" in guarded
+    assert "__call__" not in guarded
+    assert "_call_impl" not in guarded
+
+
+def test_a_compiled_model_runs_a_layers_hooks():
+    layer, x = layers.linear(), randn(3, K)
+    expected = -layer(x)
+    layer.register_forward_hook(lambda _layer, _inputs, y: -y)
+    compiled = torch.compile(torch.nn.Sequential(layer), backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(x), expected)
+
+
 def test_a_compiled_model_runs_under_autocast_and_with_gradients_on():
     model = torch.nn.Sequential(torch.nn.LayerNorm(K), layers.linear())
     compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), randn(3, K)

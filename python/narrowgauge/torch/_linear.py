@@ -82,13 +82,17 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
         super().__init__(_Parts(weight, bias), device, math, dtype or torch.get_default_dtype())
         self.out_features, self.in_features = weight.shape
 
-    def __call__(self, *inputs: Any, **keywords: Any) -> Any:
-        """Skips torch's way to `forward` if nothing lies on it. That way costs microseconds."""
+    def _compiled_call_impl(self, *inputs: Any, **keywords: Any) -> Any:
+        """Skips torch's way to `forward` if nothing lies on it. That way costs microseconds.
+
+        `Module.__call__` comes here first, and `Module.compile` replaces this. Under a `__call__`
+        of our own, a compiled model would have twice the guards to check at each step.
+        """
         if not is_dynamo_compiling() and not keywords and len(inputs) == 1 and _is_bare(self):
             y = self._packed.run_if_plain(inputs[0])
             if y is not None:
                 return y
-        return super().__call__(*inputs, **keywords)
+        return self._call_impl(*inputs, **keywords)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         if _library.is_plain_call(x) and self._has_own_handle():
@@ -145,23 +149,20 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
 
 
 _FORWARD = Linear.forward
-_TORCHS_CALL = torch.nn.Module._wrapped_call_impl
 
 
 def _is_bare(layer: Linear) -> bool:
     """Whether a call without gradients would only run our `forward`, on the layer's own weights."""
     # A module has a `__getattr__`, which makes each of its attributes slow to reach. So this reads
     # its dictionary, also in the last line, which is `_has_own_handle`.
-    own, kind = layer.__dict__, type(layer)
+    own = layer.__dict__
     return not (
         own["_forward_pre_hooks"]
         or own["_forward_hooks"]
         or _global_forward_pre_hooks
         or _global_forward_hooks
-        or "_compiled_call_impl" in own
         or "forward" in own
-        or kind.forward is not _FORWARD
-        or super(Linear, kind).__call__ is not _TORCHS_CALL  # type: ignore[misc]
+        or type(layer).forward is not _FORWARD
         or own["_buffers"]["handle"] is not own["_own_handle"]
     )
 
