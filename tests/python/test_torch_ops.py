@@ -198,6 +198,12 @@ def test_a_compiled_model_runs_a_layers_hooks():
     assert torch.equal(compiled(x), expected)
 
 
+def test_a_call_that_is_traced_step_by_step_does_not_take_the_eager_way():
+    layer, x = layers.linear(), randn(3, K)
+    compiled = torch.compile(lambda x: layer.__call__(x), backend="eager", fullgraph=True)
+    assert torch.equal(compiled(x), layer(x))
+
+
 def test_a_compiled_model_runs_under_autocast_and_with_gradients_on():
     model = torch.nn.Sequential(torch.nn.LayerNorm(K), layers.linear())
     compiled, x = torch.compile(model, backend="aot_eager", fullgraph=True), randn(3, K)

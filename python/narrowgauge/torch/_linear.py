@@ -86,7 +86,7 @@ class Linear(PackedModule[_Parts, _PackedLinear]):
         """Skips torch's way to `forward` if nothing lies on it. That way costs microseconds.
 
         `Module.__call__` comes here first, and `Module.compile` replaces this. Under a `__call__`
-        of our own, a compiled model would have twice the guards to check at each step.
+        of our own, a compiled model would check twice the guards for each layer at each step.
         """
         if not is_dynamo_compiling() and not keywords and len(inputs) == 1 and _is_bare(self):
             y = self._packed.run_if_plain(inputs[0])
