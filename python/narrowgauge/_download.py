@@ -1,5 +1,6 @@
 """Brings a model from the Hugging Face Hub into its cache: only the files that we read."""
 
+import functools
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -55,11 +56,7 @@ def download(name: str, revision: str | None, purpose: Purpose, **hub: Any) -> P
 
 
 def _download(name: str, revision: str | None, purpose: Purpose, hub: dict[str, Any]) -> Path:
-    folder = Path(
-        huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress, **hub
-        )
-    )
+    folder = _download_small_files(name, revision, hub)
     if purpose == "convert":
         _core.check_quantization(folder)
     elif obstacle := _core.describe_configs(folder).architecture_obstacle:
@@ -68,6 +65,22 @@ def _download(name: str, revision: str | None, purpose: Purpose, hub: dict[str, 
         raise CheckpointError(obstacle)
     _download_weights(name, folder, hub)
     return folder
+
+
+def _download_small_files(name: str, revision: str | None, hub: dict[str, Any]) -> Path:
+    options = {"allow_patterns": _SMALL_FILES, "tqdm_class": _NoProgress, **hub}
+    snapshot = functools.partial(huggingface_hub.snapshot_download, name, **options)
+    try:
+        return Path(snapshot(revision=revision))
+    except errors.HfHubHTTPError:
+        pass
+    except errors.LocalEntryNotFoundError as error:
+        # Asking for a file would retry for long where no hub answers at all.
+        if not isinstance(error.__cause__, errors.HfHubHTTPError):
+            raise
+    # A mirror may name a newer commit than it holds. A file arrives in the one that it does hold.
+    config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision, **hub))
+    return Path(snapshot(revision=config.parent.name))
 
 
 def _download_weights(name: str, folder: Path, hub: dict[str, Any]) -> None:
