@@ -1,6 +1,6 @@
 """Brings a model from the Hugging Face Hub into its cache: only the files that we read."""
 
-import functools
+from http import HTTPStatus
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -68,19 +68,23 @@ def _download(name: str, revision: str | None, purpose: Purpose, hub: dict[str, 
 
 
 def _download_small_files(name: str, revision: str | None, hub: dict[str, Any]) -> Path:
-    options = {"allow_patterns": _SMALL_FILES, "tqdm_class": _NoProgress, **hub}
-    snapshot = functools.partial(huggingface_hub.snapshot_download, name, **options)
     try:
-        return Path(snapshot(revision=revision))
-    except errors.HfHubHTTPError:
-        pass
-    except errors.LocalEntryNotFoundError as error:
-        # Asking for a file would retry for long where no hub answers at all.
-        if not isinstance(error.__cause__, errors.HfHubHTTPError):
+        return Path(
+            huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=_NoProgress, **hub
+            )
+        )
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+        response = getattr(error.__cause__ or error, "response", None)
+        if response is None or response.status_code != HTTPStatus.NOT_FOUND:
             raise
     # A mirror may name a newer commit than it holds. A file arrives in the one that it does hold.
     config = Path(huggingface_hub.hf_hub_download(name, "config.json", revision=revision, **hub))
-    return Path(snapshot(revision=config.parent.name))
+    commit = config.parent.name
+    for file in huggingface_hub.list_repo_files(name, revision=commit, token=hub.get("token")):
+        if file in _SMALL_FILES:
+            huggingface_hub.hf_hub_download(name, file, revision=commit, **hub)
+    return config.parent
 
 
 def _download_weights(name: str, folder: Path, hub: dict[str, Any]) -> None:
