@@ -27,6 +27,8 @@ EXPERT_PARALLEL = {"enable_expert_parallel": True}
 COMPILED = {"enforce_eager": False}
 # vLLM's own kernel for CPUs takes heads to be contiguous, which those of latent attention are not.
 PLAIN_ROTATION = {"compilation_config": {"custom_ops": ["all", "-rotary_embedding"]}}
+# With AMX, vLLM would choose a latent attention that takes only bfloat16.
+PLAIN_LATENT = {} if torch.cuda.is_available() else {"attention_config": {"backend": "CPU_MLA"}}
 
 # A job is a checkpoint, the number of ranks, and arguments for vLLM.
 AS_TWIN = {
@@ -43,7 +45,7 @@ AS_TWIN = {
     "moe-awq": ("moe-awq", 1, {}),
     "moe-awq-compiled": ("moe-awq", 1, COMPILED),
     "moe-awq-split": ("moe-awq", 2, {}),
-    "moe-latent": ("moe-latent", 2, WEIGHT_ONLY | PLAIN_ROTATION),
+    "moe-latent": ("moe-latent", 2, WEIGHT_ONLY | PLAIN_ROTATION | PLAIN_LATENT),
     "moe-act-order": ("moe-gptq", 2, {}),
     "moe-expert-parallel": ("moe-nvfp4", 2, WEIGHT_ONLY | EXPERT_PARALLEL),
 }

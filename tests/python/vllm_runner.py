@@ -22,6 +22,8 @@ ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "MASTER_ADDR": "127.0.0.1",
     "TORCHELASTIC_USE_AGENT_STORE": "True",
+    # With AMX, vLLM's own 4-bit product would round its input to int8.
+    "VLLM_CPU_INT4_W4A8": "0",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_HOST_IP": "127.0.0.1",
