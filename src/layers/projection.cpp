@@ -224,7 +224,6 @@ TokenScales Projection::token_scales(Context& context, const Matmul::Problem& ca
   return {.scales = widen(input.scales),
           .zeros = data_of<std::int32_t>(input.zeros),
           .token_stride = format.block.rows == Block::kWhole ? 0 : scales_per_token(call),
-          .group_stride = call.token_group_columns() != 0 ? 1 : 0,
           .sums = weights_.channel_offsets ? widen(input.sums.value()) : nullptr};
 }
 

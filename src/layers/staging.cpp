@@ -105,7 +105,6 @@ Matmul::Operands stage(Context& context, const Matmul::Problem& problem,
         .scales = static_cast<const float*>(staged.scales),
         .zeros = problem.has_token_zeros() ? staged.zeros : nullptr,
         .token_stride = staging.token_stride(),
-        .group_stride = problem.token_group_columns() != 0 ? 1 : 0,
         .sums = prologue.sums ? static_cast<const float*>(staged.sums) : nullptr};
   }
   return operands;

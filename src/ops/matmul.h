@@ -27,13 +27,12 @@ struct Epilogue {
   bool operator==(const Epilogue&) const = default;
 };
 
-/// The scale of a token and a group of columns is at `token * token_stride + group * group_stride`.
+/// The scale of a token and a group of columns is at `token * token_stride + group`.
 struct TokenScales {
   const float* scales = nullptr;
   /// Laid out like the scales, if the scheme has them.
   const std::int32_t* zeros = nullptr;
   std::int64_t token_stride = 1;
-  std::int64_t group_stride = 0;
   /// `[rows.count]`, if the weight has channel offsets: each token's sum before it was quantized.
   const float* sums = nullptr;
 };

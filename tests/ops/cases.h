@@ -76,8 +76,6 @@ struct MatmulCase {
     tiny_scales,   ///< weights near 2^-90, against inputs near 2^80
     huge_scales,   ///< weights near 2^90
   };
-  /// How the scales of an input that arrives quantized lie.
-  enum class TokenOrder : std::uint8_t { by_token, by_group, shared };
 
   std::string name;
   Op::Problem problem;
@@ -86,7 +84,8 @@ struct MatmulCase {
   bool bias = false;
   bool norm_bias = false;
   Residual residual = Residual::none;
-  TokenOrder token_order = TokenOrder::by_token;
+  /// Whether all tokens of an input that arrives quantized have the same scales.
+  bool shares_scales = false;
   Values values = Values::ordinary;
   /// How many rows each expert has. Any that are left over are unused.
   std::vector<std::int32_t> expert_rows = {};

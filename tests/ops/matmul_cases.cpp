@@ -14,7 +14,6 @@ using Table = MatmulTable;
 using Sizes = Table::Sizes;
 using Variation = Table::Variation;
 using Residual = MatmulCase::Residual;
-using TokenOrder = MatmulCase::TokenOrder;
 using Values = MatmulCase::Values;
 
 Scheme weight_only(DType element, std::int64_t group, DType scale_type) {
@@ -230,7 +229,7 @@ void add_four_bit_groups(Table& table) {
 
 void add_token_terms(Table& table) {
   const Variation given = {.prequantized = true};
-  const Variation shared = {.prequantized = true, .token_order = TokenOrder::shared};
+  const Variation shared = {.prequantized = true, .shares_scales = true};
   const Variation raw = {.output_type = i32, .prequantized = true};
   const Scheme asymmetric = with_activations("w8a8-int8", with_zeros(kInt8Tokens));
   add_variant(table, "token_zeros", asymmetric, {.bias = true});
@@ -253,8 +252,6 @@ void add_token_terms(Table& table) {
   for (const std::string_view name : {"w8a8-fp8-block", "w4a8-fp8", "mxfp8", "mxfp4", "nvfp4"}) {
     add_variant(table, "prequantized", Scheme::named(name), given);
   }
-  add_variant(table, "by_group", Scheme::named("w8a8-fp8-block"),
-              {.prequantized = true, .token_order = TokenOrder::by_group});
 }
 
 /// A GPU has tiles of their own for these, and reaches them only with enough work.
@@ -283,8 +280,7 @@ void add_channel_offsets(Table& table) {
   const Scheme scheme = {.weights = weights, .activations = kInt8Tokens};
   add_sizes(table, scheme);
   add_variant(table, "prequantized", scheme, {.prequantized = true, .bias = true});
-  add_variant(table, "shared_scale", scheme,
-              {.prequantized = true, .token_order = TokenOrder::shared});
+  add_variant(table, "shared_scale", scheme, {.prequantized = true, .shares_scales = true});
   add_variant(table, "static", scheme, {.type = f32, .static_scale = true});
   add_variant(table, "int32", scheme, {.output_type = i32, .prequantized = true});
   table.add_both("gated_silu", scheme,

@@ -146,19 +146,13 @@ void MatmulInput::make_codes() {
 }
 
 void MatmulInput::make_terms() {
-  using enum MatmulCase::TokenOrder;
   const Matmul::Problem& problem = case_.problem;
   const std::int64_t columns = problem.token_group_columns();
   const std::int64_t groups = columns != 0 ? ceil_div(problem.weight.k, columns) : 1;
-  strides_ = {.token_stride = groups, .group_stride = columns != 0 ? 1 : 0};
-  if (case_.token_order == by_group) {
-    strides_ = {.token_stride = 1, .group_stride = tokens_};
-  } else if (case_.token_order == shared) {
-    strides_.token_stride = 0;
-  }
+  token_stride_ = case_.shares_scales ? 0 : groups;
 
   Random random(4);
-  const std::int64_t count = case_.token_order == shared ? groups : tokens_ * groups;
+  const std::int64_t count = case_.shares_scales ? groups : tokens_ * groups;
   for (std::int64_t i = 0; i < count; ++i) {
     scales_.push_back(std::exp2(random.uniform(-9, -5)));
     if (problem.has_token_zeros()) {
@@ -168,7 +162,7 @@ void MatmulInput::make_terms() {
   if (problem.weight.has_channel_offsets) {
     sums_ = random.bells(tokens_, 30);
   }
-  if (case_.token_order != shared) {
+  if (!case_.shares_scales) {
     for (const std::int64_t token : rows_.unread_inputs(tokens_)) {
       scales_[term_index(token, 0)] = kNan;
     }
@@ -180,7 +174,7 @@ void MatmulInput::place(Rig& rig, Matmul::Operands& operands) const {
     operands.input = floats_->place(rig, case_.input);
   } else {
     operands.input = {.values = rig.input(codes_.value(), case_.input)};
-    operands.input_scales = strides_;
+    operands.input_scales.token_stride = token_stride_;
     operands.input_scales.scales = rig.input(scales_);
     operands.input_scales.zeros = rig.input(zeros_);
     operands.input_scales.sums = rig.input(sums_);

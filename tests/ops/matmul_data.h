@@ -52,7 +52,7 @@ class MatmulInput {
 
  private:
   [[nodiscard]] std::int64_t term_index(std::int64_t token, std::int64_t group) const {
-    return token * strides_.token_stride + group * strides_.group_stride;
+    return token * token_stride_ + group;
   }
 
   /// Of the rows that enter the product, before it gathers them.
@@ -71,7 +71,7 @@ class MatmulInput {
   std::vector<float> scales_;
   std::vector<std::int32_t> zeros_;
   std::vector<float> sums_;
-  TokenScales strides_;
+  std::int64_t token_stride_ = 0;
 };
 
 /// One for each expert, or just one.

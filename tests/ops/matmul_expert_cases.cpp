@@ -11,7 +11,6 @@ using enum Spacing;
 using Table = MatmulTable;
 using Variation = Table::Variation;
 using Residual = MatmulCase::Residual;
-using TokenOrder = MatmulCase::TokenOrder;
 
 constexpr Epilogue kSwiglu = {.activation = Activation::silu, .gated = true};
 
@@ -135,10 +134,8 @@ void add_token_terms(Table& table) {
   for (const std::string_view name : {"w8a8-int8", "w8a8-fp8-block", "nvfp4"}) {
     add_variant(table, "prequantized", Scheme::named(name), given);
   }
-  add_variant(table, "by_group", Scheme::named("w8a8-fp8-block"),
-              with(given, &Variation::token_order, TokenOrder::by_group));
   add_variant(table, "shared_scale", Scheme::named("w8a8-fp8-tensor"),
-              with(given, &Variation::token_order, TokenOrder::shared));
+              with(given, &Variation::shares_scales, true));
 }
 
 void add_prologues(Table& table) {

@@ -40,7 +40,7 @@ MatmulCase make_case(const std::string& label, const Scheme& scheme, MatmulTable
           .bias = variation.bias,
           .norm_bias = variation.norm == Norm::Kind::layer,
           .residual = variation.residual,
-          .token_order = variation.token_order,
+          .shares_scales = variation.shares_scales,
           .values = variation.values,
           .narrowed = variation.narrowed};
 }

@@ -44,7 +44,7 @@ class MatmulTable {
     Epilogue epilogue = {};
     MatmulCase::Residual residual = MatmulCase::Residual::none;
     MatmulCase::Values values = MatmulCase::Values::ordinary;
-    MatmulCase::TokenOrder token_order = MatmulCase::TokenOrder::by_token;
+    bool shares_scales = false;
     Math math = Math::exact;
     ColumnMap column_map = {};
     bool static_scale = false;

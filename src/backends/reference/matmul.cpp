@@ -28,7 +28,7 @@ Values decode_token(const Matmul::Problem& problem, const Matmul::Operands& oper
   const std::int64_t group_columns = problem.token_group_columns();
   for (std::int64_t column = 0; column < problem.weight.k; ++column) {
     const std::int64_t group = group_columns != 0 ? column / group_columns : 0;
-    const std::int64_t index = row * terms.token_stride + group * terms.group_stride;
+    const std::int64_t index = row * terms.token_stride + group;
     values[column] -= problem.has_token_zeros() ? terms.zeros[index] : 0;
     values[column] *= wants_raw_sums(problem) ? 1 : terms.scales[index];
   }

@@ -150,9 +150,7 @@ class Activations {
                             .scaled_e2m1 = scaled_e2m1};
       if (group_columns > 0) {
         const TokenScales& tokens = share.operands.input_scales;
-        input.factor *=
-            tokens
-                .scales[token * tokens.token_stride + column / group_columns * tokens.group_stride];
+        input.factor *= tokens.scales[token * tokens.token_stride + column / group_columns];
       }
       if (const std::int64_t rest = problem.weight.k - column; rest < Block::kColumns) {
         std::memcpy(padded.data(), input.data, rest * element_bytes(type));

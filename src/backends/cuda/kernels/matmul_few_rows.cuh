@@ -178,8 +178,7 @@ class FewRowsMatmul {
     Activations activations = {shared_address(operands()) + row_offset + column_offset};
     if constexpr (Format::kTokenGroups) {
       const EpilogueParams& params = params_.epilogue;
-      const float* scales =
-          params.token_scales + min(block, params_.weight.blocks - 1) * params.group_stride;
+      const float* scales = params.token_scales + min(block, params_.weight.blocks - 1);
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         activations.scales[i] = scales[input_rows[i] * params.token_stride];

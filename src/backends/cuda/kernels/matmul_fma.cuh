@@ -113,8 +113,7 @@ struct FmaMatmul {
     float value = to_float(reinterpret_cast<const Input*>(row)[k]);
     if constexpr (Format::kTokenGroups) {
       const EpilogueParams& scales = params.epilogue;
-      value *= scales.token_scales[token * scales.token_stride +
-                                   k / Format::kColumns * scales.group_stride];
+      value *= scales.token_scales[token * scales.token_stride + k / Format::kColumns];
     }
     return static_cast<Total>(value);
   }

@@ -21,7 +21,6 @@ struct EpilogueParams {
   const float* token_scales;
   const i32* token_zeros;
   i64 token_stride;
-  i64 group_stride;
   const float* token_sums;
   const i32* weight_sums;
   const float* channel_offsets;

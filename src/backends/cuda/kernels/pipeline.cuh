@@ -104,6 +104,16 @@ struct Barrier {
   }
 };
 
+/// By a whole warp; true in one lane. The assembler then knows that lane to be alone, and does not
+/// wrap each of its bulk copies in a loop over the lanes.
+__device__ inline bool elect_one_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, %1; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected)
+               : "n"(kWholeWarp));
+  return elected != 0;
+}
+
 __device__ inline void copy_bulk(u32 destination, const void* source, u32 bytes, Barrier done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"

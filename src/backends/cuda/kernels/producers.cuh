@@ -25,7 +25,8 @@ __device__ inline void fill_ring(const TiledMatmulParams& params, Jobs for_each_
   });
 }
 
-/// On Hopper, one thread has the copy engine fetch weights and another activations.
+/// On Hopper, one thread has the copy engine fetch weights and another activations. Each shares a
+/// scheduler with consumers, so its instructions delay theirs.
 template <class Config>
 class BulkProducer {
  public:
@@ -36,11 +37,11 @@ class BulkProducer {
 
   template <class Jobs>
   static __device__ void run(const TiledMatmulParams& params, int warp, Jobs for_each_job) {
-    if (warp == 0 && lane_index() == 0) {
+    if (warp == 0 && elect_one_lane()) {
       // Weights are constant, so the ring fills with them while the previous kernel still runs,
       // unless the schedule itself has had to wait.
       fill_ring<Config, BulkWeights<Config>, false>(params, for_each_job);
-    } else if (warp == 1 && lane_index() == 0) {
+    } else if (warp == 1 && elect_one_lane()) {
       BulkActivations<Config>::prefetch_maps(params);
       fill_ring<Config, BulkActivations<Config>, true>(params, for_each_job);
     } else if (warp == 2 && Config::kTokenGroups) {

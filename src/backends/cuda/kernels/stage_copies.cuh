@@ -46,9 +46,12 @@ class BulkWeights {
     for (int panel = 0; panel < Panels::kCount; ++panel) {
       const u8* tile = panels_.tile_at(panel, block);
       copy_bulk(shared_address(stage.weights(panel)), tile, kPanelBytes, filled);
-      if (Config::kTokenRows && panel % Config::kPanels == 0) {
-        copy_bulk(shared_address(stage.block_scales(panel)), tile + kPanelBytes, sizeof(Words),
-                  filled);
+    }
+    if constexpr (Config::kTokenRows) {
+#pragma unroll
+      for (int panel = 0; panel < Panels::kCount; panel += Config::kPanels) {
+        const u8* scales = panels_.tile_at(panel, block) + kPanelBytes;
+        copy_bulk(shared_address(stage.block_scales(panel)), scales, sizeof(Words), filled);
       }
     }
   }
@@ -217,22 +220,22 @@ class PiecewiseTokenScales {
   static constexpr int kOwnTokens = ceil_div(Config::kTokens, kThreads);
 
  public:
-  __device__ PiecewiseTokenScales(const TiledMatmulParams& params, Job job)
-      : params_(params.matmul.epilogue) {
+  __device__ PiecewiseTokenScales(const TiledMatmulParams& params, Job job) {
     const EpilogueParams tokens = epilogue_of<Config>(params.matmul, job.expert);
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
-      rows_[i] = input_row<Config>(tokens, job.corner.token + token(i));
+      const u32 row = input_row<Config>(tokens, job.corner.token + token(i));
+      rows_[i] = tokens.token_scales + row * tokens.token_stride;
+      // Keeps the compiler from multiplying again for every block.
+      asm volatile("" : "+l"(rows_[i]));
     }
   }
 
   __device__ void copy(int block, Stage<Config> stage) const {
-    const float* scales = params_.token_scales + block * params_.group_stride;
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
       if (Config::kTokenGroups && token(i) < Config::kTokens) {
-        copy_word_async(shared_address(stage.token_scales() + token(i)),
-                        scales + rows_[i] * params_.token_stride);
+        copy_word_async(shared_address(stage.token_scales() + token(i)), rows_[i] + block);
       }
     }
   }
@@ -242,8 +245,7 @@ class PiecewiseTokenScales {
     return own * kThreads + threadIdx.x % kThreads;
   }
 
-  const EpilogueParams& params_;
-  u32 rows_[kOwnTokens];
+  const float* rows_[kOwnTokens];
 };
 
 }  // namespace narrowgauge::device
