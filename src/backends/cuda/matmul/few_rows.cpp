@@ -25,8 +25,20 @@ constexpr std::int64_t kMaxSources = 4;
 
 constexpr int kWarps = 16;
 
-/// On each multiprocessor: what memory delivers to it during its latency, with some to spare.
-constexpr int kBytesInFlight = 64 << 10;
+/// A longer queue keeps memory busier, but delays the first product. A long stream repays that.
+int queue_depth(const Matmul::Problem& problem, const Hardware& hardware) {
+  constexpr std::int64_t kLongStreamWeights = 384 << 10;  // to each multiprocessor
+  constexpr int kLongStreamDepth = 4;
+  const std::int64_t weights = problem.weight.n * problem.weight.k;
+  if (problem.rows.experts == 0 && weights >= kLongStreamWeights * hardware.processors) {
+    return kLongStreamDepth;
+  }
+  // What memory delivers to a multiprocessor during its latency, with some to spare.
+  constexpr int kBytesInFlight = 64 << 10;
+  const device::WeightTile tile = PackedGeometry(problem.weight).tile;
+  const int bytes_in_flight = tile.code_bits == 4 ? kBytesInFlight / 2 : kBytesInFlight;
+  return bytes_in_flight / kWarps / tile.code_bytes();
+}
 
 /// As many as have a thread for each pair of outputs, and 16 KiB for their partial sums.
 int round_strips(const FewRowsPlan& plan) {
@@ -154,12 +166,9 @@ void lay_out(const Matmul::Problem& problem, FewRowsPlan& plan) {
 FewRowsPlan plan_few_rows(const Matmul::Problem& problem, const Hardware& hardware) {
   const auto rows = static_cast<unsigned>(std::min(most_rows(problem.rows), kMaxTokens));
   const PackedGeometry geometry(problem.weight);
-  const device::WeightTile tile = geometry.tile;
-  // With 4-bit codes, a longer queue delays the first product by more than it saves later.
-  const int bytes_in_flight = tile.code_bits == 4 ? kBytesInFlight / 2 : kBytesInFlight;
   FewRowsPlan plan = {
       .tokens = static_cast<int>(std::bit_ceil(rows)),
-      .depth = bytes_in_flight / kWarps / tile.code_bytes(),
+      .depth = queue_depth(problem, hardware),
       .team_warps = problem.rows.experts != 0 ? team_warps_for(geometry.blocks) : kWarps};
   lay_out(problem, plan);
 
