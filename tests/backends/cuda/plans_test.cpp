@@ -6,9 +6,11 @@
 #include <numeric>
 #include <optional>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "backends/cuda/kernel_lists.h"
+#include "backends/cuda/matmul/few_rows.h"
 #include "backends/cuda/matmul/row_spread.h"
 #include "backends/cuda/matmul/tiled.h"
 #include "layers/projection.h"
@@ -69,41 +71,69 @@ Tensor product_on(test::Rig& rig, const MatmulCase& entry, const Multiply& multi
   return test::Rig::read(output);
 }
 
-void expect_every_plan_right(const MatmulCase& entry, std::optional<int> processors = {}) {
-  const Matmul::Problem& problem = entry.problem;
-  test::Rig reference(Device::reference());
-  const Tensor expected = product_on(reference, entry, [&](const Matmul::Operands& operands) {
-    reference.run<Matmul>(problem, operands);
-  });
-  // Rounding a weight to bf16, or a sum to FP8's 13 bits, leaves errors well within this.
-  const std::vector<test::RowSize> sizes = test::row_sizes(expected);
-  const auto tolerance = [&](const test::Element& element) {
-    return 0x1p-5 * sizes[element.row].euclidean / std::sqrt(kChannels);
-  };
+/// Runs one case on the card, in any number of ways, and compares each with the reference.
+class PlanCheck {
+ public:
+  PlanCheck(MatmulCase entry, std::optional<int> processors)
+      : entry_(std::move(entry)),
+        expected_(reference_product(entry_)),
+        hardware_(context_.impl().hardware()) {
+    hardware_.processors = processors.value_or(hardware_.processors);
+  }
 
-  Context context(Device::cuda());
-  Hardware hardware = context.impl().hardware();
-  hardware.processors = processors.value_or(hardware.processors);
-  const Execution execution = {
-      .device = context.device(), .hardware = hardware, .stream = context.impl().stream()};
-  std::vector<TiledPlan> plans = tiled_plans(problem, hardware, Instructions::portable);
-  if (!wgmma_kernel().refusal(problem, hardware)) {
-    std::ranges::copy(tiled_plans(problem, hardware, Instructions::hopper),
+  [[nodiscard]] const Hardware& hardware() const { return hardware_; }
+
+  template <class Plan>
+  void compile(const std::vector<Plan>& plans) {
+    std::vector<Program> programs(plans.size());
+    std::ranges::transform(plans, programs.begin(),
+                           [&](const Plan& plan) { return program_of(entry_.problem, plan); });
+    context_.impl().runtime().load(programs);
+  }
+
+  template <class Plan>
+  [[nodiscard]] testing::AssertionResult is_right(const Plan& plan) {
+    const Execution execution = {
+        .device = context_.device(), .hardware = hardware_, .stream = context_.impl().stream()};
+    test::Rig rig(Device::cuda());
+    const Tensor actual = product_on(rig, entry_, [&](const Matmul::Operands& operands) {
+      run_plan(entry_.problem, plan, operands, execution);
+      context_.synchronize();
+    });
+    // Rounding a weight to bf16, or a sum to FP8's 13 bits, leaves errors well within this.
+    const std::vector<test::RowSize> sizes = test::row_sizes(expected_);
+    return test::all_near(actual, expected_, [&](const test::Element& element) {
+      return 0x1p-5 * sizes[element.row].euclidean / std::sqrt(kChannels);
+    });
+  }
+
+ private:
+  static Tensor reference_product(const MatmulCase& entry) {
+    test::Rig rig(Device::reference());
+    return product_on(rig, entry, [&](const Matmul::Operands& operands) {
+      rig.run<Matmul>(entry.problem, operands);
+    });
+  }
+
+  MatmulCase entry_;
+  Tensor expected_;
+  Context context_{Device::cuda()};
+  Hardware hardware_;
+};
+
+void expect_every_plan_right(const MatmulCase& entry, std::optional<int> processors = {}) {
+  PlanCheck check(entry, processors);
+  const Hardware& hardware = check.hardware();
+  std::vector<TiledPlan> plans = tiled_plans(entry.problem, hardware, Instructions::portable);
+  if (!wgmma_kernel().refusal(entry.problem, hardware)) {
+    std::ranges::copy(tiled_plans(entry.problem, hardware, Instructions::hopper),
                       std::back_inserter(plans));
   }
-  std::vector<Program> programs(plans.size());
-  std::ranges::transform(plans, programs.begin(),
-                         [&](const TiledPlan& plan) { return program_of(problem, plan); });
-  context.impl().runtime().load(programs);
+  check.compile(plans);
 
   for (const TiledPlan& plan : plans) {
-    test::Rig rig(Device::cuda());
-    const Tensor actual = product_on(rig, entry, [&](const Matmul::Operands& operands) {
-      run_plan(problem, plan, operands, execution);
-      context.synchronize();
-    });
     const TileShape& tile = plan.tile;
-    EXPECT_TRUE(test::all_near(actual, expected, tolerance))
+    EXPECT_TRUE(check.is_right(plan))
         << tile.tokens << " tokens, " << tile.groups << " groups, " << tile.panels << " panels, "
         << tile.slices << " slices, a cluster of " << plan.cluster * plan.sharers;
   }
@@ -115,7 +145,7 @@ class EveryPlan : public testing::TestWithParam<std::string_view> {
 };
 
 TEST_P(EveryPlan, MatchesTheReference) {
-  for (const std::int64_t rows : {13, 60, 250}) {
+  for (const std::int64_t rows : {13, 60, 70, 250}) {
     expect_every_plan_right(case_of(GetParam(), rows));
   }
 }
@@ -135,6 +165,14 @@ TEST_P(EveryPlan, MatchesTheReferenceOnFewProcessors) {
   experts.problem.rows.gathered = false;
   experts.problem.rows.sources = 0;
   expect_every_plan_right(experts, kFewProcessors);
+}
+
+TEST_P(EveryPlan, MatchesTheReferenceOnALongStream) {
+  const MatmulCase entry = case_of(GetParam(), 3);
+  PlanCheck check(entry, 1);
+  const FewRowsPlan plan = plan_few_rows(entry.problem, check.hardware());
+  EXPECT_EQ(plan.depth, 4);
+  EXPECT_TRUE(check.is_right(plan));
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, EveryPlan,

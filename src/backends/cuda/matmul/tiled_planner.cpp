@@ -14,18 +14,23 @@ namespace {
 constexpr auto kHopperTiles = std::to_array<TileShape>({
     {.tokens = 16, .slices = 2},
     {.tokens = 16, .groups = 2},
+    {.tokens = 16, .groups = 3},
     {.tokens = 16, .groups = 4},
     {.tokens = 32, .slices = 2},
     {.tokens = 32, .groups = 2},
+    {.tokens = 32, .groups = 3},
     {.tokens = 32, .groups = 4},
     {.tokens = 48, .slices = 2},
     {.tokens = 48, .groups = 2},
+    {.tokens = 48, .groups = 3},
     {.tokens = 48, .groups = 4},
     {.tokens = 64, .slices = 2},
     {.tokens = 64, .groups = 2},
+    {.tokens = 64, .groups = 3},
     {.tokens = 64, .groups = 4},
     {.tokens = 80, .slices = 2},
     {.tokens = 80, .groups = 2},
+    {.tokens = 80, .groups = 3},
     {.tokens = 80, .groups = 2, .panels = 2},
     {.tokens = 96, .slices = 2},
     {.tokens = 96, .groups = 2},
@@ -133,13 +138,14 @@ class Planner {
     return is_portable() ? std::span<const TileShape>(kPortableTiles) : kHopperTiles;
   }
 
-  /// A narrow tile, or one of four groups, is for a problem or a typical expert that it covers in
-  /// one go.
+  /// A narrow tile, or a flat one of many groups, is for a problem or a typical expert that it
+  /// covers in one go.
   [[nodiscard]] bool suits_rows(const TileShape& tile) const {
     const std::int64_t typical = round_up(spread_.typical_rows(), 16);
     const std::int64_t busiest = round_up(spread_.busiest_rows(), 16);
+    const bool is_flat = tile.groups > 2 && tile.channels() > 2 * tile.tokens;
     const std::int64_t least =
-        tile.groups == 4 ? typical : std::min<std::int64_t>(typical, is_portable() ? 32 : 64);
+        is_flat ? typical : std::min<std::int64_t>(typical, is_portable() ? 32 : 64);
     const bool has_exact_fit = !is_portable() && busiest <= 64;
     return tile.tokens >= least &&
            (has_exact_fit ? tile.tokens <= busiest : tile.tokens < 2 * busiest);
