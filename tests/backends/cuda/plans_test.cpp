@@ -145,13 +145,14 @@ class EveryPlan : public testing::TestWithParam<std::string_view> {
 };
 
 TEST_P(EveryPlan, MatchesTheReference) {
-  for (const std::int64_t rows : {13, 60, 70, 250}) {
+  for (const std::int64_t rows : {13, 30, 45, 60, 70, 250}) {
     expect_every_plan_right(case_of(GetParam(), rows));
   }
 }
 
 TEST_P(EveryPlan, MatchesTheReferenceOverExperts) {
   expect_every_plan_right(gathering_case_of(GetParam(), {1, 0, 19, 2}));
+  expect_every_plan_right(gathering_case_of(GetParam(), {61, 0, 90, 29}));
   expect_every_plan_right(gathering_case_of(GetParam(), {3, 270, 0, 129}));
 }
 
@@ -170,14 +171,23 @@ TEST_P(EveryPlan, MatchesTheReferenceOnFewProcessors) {
 TEST_P(EveryPlan, MatchesTheReferenceOnALongStream) {
   const MatmulCase entry = case_of(GetParam(), 3);
   PlanCheck check(entry, 1);
-  const FewRowsPlan plan = plan_few_rows(entry.problem, check.hardware());
-  EXPECT_EQ(plan.depth, 4);
-  EXPECT_TRUE(check.is_right(plan));
+  EXPECT_TRUE(check.is_right(plan_few_rows(entry.problem, check.hardware())));
 }
 
 INSTANTIATE_TEST_SUITE_P(cuda, EveryPlan,
                          testing::Values("w4a16", "w8a8-int8", "w8a8-fp8", "w8a8-fp8-block",
                                          "w4a8-fp8", "nvfp4"));
+
+TEST(Planner, DeepensTheQueueForALongStreamIfThereIsRoom) {
+  const auto depth_on = [](std::string_view card, int processors) {
+    Hardware hardware = Hardware::named(card);
+    hardware.processors = processors;
+    return plan_few_rows(case_of("w8a8-fp8", 3).problem, hardware).depth;
+  };
+  EXPECT_EQ(depth_on("h100", kFewProcessors), 2);
+  EXPECT_EQ(depth_on("h100", 1), 4);
+  EXPECT_EQ(depth_on("l40s", 1), 2);
+}
 
 TEST(Planner, SharesTokensOnlyIfEachBlockHasSeveralTiles) {
   Hardware hardware = Hardware::named("h100");
