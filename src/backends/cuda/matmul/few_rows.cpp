@@ -25,17 +25,19 @@ constexpr std::int64_t kMaxSources = 4;
 
 constexpr int kWarps = 16;
 
-/// A longer queue keeps memory busier, but delays the first product. A long stream repays that.
+/// A longer queue keeps memory busier, but delays the first product. A long stream repays that,
+/// except of e2m1.
 int queue_depth(const Matmul::Problem& problem, const Hardware& hardware) {
   constexpr std::int64_t kLongStreamWeights = 384 << 10;  // to each multiprocessor
   constexpr int kLongStreamDepth = 4;
-  const std::int64_t weights = problem.weight.n * problem.weight.k;
-  if (problem.rows.experts == 0 && weights >= kLongStreamWeights * hardware.processors) {
+  const WeightSpec& weight = problem.weight;
+  const bool is_long = weight.n * weight.k >= kLongStreamWeights * hardware.processors;
+  if (is_long && problem.rows.experts == 0 && weight.element != DType::e2m1) {
     return kLongStreamDepth;
   }
   // What memory delivers to a multiprocessor during its latency, with some to spare.
   constexpr int kBytesInFlight = 64 << 10;
-  const device::WeightTile tile = PackedGeometry(problem.weight).tile;
+  const device::WeightTile tile = PackedGeometry(weight).tile;
   const int bytes_in_flight = tile.code_bits == 4 ? kBytesInFlight / 2 : kBytesInFlight;
   return bytes_in_flight / kWarps / tile.code_bytes();
 }
