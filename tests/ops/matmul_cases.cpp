@@ -262,7 +262,7 @@ void add_block_scales(Table& table) {
             {.input = padded, .output = unaligned, .bias = true, .residual = Residual::apart});
   table.add("wide", scheme, {250, 5900, 300}, {.input = padded, .residual = Residual::in_place});
   table.add("wide", scheme, {1010, 8250, 130}, {.input = padded, .bias = true, .epilogue = gated});
-  table.add("wide", scheme, {60, 17001, 130}, {.input = padded, .residual = Residual::in_place});
+  table.add("wide", scheme, {60, 25401, 130}, {.input = padded, .residual = Residual::in_place});
   table.add("wide", scheme, {195, 1100, 4100}, {.output_type = f32, .input = padded});
 
   Scheme for_each_channel = scheme;
